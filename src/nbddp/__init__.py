@@ -1,0 +1,51 @@
+"""Multi-GPU PyTorch in a Jupyter notebook, as easy as one GPU. Start with ``%load_ext nbddp``."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nbddp.errors import DeadlockError, LaunchError, NbddpError, RankDiedError, RankError
+
+if TYPE_CHECKING:
+    from nbddp.cluster.cluster import Cluster
+    from nbddp.jupyter.magics import current_cluster
+    from nbddp.jupyter.magics import load_ipython_extension as load_ipython_extension
+    from nbddp.train.gather import all_gather
+    from nbddp.train.logging import log
+    from nbddp.train.parallel import parallelize
+    from nbddp.train.replicas import check_replicas
+
+__all__ = [
+    "Cluster",
+    "DeadlockError",
+    "LaunchError",
+    "NbddpError",
+    "RankDiedError",
+    "RankError",
+    "all_gather",
+    "check_replicas",
+    "current_cluster",
+    "log",
+    "parallelize",
+]
+
+# Imported on first use: the notebook should not pay for torch, nor a training script for Jupyter.
+_HOMES = {
+    "Cluster": "cluster.cluster",
+    "current_cluster": "jupyter.magics",
+    "load_ipython_extension": "jupyter.magics",
+    "all_gather": "train.gather",
+    "log": "train.logging",
+    "parallelize": "train.parallel",
+    "check_replicas": "train.replicas",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nbddp' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"nbddp.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

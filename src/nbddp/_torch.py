@@ -1,0 +1,333 @@
+"""Every use of torch's private interface, each behind a name that says what it is for.
+
+``tests/test_private_interfaces.py`` fails by name when a release moves one of them.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# --- torch.compile
+
+
+def preload() -> None:
+    """Import what every optimizer and DDP model would import on first use."""
+    import torch._dynamo
+    import torch.distributed.fsdp  # noqa: F401
+
+
+def never_compiled(function: F) -> F:
+    """Keep Dynamo from compiling this function's own frame. What it calls is compiled as ever."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(cast(FunctionType, function).__code__)
+    return function
+
+
+def outside_graph(function: F) -> F:
+    """``torch.compiler.disable``, without importing Dynamo until the first call."""
+    return cast(F, torch._disable_dynamo(function))
+
+
+# --- The dispatcher
+
+
+def intercept_collectives(make_kernel: Callable[[str, list[str], Callable[..., Any]], Callable[..., Any]]) -> object:
+    """Put ``make_kernel(name, argument_names, proceed)`` in the way of each ``c10d::`` op that takes a group.
+
+    Every collective passes here, from Python or C++. The kernels last as long as the returned object.
+    """
+    library = torch.library.Library("c10d", "IMPL")
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def proceed(op: Any, keys: Any, args: Sequence[Any]) -> Any:
+        return op.redispatch(keys & below, *args)
+
+    names = {n.removeprefix("c10d::") for n in torch._C._dispatch_get_all_op_names() if n.startswith("c10d::")}
+    for name in names:
+        op = getattr(torch.ops.c10d, name).default
+        arguments = [argument.name for argument in op._schema.arguments]
+        if "process_group" in arguments:
+            kernel = make_kernel(name, arguments, functools.partial(proceed, op))
+            library.impl(name, torch.compiler.disable(kernel), "BackendSelect", with_keyset=True)
+    return library
+
+
+def reduce_op_name(boxed: Any) -> str:
+    return str(dist.ReduceOp.RedOpType(boxed.op()).name)
+
+
+def current_backward() -> int:
+    """The id of the backward pass that this thread is running, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def when_backward_has_computed(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+BACKWARD_FUNCTION = "_engine_run_backward"
+WAITING_FUNCTIONS = frozenset(
+    {
+        "_distributed_broadcast_coalesced",
+        "_pre_forward",
+        "_sync_params_and_buffers",
+        "_verify_param_shape_across_processes",
+        "monitored_barrier",
+    }
+)
+"""Python functions that call into C++ which issues collectives and waits for them."""
+
+# --- Process groups
+
+_create_group = c10d._new_process_group_helper
+
+
+def around_group_creation(wrapper: Callable[..., Any]) -> None:
+    """Route torch's making of a group through ``wrapper(create, name, members, backend, timeout, options)``."""
+
+    @functools.wraps(_create_group)
+    def create_group(size: int, rank: int, members: list[int], backend: str, store: Any, name: str, **kw: Any) -> Any:
+        create = functools.partial(_create_group, size, rank, members, backend, store, name, **kw)
+        return wrapper(create, name, tuple(members) or range(size), backend, kw["timeout"], kw.get("backend_options"))
+
+    c10d._new_process_group_helper = create_group  # type: ignore[assignment]
+
+
+def set_default_timeout(timeout: timedelta) -> None:
+    c10d._get_default_timeout = lambda backend: timeout
+
+
+def create_unlisted_group(
+    name: str, members: Sequence[int], rank: int, backend: str, store: dist.Store, timeout: timedelta, options: Any
+) -> dist.ProcessGroup:
+    """A group made as torch makes them, but unknown to its registry."""
+    listed = list(members) if dist.is_initialized() else []
+    arguments = (len(members), members.index(rank), listed, dist.Backend(backend), store, c10d.GroupName(name))
+    group, _ = _create_group(*arguments, backend_options=options, timeout=timeout)
+    unlist_group(group)
+    return cast(dist.ProcessGroup, group)
+
+
+def unlist_group(group: dist.ProcessGroup) -> None:
+    world = c10d._world
+    tables: tuple[Any, ...] = (world.pg_map, world.pg_names, world.pg_group_ranks, world.pg_backend_config)
+    for table in (*tables, world.pg_to_tag):
+        table.pop(group, None)
+    for tag, groups in list(world.tags_to_pg.items()):
+        groups[:] = [other for other in groups if other is not group]
+        if not groups:
+            del world.tags_to_pg[tag]
+    torch._C._distributed_c10d._unregister_process_group(group.group_name)
+
+
+def list_group(group: dist.ProcessGroup, name: str, members: Sequence[int], backend: str, store: dist.Store) -> None:
+    """Enter an unlisted group into torch's registry. The first one becomes the default group."""
+    group._set_group_name(c10d.GroupName(name))
+    c10d._register_pg_in_world(
+        group,
+        backend_name=dist.Backend(backend),
+        store=store,
+        group_name=group.group_name,
+        backend_config=str(c10d.BackendConfig(dist.Backend(backend))),
+        rank_mapping={member: place for place, member in enumerate(members)},
+        add_to_default_tag=True,
+    )
+    if not dist.is_initialized():
+        c10d._update_default_pg(group)
+
+
+def listed_groups() -> dict[str, dist.ProcessGroup]:
+    return {name: group for group, name in c10d._world.pg_names.items()}
+
+
+def default_store() -> dist.Store:
+    return c10d._get_default_store()
+
+
+def groups_made() -> int:
+    """The counter from which torch names groups. Ranks that disagree on it wait for each other for ever."""
+    return c10d._world.group_count
+
+
+def set_groups_made(number: int) -> None:
+    c10d._world.group_count = number
+
+
+def redirect_coalescing(current: Callable[[dist.ProcessGroup], dist.ProcessGroup]) -> None:
+    """NCCL's batches of operations begin and end on the group itself, without passing the dispatcher."""
+
+    def redirected(method: Callable[..., Any]) -> Callable[..., Any]:
+        return never_compiled(lambda group, *args, **kwargs: method(current(group), *args, **kwargs))
+
+    for name in ("_start_coalescing", "_end_coalescing"):
+        setattr(dist.ProcessGroup, name, redirected(getattr(dist.ProcessGroup, name)))
+
+
+def abandon_coalescing() -> None:
+    c10d._world.pg_coalesce_state.clear()
+
+
+# --- DistributedDataParallel
+
+DDP_FORWARD_HOOK = "_pre_forward"
+DDP_BUILTIN_HOOK = "_register_builtin_comm_hook"
+
+
+def has_rebuilt_buckets(model: DistributedDataParallel) -> bool:
+    return bool(getattr(model, "_has_rebuilt_buckets", False))
+
+
+def is_mid_backward(model: DistributedDataParallel) -> bool:
+    try:
+        if hasattr(model, "reducer"):
+            model._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def comm_hooks(model: DistributedDataParallel) -> list[tuple[Any, Any]]:
+    return list(getattr(model, "_comm_hooks", ()))
+
+
+def reset_reducer(model: DistributedDataParallel) -> None:
+    """Forget a half-finished backward pass, and keep the buckets."""
+    if hasattr(model, "reducer"):
+        model._update_process_group(model.process_group)
+
+
+def detach_reducer(model: DistributedDataParallel) -> None:
+    """Stop a wrapper from reducing its module's gradients."""
+    if hasattr(model, "reducer"):
+        model._remove_autograd_hooks()
+
+
+def rebuild_reducer(model: DistributedDataParallel, builtin_hook: Any) -> None:
+    """Start again from the buckets of a freshly wrapped model. No collective is issued."""
+    if model._delay_all_reduce_all_params:
+        return
+    if hasattr(model, "reducer"):
+        model._remove_autograd_hooks()
+        del model.reducer, model.logger
+    parameters, sparse = model._build_params_for_reducer()
+    names = model._build_debug_param_to_name_mapping(parameters)
+    model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+    model._has_rebuilt_buckets = False
+    if model.static_graph:
+        model.static_graph = False
+        model._set_static_graph()
+    for hook, state in model._comm_hooks:
+        dist._register_comm_hook(model.reducer, state, hook)
+    if builtin_hook is not None:
+        dist._register_builtin_comm_hook(model.reducer, builtin_hook)
+
+
+def ddp_state(model: DistributedDataParallel) -> dict[str, Any]:
+    """All of a DDP model that can be pickled. Its own ``__getstate__`` refuses any group but the default."""
+    return {key: value for key, value in vars(model).items() if key not in ("reducer", "logger")}
+
+
+def replicated_parameters(model: DistributedDataParallel) -> dict[str, torch.nn.Parameter]:
+    ignored = model.parameters_to_ignore
+    delayed = {id(parameter) for parameter in model._delay_all_reduce_params}
+    return {name: p for name, p in model.module.named_parameters() if name not in ignored or id(p) in delayed}
+
+
+def compiled_original(value: object) -> torch.nn.Module | None:
+    """The module inside a ``torch.compile`` wrapper."""
+    return vars(value)["_modules"].get("_orig_mod") if isinstance(value, torch.nn.Module) else None
+
+
+# --- FSDP2
+
+FSDP_INIT_HOOK, FSDP_FORWARD_HOOK = "init", "_root_pre_forward"
+
+
+def fsdp_state_class() -> type:
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    return FSDPState
+
+
+def fsdp_module(state: Any) -> torch.nn.Module:
+    return cast(torch.nn.Module, state._modules[0])
+
+
+def is_fsdp_root(state: Any) -> bool:
+    return bool(state._is_root)
+
+
+def fsdp_parameters(state: Any) -> Iterator[torch.nn.Parameter]:
+    """The shards, also at a moment when the module holds gathered parameters in their place."""
+    return (shard.sharded_param for shard in _fsdp_shards(state))
+
+
+def _fsdp_shards(state: Any) -> Iterator[Any]:
+    for member in state._state_ctx.all_states:
+        for group in member._fsdp_param_groups:
+            yield from group.fsdp_params
+
+
+def reset_fsdp(state: Any, clear_gradients: bool) -> None:
+    for member in state._state_ctx.all_states:
+        for group in member._fsdp_param_groups:
+            # The reset would wait for this prefetch, and raise if its group was cut.
+            group._all_gather_result = None
+    state._reset_iter_state()
+    if clear_gradients:
+        for shard in _fsdp_shards(state):
+            shard.unsharded_accumulated_grad = None
+            if hasattr(shard, "_unsharded_param"):
+                shard._unsharded_param.grad = None
+
+
+# --- Optimizers and gradient scalers
+
+
+def is_optimizer_step(code: Any) -> bool:
+    """Whether ``code`` is the wrapper that torch puts around every optimizer's ``step``."""
+    return bool(code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper")
+
+
+def finish_scaler_step(scaler: torch.amp.GradScaler, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    """Leave a scaler ready for a new step. One left between ``step`` and ``update`` would refuse it."""
+    states = getattr(scaler, "_per_optimizer_states", {})
+    if any(id(o) in states and states[id(o)]["stage"].name == "STEPPED" for o in optimizers):
+        scaler.update()
+    for optimizer in optimizers:
+        states.pop(id(optimizer), None)
+
+
+# --- Tensors
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Grows with each in-place change."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_identity(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    return storage._untyped_storage
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return cast(torch.TypedStorage, torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True))
+
+
+flatten = _pytree.tree_flatten
+unflatten = _pytree.tree_unflatten

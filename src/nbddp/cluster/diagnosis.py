@@ -1,0 +1,174 @@
+"""Proving from the ranks' states that a collective can never complete. Pure functions, with no clock.
+
+Counts only grow, so each proof holds even if the states were taken at different moments.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nbddp.protocol import ANY_SOURCE, Channel, Op, RankState
+
+States = Mapping[int, RankState]
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Literal["absent", "mismatch", "cycle"]
+    groups: frozenset[str]
+    """Cutting these releases every rank concerned."""
+    ops: Mapping[int, Op | None] = field(default_factory=dict)
+    """The operation that dooms each rank concerned, where it is still known."""
+
+
+def diagnose(
+    states: States, gone: Collection[int], failed: Collection[int] = (), ignore: Collection[str] = ()
+) -> Finding | None:
+    """``gone`` ranks will issue nothing more in this run. ``failed`` ones are gone because they raised."""
+    channels = [channel for channel in _judged_channels(states, gone, failed) if channel.group not in ignore]
+    found = _mismatch(states, channels) or _absent(states, channels, gone) or _cycle(states, channels, gone)
+    # An operation that raised on one rank never completes on the others, though all have issued it.
+    spoiled = frozenset().union(*(states[rank].failed_groups for rank in failed if rank in states))
+    if found:
+        return Finding(found.cause, found.groups | spoiled, found.ops)
+    return Finding("absent", spoiled) if spoiled else None
+
+
+def unequal_groups(states: States) -> frozenset[str]:
+    """Groups in which some rank has issued what another has not, so far."""
+    finding = _absent(states, _judged_channels(states, (), states), states)
+    return finding.groups if finding else frozenset()
+
+
+def ahead_of_others(states: States, groups: Collection[str]) -> set[int]:
+    """Ranks that issued, in these groups, an operation that cannot have completed. A dead rank counts as behind."""
+    channels = {channel for state in states.values() for channel in state.tallies if channel.group in groups}
+    return {
+        rank
+        for channel in channels
+        for least in [min(issued(states, member, channel) for member in _ends(channel))]
+        for rank in _ends(channel)
+        if issued(states, rank, channel) > least
+    }
+
+
+def waits(states: States) -> dict[int, tuple[Op, set[int]]]:
+    """Who waits in what, and for whom."""
+    waiting, queued = _blocked(states)
+    return {rank: (op, late) for rank, op in waiting.items() if (late := _late(states, queued, rank, op))}
+
+
+def issued(states: States, rank: int, channel: Channel) -> int:
+    tally = states[rank].tallies.get(channel) if rank in states else None
+    return tally.issued if tally else 0
+
+
+def _ends(channel: Channel) -> Collection[int]:
+    return channel.members[1:] if channel.members[0] == ANY_SOURCE else channel.members
+
+
+def _judged_channels(states: States, gone: Collection[int], failed: Collection[int]) -> list[Channel]:
+    # A thread of the user's, as in an asynchronous checkpoint, can go on issuing after its rank has left the cell.
+    threaded = {g for rank, s in states.items() if rank in gone or not failed for g in s.threaded_groups}
+    return [c for c in dict.fromkeys(c for s in states.values() for c in s.tallies) if c.group not in threaded]
+
+
+def _find(state: RankState, channel: Channel, number: int) -> Op | None:
+    return next((op for op in state.recent if op.number == number and op.channel == channel), None)
+
+
+def _mismatch(states: States, channels: list[Channel]) -> Finding | None:
+    for channel in (channel for channel in channels if channel.kind == "collective"):
+        members = [rank for rank in channel.members if rank in states]
+        by_number: dict[int, dict[int, Op]] = defaultdict(dict)
+        digests: dict[int, set[int]] = defaultdict(set)
+        for rank in members:
+            for op in states[rank].recent:
+                if op.channel == channel:
+                    by_number[op.number][rank] = op
+            if tally := states[rank].tallies.get(channel):
+                digests[tally.issued].add(tally.digest)
+        for _, ops in sorted(by_number.items()):
+            if len({op.signature for op in ops.values()}) > 1:
+                return Finding("mismatch", frozenset([channel.group]), ops)
+        if any(len(alike) > 1 for alike in digests.values()):  # it lies further back than the ranks remember
+            return Finding("mismatch", frozenset([channel.group]), dict.fromkeys(members))
+    return None
+
+
+def _absent(states: States, channels: list[Channel], gone: Collection[int]) -> Finding | None:
+    """Some rank has issued more than a member that is gone."""
+    groups, ops = set(), dict[int, Op | None]()
+    pools = _pools(channels)
+    for channel in channels:
+        if _pool_of(channel) in pools:
+            continue
+        least = min((issued(states, rank, channel) for rank in channel.members if rank in gone), default=None)
+        for rank in channel.members:
+            if least is not None and issued(states, rank, channel) > least:
+                groups.add(channel.group)
+                ops[rank] = ops.get(rank) or _find(states[rank], channel, least + 1) or states[rank].waiting
+    for (group, receiver, _), pooled in pools.items():
+        sent = sum(issued(states, channel.members[0], channel) for channel in pooled)
+        received = sum(issued(states, receiver, channel) for channel in pooled)
+        senders = {channel.members[0] for channel in pooled} - {ANY_SOURCE}
+        if sent > received and receiver in gone:
+            groups.add(group)
+            ops |= {rank: states[rank].waiting for rank in senders if rank in states}
+        elif received > sent and all(rank in gone for rank in states if rank != receiver):
+            groups.add(group)
+            ops[receiver] = states[receiver].waiting
+    return Finding("absent", frozenset(groups), ops) if groups else None
+
+
+def _pool_of(channel: Channel) -> tuple[str, int, int] | None:
+    return (channel.group, channel.members[1], channel.tag) if channel.kind == "message" else None
+
+
+def _pools(channels: Collection[Channel]) -> dict[tuple[str, int, int], list[Channel]]:
+    """A receive from any source can take any message to that rank with its tag, so only their totals must match."""
+    keys = {_pool_of(channel) for channel in channels if channel.members[0] == ANY_SOURCE}
+    return {key: [channel for channel in channels if _pool_of(channel) == key] for key in keys if key}
+
+
+def _cycle(states: States, channels: list[Channel], gone: Collection[int]) -> Finding | None:
+    """Ranks that each wait for another of them."""
+    waiting, queued = _blocked(states)
+    judged, pools = set(channels), _pools(channels)
+    stuck = {rank: op for rank, op in waiting.items() if op.channel in judged and _pool_of(op.channel) not in pools}
+    late = {rank: _late(states, queued, rank, op) for rank, op in stuck.items()}
+    while free := [rank for rank, op in stuck.items() if not _needs_one_of(rank, op, late[rank], {*stuck, *gone})]:
+        for rank in free:
+            del stuck[rank]
+    return Finding("cycle", frozenset(op.channel.group for op in stuck.values()), stuck) if stuck else None
+
+
+def _late(states: States, queued: Mapping[int, list[Op]], rank: int, op: Op) -> set[int]:
+    def has_reached(member: int) -> bool:
+        held_up = any(o.channel == op.channel and o.number <= op.number for o in queued.get(member, [])[1:])
+        return issued(states, member, op.channel) >= op.number and not held_up
+
+    return {member for member in _ends(op.channel) if member != rank and not has_reached(member)}
+
+
+def _needs_one_of(rank: int, op: Op, late: set[int], blocked: set[int]) -> bool:
+    """Whether ``op`` surely cannot complete on ``rank`` until one of the ``blocked`` ranks moves."""
+    if op.root is not None and rank != op.root:
+        return op.root in late & blocked  # it may well finish before the other members arrive
+    if op.name == "broadcast":
+        return len(late & blocked) == len(op.channel.members) - 1 > 0
+    return bool(late & blocked)
+
+
+def _blocked(states: States) -> tuple[dict[int, Op], dict[int, list[Op]]]:
+    """What each rank waits in, and its GPU's queue of collectives from the first that cannot run yet.
+
+    With NCCL it is the GPU that waits, while the host runs ahead. So play each GPU's queue as far as it can go.
+    """
+    queued = {rank: ops for rank, state in states.items() if (ops := [op for op in state.recent if op.on_stream])}
+    while runnable := [rank for rank, ops in queued.items() if ops and not _late(states, queued, rank, ops[0])]:
+        for rank in runnable:
+            queued[rank].pop(0)
+    waiting = {rank: state.waiting for rank, state in states.items() if state.waiting}
+    return waiting | {rank: ops[0] for rank, ops in queued.items() if ops}, queued

@@ -1,0 +1,136 @@
+"""Doing the user's work on the ranks, and leaving the cluster fit for the next, however it ends."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from nbddp import protocol as p
+from nbddp.cluster import reports
+from nbddp.cluster.options import Options
+from nbddp.cluster.ranks import Ranks
+from nbddp.cluster.recovery import Postponed, Recovery
+from nbddp.cluster.run import Run
+from nbddp.cluster.startup import greet
+from nbddp.cluster.task import Task, death_error
+from nbddp.errors import NbddpError, RankDiedError, Stopped
+from nbddp.launch import messages as m
+from nbddp.wording import name_ranks
+
+_REPLACEMENT_PATIENCE_S = 1.0
+_KILL_S = 30.0
+_GREETING_S = 0.1
+_STUCK_PATIENCE_S = 0.5
+
+
+class Driver:
+    """Runs in the thread of the current run."""
+
+    def __init__(self, ranks: Ranks, options: Options) -> None:
+        self.ranks, self.options = ranks, options
+        self.recovery = Recovery(ranks)
+        self.unsettled: Task | None = None
+        """A task that ended badly, and that ranks are still in or that has not been mended yet."""
+        self.replaced: set[int] = set()
+        """The ranks that ``%ddp_copy`` gives variables to."""
+        self._refilled = False
+        self._mourned: set[str] = set()
+
+    def perform(self, run: Run, work: Mapping[int, p.UserWork]) -> dict[int, Any]:
+        """Each rank's result, or the error that the run ends with."""
+        self.settle(run)
+        if absent := [number for number in work if self.ranks.all[number].exit]:
+            raise death_error([self.ranks.all[number] for number in absent], {}, len(self.ranks.all))
+        if run.stop_times:
+            raise Stopped("Stopped before anything ran.")
+        task = Task(self.ranks, work, self.options.check_collectives)
+        task.wait(run)
+        error = task.error(run)
+        self._mourn(rank.spec for rank in task.dead())
+        if error is None and not any(rank.state.failed_groups for rank in self.ranks.all):
+            return task.values()
+        self.unsettled = task
+        if not task.busy() and not self.ranks.lost:
+            self._mend(run, _REPLACEMENT_PATIENCE_S)
+        if error is not None:
+            raise error
+        return task.values()
+
+    def settle(self, run: Run) -> None:
+        """Finish whatever an earlier run left open, and report what has happened since."""
+        self.ranks.pump(run, 0)
+        if self.unsettled:
+            self._outwait(run, self.unsettled)
+        if self.ranks.lost:
+            raise NbddpError(reports.lost(self.ranks.lost))
+        if dead := [rank for rank in self.ranks.all if rank.exit and rank.spec.name not in self._mourned]:
+            error = death_error(dead, {}, len(self.ranks.all))
+            self._mourn(rank.spec for rank in dead)
+            self._mend(run, _REPLACEMENT_PATIENCE_S)
+            raise RankDiedError(f"This happened between cells, and this one was not run.\n{error}", error.ranks)
+        if self.unsettled or not all(rank.in_group and not rank.exit for rank in self.ranks.all):
+            self._mend(run, math.inf)
+            if self.unsettled and not run.stop_times:  # a rank died meanwhile
+                self.settle(run)
+
+    def replace(self, run: Run, numbers: Collection[int]) -> None:
+        doomed = [self.ranks.all[number] for number in numbers]
+        self._mourn(rank.spec for rank in doomed)
+        for rank in doomed:
+            self.ranks.launcher.ask(m.Kill(rank.spec))
+        if not self.ranks.pump_until(run, lambda: all(rank.exit for rank in doomed), _KILL_S) and not self.ranks.lost:
+            raise NbddpError(
+                f"SIGKILL did not end {name_ranks(numbers)} in {_KILL_S:g} s. Its driver or disk may hang."
+            )
+        self.settle(run)
+        run.notify(reports.after_death(numbers, len(self.ranks.all), recovery=True))
+
+    def refresh(self) -> None:
+        """Catch up with the ranks between runs. Output that comes in now waits for the next run."""
+        self.ranks.pump(None, 0)
+        if not self.ranks.lost:
+            self.ranks.pump_until(None, lambda: greet(self.ranks), _GREETING_S)
+
+    def note_refill(self) -> None:
+        self._refilled = True
+
+    def _mourn(self, specs: Iterable[p.RankSpec]) -> None:
+        for spec in specs:
+            if self._refilled:
+                self.replaced, self._refilled = set(), False
+            self._mourned.add(spec.name)
+            self.replaced.add(spec.rank)
+
+    def _outwait(self, run: Run, task: Task) -> None:
+        if task.was_stopped and task.advance(run):
+            if not self.ranks.pump_until(run, lambda: not task.advance(run), _STUCK_PATIENCE_S):
+                raise NbddpError(f"Nothing was run. {task.still_busy(task.busy())}")
+        while task.advance(run):
+            if run.stop_times:
+                task.wait(run)
+                if not task.busy():
+                    self._mend(run, _REPLACEMENT_PATIENCE_S)
+                raise Stopped(task.still_busy(task.busy()) if task.busy() else "Stopped the earlier cell.")
+            ranks = name_ranks(rank.spec.rank for rank in task.busy())
+            run.status = f"Waiting for {ranks} to finish an earlier cell. Stop interrupts that."
+            task.pause(run)
+        run.status = ""
+
+    def _mend(self, run: Run, patience_s: float) -> None:
+        if not self.options.recovery:
+            self.unsettled = None
+            return
+        try:
+            self.recovery.mend(run, self.unsettled, self.options.timeout, patience_s)
+        except Postponed:
+            return
+        except NbddpError as error:
+            if any(rank.exit and rank.in_group for rank in self.ranks.all):
+                return  # the next command reports this new death, and tries again
+            self._mourned.update(rank.spec.name for rank in self.ranks.all if rank.exit)
+            run.notify(
+                f"The cluster could not be mended, and its replicas may differ:\n{error}\n"
+                "The variables are still there: %ddp_pull what you need, then %ddp_restart"
+            )
+        finally:
+            run.status = ""
+        self.unsettled = None

@@ -1,0 +1,166 @@
+"""The cluster's processes as the notebook sees them: how to reach each, and what it last said."""
+
+import contextlib
+import dataclasses
+import queue
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+from nbddp import protocol as p
+from nbddp._ipyparallel import Client
+from nbddp.cluster.run import Run
+from nbddp.launch import messages as m
+from nbddp.launch.local import LocalLauncher
+
+N = TypeVar("N")
+_FAREWELL_S = 2.0
+_LONGEST_PUMP_S = 0.02
+
+
+@dataclasses.dataclass(eq=False)
+class Rank:
+    """One incarnation of a rank."""
+
+    spec: p.RankSpec
+    info: p.RankInfo | None = None
+    state: p.RankState = dataclasses.field(default_factory=p.RankState)
+    finished: p.Finished | None = None
+    answers: int = 0
+    questions: int = 0
+    located: m.Located | None = None
+    exit: m.Exited | None = None
+    in_group: bool = False
+
+    def has_finished(self, task: int) -> bool:
+        return self.finished is not None and self.finished.task == task
+
+    @property
+    def has_answered(self) -> bool:
+        return self.answers >= self.questions
+
+
+class Ranks:
+    """Only the thread that drives the current run may call this, ``wake`` apart."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._events: queue.SimpleQueue[p.Batch | m.Notice | None] = queue.SimpleQueue()
+        self.launcher = LocalLauncher(env, self._events.put)
+        self._client: Client | None = None
+        self._notices: list[m.Notice] = []
+        self._unshown: list[tuple[int, p.Event]] = []
+        self._by_name: dict[str, Rank] = {}
+        self._tasks = self._groups_made = 0
+        self.all: list[Rank] = []
+        self.lost: m.Exited | None = None
+        """Set when a process that the cluster cannot do without has ended."""
+        self.changes = 0
+        """Counts the news that could change a diagnosis."""
+
+    def connect(self) -> None:
+        self._client = Client(self.launcher.folder, self._events.put)
+
+    def start(self, spec: p.RankSpec) -> None:
+        rank = self._by_name[spec.name] = Rank(spec)
+        self.all[spec.rank : spec.rank + 1] = [rank]
+        self.launcher.ask(m.StartRank(spec))
+
+    def replace(self, rank: Rank) -> None:
+        del self._by_name[rank.spec.name]
+        self.start(dataclasses.replace(rank.spec, incarnation=rank.spec.incarnation + 1))
+
+    def alive(self) -> list[Rank]:
+        return [rank for rank in self.all if rank.exit is None]
+
+    def states(self) -> dict[int, p.RankState]:
+        return {rank.spec.rank: rank.state for rank in self.alive()}
+
+    def send(self, ranks: Iterable[Rank], command: p.Command) -> None:
+        assert self._client is not None
+        self._client.send([rank.spec.name for rank in ranks if rank.exit is None], command)
+
+    def assign(self, work: Mapping[int, p.Work], check_collectives: bool) -> int:
+        """Give each rank its work, and return the task's id."""
+        self._tasks += 1
+        alike: dict[int, list[Rank]] = {}
+        for rank, own in work.items():
+            alike.setdefault(id(own), []).append(self.all[rank])
+        for ranks in alike.values():
+            self.send(ranks, p.Task(self._tasks, work[ranks[0].spec.rank], self._groups_made, check_collectives))
+        return self._tasks
+
+    def question(self, ranks: Iterable[Rank], command: p.Probe | p.Hold) -> None:
+        """Ask for fresh states. A rank that has not answered the last probe is not sent another."""
+        asked = [r for r in ranks if r.info and (r.has_answered or isinstance(command, p.Hold))]
+        for rank in asked:
+            rank.questions += 1
+        self.send(asked, command)
+
+    def take_notice(self, kind: type[N]) -> N | None:
+        for notice in self._notices:
+            if isinstance(notice, kind):
+                self._notices.remove(notice)  # type: ignore[arg-type]
+                return notice
+        return None
+
+    def wake(self) -> None:
+        self._events.put(None)
+
+    def pump(self, run: Run | None, timeout_s: float) -> None:
+        """Take in what has arrived, waiting up to ``timeout_s`` for the first of it."""
+        while run is not None and self._unshown:
+            run.record(*self._unshown.pop(0))
+        with contextlib.suppress(queue.Empty):
+            self._take_in(run, self._events.get(timeout=timeout_s))
+            deadline = time.monotonic() + _LONGEST_PUMP_S  # a flood must not keep Stop waiting
+            while time.monotonic() < deadline:
+                self._take_in(run, self._events.get_nowait())
+
+    def pump_until(self, run: Run | None, condition: Callable[[], object], timeout_s: float) -> bool:
+        deadline = time.monotonic() + timeout_s
+        while not condition() and not self.lost and (left_s := deadline - time.monotonic()) > 0:
+            self.pump(run, left_s)
+        return bool(condition())
+
+    def close(self, farewell: bool) -> None:
+        """With ``farewell``, idle ranks first get a moment to close their files and run their exit handlers."""
+        if self._client is not None:
+            if farewell:
+                self.send(self.all, p.Exit())
+                self.pump_until(None, lambda: not self.alive(), _FAREWELL_S)
+            self._client.disconnect()
+            self._client = None
+        self.launcher.close()
+
+    def _take_in(self, run: Run | None, news: p.Batch | m.Notice | None) -> None:
+        match news:
+            case p.Batch():
+                if rank := self._by_name.get(f"rank{news.rank}.{news.incarnation}"):
+                    for event in news.events:
+                        self._take_event(run, rank, event)
+            case m.Exited() if news.name in self._by_name:
+                self._by_name[news.name].exit = news
+                self.changes += 1
+            case m.Exited():
+                self.lost = self.lost or news
+            case m.Located() if news.name in self._by_name:
+                self._by_name[news.name].located = news
+            case m.HostFacts() | m.StoreOpened() | m.Refused():
+                self._notices.append(news)
+
+    def _take_event(self, run: Run | None, rank: Rank, event: p.Event) -> None:
+        if isinstance(event, p.Ready):
+            rank.info = event.info
+        elif isinstance(event, p.StateReport | p.Finished):
+            if event.state.serial > rank.state.serial:
+                rank.state = event.state
+            if isinstance(event, p.Finished):
+                rank.finished = event
+            elif event.is_answer:
+                rank.answers += 1
+            self._groups_made = max(self._groups_made, event.state.groups_made)
+            self.changes += 1
+        elif run is not None:
+            run.record(rank.spec.rank, event)
+        else:
+            self._unshown.append((rank.spec.rank, event))

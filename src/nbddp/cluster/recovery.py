@@ -1,0 +1,132 @@
+"""Making the cluster sound again: replace dead ranks, form broken groups anew, and mend the models."""
+
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from nbddp import protocol as p
+from nbddp.cluster import repairs, reports
+from nbddp.cluster.ranks import Rank, Ranks
+from nbddp.cluster.run import Run
+from nbddp.cluster.startup import greet
+from nbddp.cluster.task import Task
+from nbddp.errors import NbddpError
+from nbddp.wording import name_ranks
+
+OWN_WORK_S = 120.0
+_STOP_PATIENCE_S = 2.0
+_POLL_S = 0.02
+_NOTE_AFTER_S = 1.0
+_DEFAULT_GROUP = "0"
+
+
+class Postponed(Exception):
+    """The user wants the notebook back, or should hear of a death first. The next command goes on with it."""
+
+
+class Recovery:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._generation = 0
+
+    def mend(self, run: Run, task: Task | None, start_up_s: float, patience_s: float) -> None:
+        """``patience_s`` bounds the wait for a replacement in this call, and ``start_up_s`` its whole start."""
+        if task:
+            task.note_taint()
+        self._await_replacements(run, start_up_s, patience_s)
+        regrouped = self._regroup(run, task.released if task else ())
+        if task:
+            self._mend_models(run, task, regrouped or bool(task.released))
+
+    def start_replacements(self) -> None:
+        for rank in list(self._ranks.all):
+            if rank.exit:
+                self._ranks.replace(rank)
+
+    def _await_replacements(self, run: Run, start_up_s: float, patience_s: float) -> None:
+        self.start_replacements()
+        began = time.monotonic()
+
+        def ready() -> bool:
+            if time.monotonic() > began + patience_s:
+                raise Postponed
+            return greet(self._ranks)
+
+        if not greet(self._ranks):
+            self._await(run, "Starting a fresh rank", self._ranks.all, ready, start_up_s)
+
+    def _regroup(self, run: Run, released: Collection[str]) -> bool:
+        everyone = self._ranks.all
+        newcomers = {rank.spec.rank for rank in everyone if not rank.in_group}
+        broken = set(released).union(*(rank.state.failed_groups for rank in everyone))
+        if not broken and not newcomers:
+            return False
+        held = self.perform(run, everyone, p.ListGroups())
+        world = p.GroupSpec(_DEFAULT_GROUP, range(len(everyone)), everyone[0].spec.backend, p.NO_DEADLINE_S)
+        specs = {_DEFAULT_GROUP: world} | {spec.name: spec for own in held.values() for spec in own}
+        if newcomers:
+            broken |= specs.keys()
+        names = {rank: {spec.name for spec in own} for rank, own in held.items()}
+        whole = [
+            spec
+            for name, spec in specs.items()
+            if name in broken and all(member in newcomers or name in names[member] for member in spec.members)
+        ]
+        self._generation += 1
+        self.perform(
+            run, everyone, p.Reform(self._generation, tuple(whole), frozenset(broken - {s.name for s in whole}))
+        )
+        for rank in everyone:
+            rank.in_group = True
+        if any("nccl" in spec.backend for spec in whole):
+            run.notify("NCCL's communicators were aborted and made anew. Capture any CUDA graphs that use them again.")
+        return True
+
+    def _mend_models(self, run: Run, task: Task, regrouped: bool) -> None:
+        took_part = [rank for rank in task.chosen.values() if rank.exit is None]
+        used = repairs.used_models(self.perform(run, took_part, p.Audit(task.id)))
+        if not used:
+            return
+        trained = frozenset(key for key, audits in used.items() if any(audit.trained for audit in audits.values()))
+        models = repairs.used_models(self.perform(run, self._ranks.all, p.Audit(task.id, trained)))
+        plans = [repairs.plan(audits, regrouped, task.tainted) for audits in models.values()]
+        self.perform(run, self._ranks.all, p.Repair(tuple(repair for repair, _ in plans)))
+        for _, notices in plans:
+            for notice in notices:
+                run.notify(notice)
+
+    def perform(self, run: Run, ranks: Iterable[Rank], work: p.OwnWork) -> dict[int, Any]:
+        """Work of our own. Unlike the user's it has a deadline, and Stop does not interrupt it."""
+        chosen = {rank.spec.rank: rank for rank in ranks}
+        task = self._ranks.assign(dict.fromkeys(chosen, work), check_collectives=False)
+        results: dict[int, p.Finished] = {}
+
+        def done() -> bool:
+            results.update((n, r.finished) for n, r in chosen.items() if r.finished and r.has_finished(task))
+            if failures := {number: result.failure for number, result in results.items() if result.failure}:
+                self._ranks.pump_until(run, lambda: len(self._ranks.alive()) < len(self._ranks.all), 0.1)
+                raise NbddpError(reports.tracebacks(failures))
+            return len(results) == len(chosen)
+
+        try:
+            self._await(run, "Mending", chosen.values(), done, OWN_WORK_S)
+        except NbddpError:
+            self._ranks.send(self._ranks.alive(), p.Release(None))  # nobody is left waiting for the one that failed
+            raise
+        return {number: result.value for number, result in results.items()}
+
+    def _await(self, run: Run, doing: str, ranks: Iterable[Rank], done: Callable[[], bool], timeout_s: float) -> None:
+        began = time.monotonic()
+        while not done():
+            now = time.monotonic()
+            if self._ranks.lost:
+                raise NbddpError(reports.lost(self._ranks.lost))
+            if ended := [(rank.spec.rank, rank.exit) for rank in ranks if rank.exit]:
+                raise NbddpError(reports.death(*ended[0]))
+            if now > began + timeout_s:
+                raise NbddpError(f"{doing} on {name_ranks(r.spec.rank for r in ranks)} took more than {timeout_s:g} s.")
+            if run.stop_times and run.stop_times[-1] > began and now > run.stop_times[-1] + _STOP_PATIENCE_S:
+                raise Postponed
+            if now > began + _NOTE_AFTER_S:
+                run.status = f"{doing} ({now - began:.0f} s)"
+            self._ranks.pump(run, _POLL_S)

@@ -1,0 +1,184 @@
+"""The words for what went wrong. Pure functions."""
+
+import re
+import signal
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from textwrap import indent
+
+from nbddp.cluster.diagnosis import Finding, States
+from nbddp.launch.messages import Exited, Located
+from nbddp.protocol import ANY_SOURCE, Failure, Op
+from nbddp.wording import name_ranks, ranges, sentence
+
+_CAUSES = {
+    signal.SIGKILL: "most likely by the system, for lack of memory. Try smaller batches or fewer loader workers",
+    signal.SIGSEGV: "a crash in compiled code, such as an extension built for another version of torch",
+    signal.SIGBUS: "most likely because /dev/shm is full. Give it more room, or use fewer loader workers",
+    signal.SIGABRT: "compiled code gave up. gloo does so when ranks pass tensors of different sizes, "
+    "which %ddp_init --check-collectives catches in time",
+    signal.SIGILL: "compiled code that was built for another processor",
+    signal.SIGTERM: "another process, or a scheduler, asked it to end",
+}
+
+
+def by_ranks(texts: Mapping[int, str]) -> dict[str, list[int]]:
+    grouped = defaultdict(list)
+    for rank, text in sorted(texts.items()):
+        grouped[text].append(rank)
+    return grouped
+
+
+def tracebacks(failures: Mapping[int, Failure]) -> str:
+    """One traceback for each distinct error, under the ranks that hit it."""
+    distinct = by_ranks({rank: failure.traceback for rank, failure in failures.items()})
+    return "\n\n".join(f"On {name_ranks(ranks)}:\n{text}" for text, ranks in distinct.items())
+
+
+def rank_error(failures: Mapping[int, Failure]) -> str:
+    kinds = by_ranks({rank: failure.name for rank, failure in failures.items()})
+    return "; ".join(f"{name_ranks(r)} raised {name}" for name, r in kinds.items()) + "\n\n" + tracebacks(failures)
+
+
+def ending(exit: Exited) -> str:
+    if exit.status >= 0:
+        return f"exited with code {exit.status}"
+    try:
+        return f"was killed by {signal.Signals(-exit.status).name}"
+    except ValueError:
+        return f"was killed by signal {-exit.status}"
+
+
+def death(rank: int, exit: Exited) -> str:
+    cause = "os._exit, or exit() in compiled code" if exit.status >= 0 else _CAUSES.get(-exit.status)  # type: ignore[call-overload]
+    output = f"\nIts last output:\n{indent(exit.last_output, '  ')}" if exit.last_output else ""
+    return f"Rank {rank} {ending(exit)}" + (f": {cause}." if cause else ".") + output
+
+
+def ruin(rank: int, failure: Failure) -> str:
+    return (
+        f"Rank {rank}'s CUDA context is ruined: after this error every CUDA call in its process fails, so it was "
+        "ended. The usual cause is a label or an index out of range, and the CPU names the exact line.\n"
+        + failure.traceback
+    )
+
+
+def after_death(dead: Collection[int], world_size: int, recovery: bool) -> str:
+    if not recovery:
+        return "With --no-recovery it is not replaced. %ddp_pull --rank R reads a survivor; %ddp_restart starts afresh."
+    fresh = f"{'Fresh ranks take' if len(dead) > 1 else 'A fresh rank takes'} the place of {name_ranks(dead)}"
+    if len(dead) == world_size:
+        return f"{fresh}, and they are empty: no rank survived. Run your set-up cells again."
+    return (
+        f"{fresh}, empty: with none of your variables. The other ranks keep theirs.\n"
+        f"To train on, run your imports and data cells with %%ddp --ranks {ranges(dead)}, "
+        "then %ddp_copy model optimizer"
+    )
+
+
+def lost(exit: Exited) -> str:
+    output = f"\n{indent(exit.last_output, '  ')}" if exit.last_output else ""
+    return (
+        f"The cluster's {exit.name} {ending(exit)}, so the ranks are out of reach. %ddp_restart starts afresh.{output}"
+    )
+
+
+def operation(op: Op, world_size: int) -> str:
+    members = op.channel.members
+    if op.channel.kind == "message":
+        source = "any rank" if members[0] == ANY_SOURCE else f"rank {members[0]}"
+        return f"send to rank {members[1]}" if op.name == "send" else f"recv from {source}"
+    return (op.signature or op.name) + ("" if len(members) == world_size else f" of {name_ranks(members)}")
+
+
+def _at(site: str) -> str:
+    return f"\n      at {site}" if site else ""
+
+
+def deadlock(finding: Finding, states: States, chosen: Collection[int], done: Collection[int]) -> str:
+    """``chosen`` ranks were given the run, and ``done`` ones have reached its end."""
+    lines = {}
+    for rank, state in states.items():
+        if op := finding.ops.get(rank) or state.waiting:
+            what = operation(op, len(states))
+            left = f"issued {what}, and then left the cell"
+            lines[rank] = (left if rank in done else f"waits in {what}") + _at(op.site)
+        elif rank not in chosen:
+            lines[rank] = "did not run this cell"
+        elif rank in done:
+            last = state.recent[-1] if state.recent else None
+            lines[rank] = "has left the cell" + (f"; it last issued {last.name}{_at(last.site)}" if last else "")
+        else:
+            lines[rank] = "is running" + _at(state.site)
+    headline, fix = _explain(finding, states, chosen)
+    table = "\n".join(f"  {name_ranks(ranks)}: {line}" for line, ranks in by_ranks(lines).items())
+    return f"{headline}\n{table}\n{fix}"
+
+
+def _explain(finding: Finding, states: States, chosen: Collection[int]) -> tuple[str, str]:
+    ops = [op for op in finding.ops.values() if op]
+    if finding.cause == "mismatch":
+        return (
+            "The ranks issued different collectives at the same point.",
+            "All ranks must issue the same collectives in the same order, with the same shapes and dtypes. If these "
+            "ran, their results are wrong; %ddp_init --check-collectives stops a mismatch before it runs.",
+        )
+    if finding.cause == "cycle":
+        return (
+            "The ranks wait for each other, so none can go on.",
+            "Issue collectives in the same order on every rank. Where two ranks exchange tensors, let one send first "
+            "and the other receive first, or use isend and irecv.",
+        )
+    headline = f"{sentence(name_ranks(finding.ops))} issued an operation that another rank can no longer join."
+    if any(member not in chosen for op in ops for member in op.channel.members if member != ANY_SOURCE):
+        return headline, (
+            "A collective needs every rank of its group: run this cell without --ranks. "
+            "To use a DDP model on one rank alone, call model.module."
+        )
+    if ops and all(op.channel.kind == "message" for op in ops):
+        return headline, "Every send needs a recv with the same tag, in the same cell."
+    return headline, (
+        "The usual cause is a different number of batches on each rank: use a DistributedSampler, or wrap the loop in "
+        "`with model.join():`. Also look for a collective, or a call of a DDP model, under `if rank == 0:`."
+    )
+
+
+def waiting(states: States, waits: Mapping[int, tuple[Op, set[int]]], silent: Collection[int], for_s: float) -> str:
+    texts = {
+        r: f"for {name_ranks(late)}, in {operation(op, len(states))}{_at(op.site)}" for r, (op, late) in waits.items()
+    }
+    lines = [f"  {name_ranks(ranks)}: waiting {text}" for text, ranks in by_ranks(texts).items()]
+    late = set[int]().union(*(late for _, late in waits.values())) - waits.keys()
+    doing = {
+        r: "not answering: in C code or a debugger" if r in silent else "running" + _at(states[r].site) for r in late
+    }
+    lines += [f"  {name_ranks(ranks)}: {text}" for text, ranks in by_ranks(doing).items()]
+    return "\n".join(
+        [f"Ranks have been waiting for {for_s:.0f} s. This is no deadlock, and nothing is interrupted.", *lines]
+    )
+
+
+def stuck(rank: int, states: States, located: Located | None, answers: bool) -> str:
+    if located and located.suspended:
+        return f"Rank {rank} is suspended, by SIGSTOP or a debugger."
+    state = states[rank]
+    if answers and state.interrupted:
+        return f"Rank {rank} was interrupted, but its code runs on{_at(state.site)}"
+    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', located.stack if located else "")
+    cells = [(cell[1], line) for file, line, _ in frames if (cell := re.match(r"<ipython-input-(\d+)-", file))]
+    site = state.site if answers else "Cell In[{}], line {}".format(*cells[0]) if cells else ""
+    inner = "\n      in {2} ({0}, line {1})".format(*frames[0]) if frames and frames[0][0][0] != "<" else ""
+    return f"Rank {rank} is stuck in C code, which Stop cannot enter{_at(site)}{inner}"
+
+
+def offer_to_replace(ranks: Iterable[int], recovery: bool) -> str:
+    if not recovery:
+        return "Wait for it, or start afresh with %ddp_restart"
+    return f"Wait for it, or replace just that rank, losing its variables only: %ddp_restart --ranks {ranges(ranks)}"
+
+
+def stopped(failures: Mapping[int, Failure]) -> str:
+    sites = by_ranks({rank: f.site for rank, f in failures.items() if f.kind != "error" and f.site})
+    return "\n".join(
+        ["Stopped. Every rank keeps its variables.", *(f"  {name_ranks(r)}: {s}" for s, r in sites.items())]
+    )

@@ -1,0 +1,214 @@
+"""Watching one piece of the user's work on the ranks until it ends, and saying how it ended."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from nbddp import protocol as p
+from nbddp.cluster import diagnosis, reports
+from nbddp.cluster.ranks import Rank, Ranks
+from nbddp.cluster.run import Run
+from nbddp.cluster.stopping import Stopping
+from nbddp.errors import DeadlockError, NbddpError, RankDiedError, RankError, Stopped, UsageError
+from nbddp.launch import messages as m
+from nbddp.wording import name_ranks, sentence
+
+WAITING_NOTE_S = 10.0
+_SURVIVORS_S = 1.5
+_CONFIRM_S = 0.3
+_ERROR_SHOWS_S = 0.2
+_ALERT_S = 1.0
+_ALERT_POLL_S = 0.01
+_IDLE_POLL_S = 0.25
+
+
+class Task:
+    def __init__(self, ranks: Ranks, work: Mapping[int, p.UserWork], check_collectives: bool) -> None:
+        self._ranks = ranks
+        self._everyone = list(ranks.all)  # these incarnations, even after one is replaced
+        self.chosen = {number: ranks.all[number] for number in work}
+        self.id = ranks.assign(work, check_collectives)
+        self._results: dict[int, p.Finished] = {}
+        self._stopping: Stopping | None = None
+        self._deadlock: DeadlockError | None = None
+        self._judged_changes = -1
+        self._trouble_at: float | None = None
+        self._death_at: float | None = None
+        self._waits_since: dict[tuple[int, p.Op], float] = {}
+        self._probed_at = 0.0
+        self._already_dead = {rank.spec.rank for rank in ranks.all if rank.exit}
+        self.released: set[str] = set()
+        self.tainted: set[int] = set()
+        """Ranks whose GPU may have gone on from an aborted collective."""
+
+    def busy(self) -> list[Rank]:
+        return [rank for number, rank in self.chosen.items() if number not in self._results and rank.exit is None]
+
+    def dead(self) -> list[Rank]:
+        return [rank for rank in self._everyone if rank.exit and rank.spec.rank not in self._already_dead]
+
+    def values(self) -> dict[int, Any]:
+        return {number: self._results[number].value for number in self.chosen}
+
+    def wait(self, run: Run) -> None:
+        """Until all ranks are done; or the user gives up on one; or survivors of a death have had their moment."""
+        while self.advance(run):
+            if run.stop_times:
+                self._stopping = self._stopping or Stopping(self._ranks, self.id, self._release)
+                if self._stopping.advance(run, self.busy()):
+                    break
+            elif self._death_at is not None and time.monotonic() > self._death_at + _SURVIVORS_S:
+                break
+            else:
+                run.status = self._status()
+            self.pause(run)
+        run.status = ""
+
+    def advance(self, run: Run) -> bool:
+        """Act on the news so far. Returns whether any rank is still at work."""
+        for number, rank in self.chosen.items():
+            if rank.finished and rank.has_finished(self.id) and number not in self._results:
+                self._results[number], rank.finished = rank.finished, None
+                if failure := self._results[number].failure:
+                    self._trouble_at = time.monotonic()
+                    if failure.ruined_device:
+                        self._end_ruined(run, rank)
+        if self._death_at is None and self.dead():
+            self._death_at = self._trouble_at = time.monotonic()
+            self._release(frozenset(c.group for state in self._ranks.states().values() for c in state.tallies))
+            self._ranks.send(self._ranks.alive(), p.Release(None))
+        if self._judged_changes != self._ranks.changes and self._death_at is None:
+            self._judged_changes = self._ranks.changes
+            self._judge(run)
+        return bool(self.busy()) and not self._ranks.lost
+
+    def pause(self, run: Run) -> None:
+        now = time.monotonic()
+        alert = self._trouble_at is not None and now < self._trouble_at + _ALERT_S
+        if alert and now > self._probed_at + _ALERT_POLL_S:
+            self._probe()  # ranks report a stall by themselves, but only after a tick or two
+        if self._judged_changes == self._ranks.changes or self._death_at is not None:
+            self._ranks.pump(run, _ALERT_POLL_S if alert or self._stopping else _IDLE_POLL_S)
+
+    def _probe(self) -> None:
+        self._probed_at = time.monotonic()
+        self._ranks.question(self._ranks.alive(), p.Probe())
+
+    def _end_ruined(self, run: Run, rank: Rank) -> None:
+        self._ranks.launcher.ask(m.Kill(rank.spec))
+        self._ranks.pump_until(run, lambda: rank.exit, timeout_s=30)
+
+    # --- Deadlocks
+
+    def _failures(self, *kinds: str) -> dict[int, p.Failure]:
+        return {n: r.failure for n, r in self._results.items() if r.failure and (not kinds or r.failure.kind in kinds)}
+
+    def _diagnose(self) -> diagnosis.Finding | None:
+        states = self._ranks.states()
+        gone = states.keys() - {rank.spec.rank for rank in self.busy()}
+        finding = diagnosis.diagnose(states, gone, self._failures().keys(), ignore=self.released)
+        return finding if finding and finding.groups - self.released else None
+
+    def _judge(self, run: Run) -> None:
+        finding = self._diagnose()
+        unexplained = not self._failures("error", "refusal", "interrupt") and not self._stopping
+        if finding and finding.ops and unexplained and not self._deadlock:
+            # Fresh states, both for the report and because a thread may have moved an idle rank on.
+            self._probe()
+            self._ranks.pump_until(run, lambda: all(r.has_answered for r in self._ranks.alive()), _CONFIRM_S)
+            finding = None if self.dead() else self._diagnose()
+            if finding and finding.ops:
+                done = [n for n, r in self.chosen.items() if n in self._results or r.has_finished(self.id)]
+                done = [n for n in done if n not in self._failures("group")]
+                text = reports.deadlock(finding, self._ranks.states(), self.chosen, done)
+                self._deadlock, self._trouble_at = DeadlockError(text, finding.ops), time.monotonic()
+        if finding:
+            self._release(finding.groups)
+
+    def _release(self, groups: frozenset[str]) -> None:
+        if groups := groups - self.released:
+            self.released |= groups
+            self._ranks.send(self._ranks.alive(), p.Release(groups))
+
+    def note_taint(self) -> None:
+        """To be called once all ranks are done, and before the groups are formed again."""
+        if "nccl" in self._everyone[0].spec.backend:
+            states = {rank.spec.rank: rank.state for rank in self._everyone if rank.exit is None}
+            self.tainted |= diagnosis.ahead_of_others(states, self.released)
+
+    # --- What to tell the user
+
+    def _status(self) -> str:
+        now = time.monotonic()
+        if self._trouble_at is not None and (error := self._fault(certain_only=True)):
+            if now < self._trouble_at + _ERROR_SHOWS_S and len(self._failures()) < 2:
+                return ""
+            rest = sentence(name_ranks(rank.spec.rank for rank in self.busy()))
+            return f"{type(error).__name__}: {error}\n\n{rest} will finish first. Stop interrupts them."
+        waits = diagnosis.waits(self._ranks.states())
+        self._waits_since = {(r, op): self._waits_since.get((r, op), now) for r, (op, _) in waits.items()}
+        for_s = now - min(self._waits_since.values(), default=now)
+        silent = [r.spec.rank for r in self._ranks.alive() if not r.has_answered and now > self._probed_at + _CONFIRM_S]
+        if for_s > WAITING_NOTE_S - 1 and now > self._probed_at + 1 and not silent:
+            self._probe()
+        return reports.waiting(self._ranks.states(), waits, silent, for_s) if for_s >= WAITING_NOTE_S else ""
+
+    def error(self, run: Run) -> BaseException | None:
+        """How it ended, if not well."""
+        if self._ranks.lost:
+            return NbddpError(reports.lost(self._ranks.lost))
+        if self._failures("group") and not self._fault(certain_only=True) and not self._stopping:
+            # A dying rank's sockets close a moment before its death is reported.
+            self._ranks.pump_until(run, self.dead, _CONFIRM_S)
+            self.advance(run)
+        fault = self._fault(certain_only=self._stopping is not None)
+        if isinstance(fault, RankDiedError) or not (self._stopping or self._failures("interrupt")):
+            return fault
+        text = reports.stopped(self._failures())
+        if self._stopping and (busy := self.busy()):
+            text = self.still_busy(busy)
+        elif not self._stopping and fault:
+            return fault
+        return Stopped(f"{text}\n\nAlso, {type(fault).__name__}: {fault}" if fault else text)
+
+    def still_busy(self, busy: list[Rank]) -> str:
+        numbers = [rank.spec.rank for rank in busy]
+        doing = self._stopping.description if self._stopping else ""
+        doing = doing or f"An earlier cell is still running on {name_ranks(numbers)}."
+        return f"{doing}\n{reports.offer_to_replace(numbers, busy[0].spec.recovery)}"
+
+    @property
+    def was_stopped(self) -> bool:
+        return self._stopping is not None
+
+    def _fault(self, certain_only: bool) -> NbddpError | None:
+        errors = {n: f for n, f in self._failures("error").items() if not f.ruined_device}
+        if dead := self.dead():
+            error = death_error(dead, self._failures(), len(self._everyone))
+            return RankDiedError(f"{error}\n\nAlso, {reports.rank_error(errors)}", error.ranks) if errors else error
+        if refusals := self._failures("refusal"):
+            grouped = reports.by_ranks({number: failure.message for number, failure in refusals.items()})
+            return UsageError("\n".join(f"On {name_ranks(ranks)}: {text}" for text, ranks in grouped.items()))
+        if errors:
+            return RankError(reports.rank_error(errors), errors)
+        if self._deadlock or certain_only:
+            return self._deadlock
+        # With no other cause in sight, a collective's own failure is the error: a timeout that the user set, say.
+        failures = self._failures("group")
+        return (
+            RankError(reports.rank_error(failures), failures) if failures and not self._failures("interrupt") else None
+        )
+
+
+def death_error(dead: list[Rank], failures: Mapping[int, p.Failure], world_size: int) -> RankDiedError:
+    texts = []
+    for rank in dead:
+        number, failure = rank.spec.rank, failures.get(rank.spec.rank)
+        assert rank.exit is not None
+        texts.append(
+            reports.ruin(number, failure) if failure and failure.ruined_device else reports.death(number, rank.exit)
+        )
+    numbers = [rank.spec.rank for rank in dead]
+    return RankDiedError(
+        "\n".join([*texts, "", reports.after_death(numbers, world_size, dead[0].spec.recovery)]), numbers
+    )

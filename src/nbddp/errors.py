@@ -1,0 +1,48 @@
+"""The exceptions that nbddp raises."""
+
+from collections.abc import Iterable
+
+
+class NbddpError(Exception):
+    """The base of every nbddp error."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows this in place of a traceback, whose frames would be ours and not the user's.
+        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+
+
+class UsageError(NbddpError, ValueError):
+    """The request makes no sense as it stands. Nothing was changed."""
+
+
+class LaunchError(NbddpError):
+    """The cluster could not start. Nothing of it is left."""
+
+
+class _ErrorOnRanks(NbddpError):
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
+
+
+class RankError(_ErrorOnRanks):
+    """Your code raised on the ranks listed in ``ranks``."""
+
+
+class DeadlockError(_ErrorOnRanks):
+    """The ranks listed in ``ranks`` issued a collective that could never complete."""
+
+
+class RankDiedError(_ErrorOnRanks):
+    """The processes of the ranks listed in ``ranks`` ended, or their GPU state was ruined."""
+
+
+class Stopped(KeyboardInterrupt):
+    """The user pressed Stop. The message says where the ranks were."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"\x1b[31mKeyboardInterrupt\x1b[0m: {self}"]
+
+
+# Front ends and nbclient go by the class's name, and to them this is an ordinary interrupt.
+Stopped.__name__ = "KeyboardInterrupt"

@@ -1,0 +1,1 @@
+"""The magics, and the views that show a run in a notebook."""

@@ -1,0 +1,98 @@
+"""Parsing a magic's line."""
+
+import argparse
+import difflib
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TypeVar
+
+from nbddp.errors import UsageError
+
+T = TypeVar("T")
+_VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Za-z_]\w*)|^\{([A-Za-z_]\w*)\}$|(?<==)\{([A-Za-z_]\w*)\}$")
+# What a word processor or a web page makes of quotes, dashes and spaces.
+_TYPOGRAPHY = str.maketrans({"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u00a0": " ", "\u2212": "-"})
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises short errors, and leaves out of its result the options that were not given."""
+
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{self.prog}: {message}. See {self.prog}? for the options and an example.")
+
+    def parse(self, line: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
+        line = re.sub(r"(?<!\S)[\u2013\u2014](?=\w)", "--", line.translate(_TYPOGRAPHY)).replace("\u2013", "-")
+        try:
+            words = shlex.split(re.sub(r",\s+(?=[0-9])", ",", line), comments=True)
+        except ValueError as error:
+            self.error(str(error).lower())
+        # Variables are filled in after the split, so that a value with spaces or quotes stays one value.
+        words = [_VARIABLE.sub(lambda match: self._value(match, namespace), _dashed(word)) for word in words]
+        options, unknown = self.parse_known_args(words)
+        if unknown:
+            known = [flag for action in self._actions for flag in action.option_strings]
+            similar = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1)
+            self.error(f"unknown option {unknown[0]}" + (f" (did you mean {similar[0]}?)" if similar else ""))
+        return vars(options)
+
+    def _value(self, match: re.Match[str], namespace: Mapping[str, Any]) -> str:
+        name = next(filter(None, match.groups()))
+        if name not in namespace:
+            self.error(f"the notebook has no variable {name}")
+        value = namespace[name]
+        return ",".join(map(str, value)) if isinstance(value, list | tuple | range | set) else str(value)
+
+
+def _dashed(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _or_auto(convert: Callable[[str], T], expected: str) -> Callable[[str], T | None]:
+    def converted(text: str) -> T | None:
+        try:
+            return None if text.lower() in ("auto", "none") else convert(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}") from None
+
+    return converted
+
+
+def cluster_parser(prog: str) -> Parser:
+    parser, number, text = Parser(prog), _or_auto(int, "a whole number"), _or_auto(str, "text")
+    parser.add_argument("--nprocs", "-n", "--nproc-per-node", type=number)
+    parser.add_argument("--device")
+    parser.add_argument("--gpus", type=text)
+    parser.add_argument("--backend", type=text)
+    parser.add_argument("--init-method", type=text)
+    parser.add_argument("--threads", type=number)
+    parser.add_argument("--timeout", type=float)
+    parser.add_argument("--check-collectives", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--recovery", action=argparse.BooleanOptionalAction)
+    return parser
+
+
+def names_parser(prog: str) -> Parser:
+    parser = Parser(prog)
+    parser.add_argument("names", nargs="+", metavar="NAME")
+    return parser
+
+
+def split_names(words: list[str]) -> list[str]:
+    """``a b``, ``a, b`` and ``a,b`` are the same names."""
+    return list(dict.fromkeys(name for word in words for name in word.split(",") if name))
+
+
+def split_statement(line: str) -> tuple[str, str]:
+    """The options at the start of ``%ddp --ranks 0 x = 1``, and the statement after them."""
+    options = re.match(r"(\s*(--\w[\w-]*(=|\s+)|-r\s+(?=[0-9$]))\S+)*\s*", line)
+    assert options is not None
+    if not line[options.end() :]:
+        raise UsageError(
+            "%ddp needs a statement, as in %ddp print(rank). For a whole cell, use %%ddp on its first line."
+        )
+    return options[0], line[options.end() :]

@@ -1,0 +1,146 @@
+"""The keeper's children: how each one starts, and how it and all that it started are ended."""
+
+import contextlib
+import json
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
+
+import psutil
+
+_LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+_TAIL_BYTES = 4000
+_TAIL_LINES = 20
+
+
+def python_command(module: str, function: str, *arguments: str) -> list[str]:
+    """A command that calls ``function(*arguments)`` in this interpreter, with this ``sys.path``."""
+    boot = f"import sys, json; sys.path[:] = json.loads(sys.argv[1]); import {module} as m; m.{function}(*sys.argv[2:])"
+    # -u leaves C's stdio unbuffered too, so that a printf shows when it happens.
+    return [sys.executable, "-u", "-c", boot, json.dumps(list(map(str, sys.path))), *arguments]
+
+
+class Children:
+    """Each child leads a process group of its own, and writes its output to files in the cluster's folder."""
+
+    def __init__(self, folder: str, private_descriptors: Iterable[int]) -> None:
+        self._folder = folder
+        self._lifeline, holder = os.pipe()
+        os.set_inheritable(self._lifeline, True)
+        self._private = [holder, *private_descriptors]
+        self.pids: dict[str, int] = {}
+
+    def spawn(self, name: str, role: Callable[..., None], *arguments: Any, env: Mapping[str, str] = {}) -> int:
+        """Run ``role(*arguments)`` in a fresh interpreter."""
+        order = f"{self._folder}/{name}.order"
+        with open(order, "wb") as file:
+            pickle.dump((role, arguments), file)
+        logs = [(os.POSIX_SPAWN_OPEN, fd, path, _LOG_FLAGS, 0o600) for fd, path in self._logs(name)]
+        command = python_command(__name__, "follow_order", order, self._folder, str(self._lifeline))
+        self.pids[name] = os.posix_spawn(command[0], command, {**os.environ, **env}, file_actions=logs, setpgroup=0)
+        return self.pids[name]
+
+    def fork(self, name: str, role: Callable[..., None], *arguments: Any) -> int:
+        """Run ``role(*arguments)`` in a copy of this process, which shares the memory of what it has imported."""
+        # Until the child has dropped our handlers, a signal meant for it would run our clean-up.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+        pid = os.fork()
+        if pid == 0:
+            os.setpgid(0, 0)
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD, signal.SIGALRM):
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            nothing = os.open(os.devnull, os.O_RDWR)
+            for descriptor in self._private:  # not closed, as the objects that own them live on in this copy
+                os.dup2(nothing, descriptor, inheritable=False)
+            for descriptor, path in self._logs(name):
+                os.dup2(log := os.open(path, _LOG_FLAGS, 0o600), descriptor)
+                os.close(log)
+            _live(lambda: role(*arguments), self._folder, self._lifeline)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self.pids[name] = pid
+        return pid
+
+    def signal_group(self, name: str, number: int) -> None:
+        if name in self.pids:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pids[name], number)
+
+    def kill(self, name: str) -> None:
+        if name in self.pids:
+            kill_tree(self.pids[name])
+
+    def reap(self) -> list[tuple[str, int]]:
+        """The children that have ended, with their status. What they had started is killed."""
+        ended = []
+        for name, pid in list(self.pids.items()):
+            reaped, status = os.waitpid(pid, os.WNOHANG)
+            if reaped:
+                self.signal_group(name, signal.SIGKILL)
+                del self.pids[name]
+                ended.append((name, os.waitstatus_to_exitcode(status)))
+        return ended
+
+    def last_output(self, name: str) -> str:
+        return "\n".join(filter(None, (tail(path) for _, path in self._logs(name))))
+
+    def _logs(self, name: str) -> list[tuple[int, str]]:
+        return [(1, f"{self._folder}/{name}.stdout"), (2, f"{self._folder}/{name}.stderr")]
+
+
+def tail(file: str | int) -> str:
+    with contextlib.suppress(OSError), open(file, "rb", closefd=isinstance(file, str)) as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        lines = log.read().decode(errors="replace").split("\n")
+        lines = [line.rpartition("\r")[2] for line in lines if not line.startswith("Extension modules:")]
+        return "\n".join([line for line in lines if line.strip()][-_TAIL_LINES:])
+    return ""
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a process, its group, and descendants that have left the group."""
+    descendants = []
+    with contextlib.suppress(psutil.Error):
+        descendants = psutil.Process(pid).children(recursive=True)
+    for kill in (lambda: os.killpg(pid, signal.SIGKILL), lambda: os.kill(pid, signal.SIGKILL)):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill()
+    for descendant in descendants:
+        with contextlib.suppress(psutil.Error):
+            descendant.kill()
+
+
+def follow_order(order: str, folder: str, lifeline: str) -> NoReturn:
+    def play_role() -> None:
+        with open(order, "rb") as file:
+            role, arguments = pickle.load(file)
+        role(*arguments)
+
+    _live(play_role, folder, int(lifeline))
+
+
+def _live(role: Callable[[], None], folder: str, lifeline: int) -> NoReturn:
+    os.set_inheritable(lifeline, False)
+    threading.Thread(target=_outlive_nobody, args=(folder, lifeline), name="nbddp-lifeline", daemon=True).start()
+    status = 1
+    try:
+        role()
+        status = 0
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+    finally:
+        os._exit(status)
+
+
+def _outlive_nobody(folder: str, lifeline: int) -> None:
+    """The keeper cleans up. This is for when the keeper itself is killed, which closes the pipe."""
+    os.read(lifeline, 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)

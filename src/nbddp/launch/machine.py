@@ -1,0 +1,63 @@
+"""What this machine allows. Each Linux-only source of a fact has a portable one behind it."""
+
+import contextlib
+import os
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+
+_BYTES_PER_RANK = 150_000_000
+MOST_RANKS = 256
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may really use: its affinity mask, less any container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min([cores, *map(int, _cpu_quotas(root))]))
+
+
+def _cpu_quotas(root: Path) -> list[float]:
+    quotas = []
+    for folder in _control_groups(root):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # "max" means no quota, and so does -1
+                quota_us, period_us = map(int, " ".join((folder / name).read_text() for name in names).split())
+                quotas += [quota_us / period_us] * (quota_us > 0)
+    return quotas
+
+
+def _control_groups(root: Path) -> list[Path]:
+    """This process's control groups and their ancestors, any of which may set a limit."""
+    folders = []
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            for group in (Path(path), *Path(path).parents):
+                folders.append(root / "sys/fs/cgroup" / controllers / str(group).lstrip("/"))
+    return folders
+
+
+def most_ranks() -> tuple[int, str]:
+    """How many ranks this machine can hold, and what sets that limit."""
+    free_bytes = psutil.virtual_memory().available
+    by_memory = max(1, free_bytes // _BYTES_PER_RANK)
+    if by_memory < MOST_RANKS:
+        return by_memory, f"{free_bytes / 1e9:.1f} GB of free memory"
+    return MOST_RANKS, "nbddp's limit for one machine"
+
+
+def loopback_interface() -> str:
+    return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def can_fork_ranks() -> bool:
+    """macOS's system libraries do not survive a fork. ``NBDDP_FORK=0`` starts each rank afresh on Linux too."""
+    return sys.platform == "linux" and os.environ.get("NBDDP_FORK") != "0"

@@ -1,0 +1,368 @@
+"""The records that cross between processes.
+
+Commands go down from the notebook to a rank, and events come back up. Both ends run the same nbddp, and
+nothing here is stored, so the records need no version.
+"""
+
+import pickle
+import signal
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+# --- Starting a rank
+
+STACK_SIGNAL = getattr(signal, "SIGURG", 0)
+"""Makes a rank write its stack to a file, even while C code holds the GIL. Nobody else uses this signal."""
+
+
+@dataclass(frozen=True)
+class RankSpec:
+    """All that a new rank must know."""
+
+    rank: int
+    world_size: int
+    device: str
+    backend: str
+    store_url: str
+    threads: int
+    folder: str
+    recovery: bool
+    env: Mapping[str, str]
+    incarnation: int = 0
+    """How many times this rank has been replaced."""
+
+    @property
+    def name(self) -> str:
+        return f"rank{self.rank}.{self.incarnation}"
+
+    def log_path(self, stream: str) -> str:
+        return f"{self.folder}/{self.name}.{stream}"
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    rank: int
+    host: str
+    pid: int
+    device: str
+    backend: str
+
+
+# --- What a rank has issued. Some of these are made for every collective, hence the tuples.
+
+ANY_SOURCE = -1
+NO_DEADLINE_S = 3650 * 86400.0
+
+
+class Channel(NamedTuple):
+    """A sequence of operations in which every member must take part, in the same order."""
+
+    kind: Literal["collective", "message", "formation"]
+    group: str
+    members: Sequence[int]
+    """Global ranks. For messages: the sender, which may be ``ANY_SOURCE``, and the receiver."""
+    tag: int = 0
+
+
+class Op(NamedTuple):
+    """One operation that a rank issued."""
+
+    channel: Channel
+    number: int
+    """Its place in the channel, from 1."""
+    name: str
+    signature: str
+    """What every member must agree on."""
+    root: int | None = None
+    site: str = ""
+    """The line of the user's code that issued it."""
+    on_stream: bool = False
+    """It returned at once, but holds up everything queued behind it on the GPU."""
+
+
+class Tally(NamedTuple):
+    issued: int
+    digest: int
+    """A checksum of all the signatures so far."""
+
+
+@dataclass(frozen=True)
+class GroupSpec:
+    name: str
+    members: Sequence[int]
+    backend: str
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class RankState:
+    """A snapshot of one rank's part in the process groups."""
+
+    serial: int = 0
+    """Snapshots come from several threads, so they may arrive out of order."""
+    tallies: Mapping[Channel, Tally] = field(default_factory=dict)
+    recent: tuple[Op, ...] = ()
+    """This run's latest operations, oldest first."""
+    waiting: Op | None = None
+    """The operation that the rank certainly cannot get past until it completes."""
+    site: str = ""
+    """The line of the user's code that the rank is at."""
+    failed_groups: frozenset[str] = frozenset()
+    """Groups in which an operation raised, or that were cut."""
+    threaded_groups: frozenset[str] = frozenset()
+    """Groups that a live thread of the user's works in. Such a thread may outlast the cell."""
+    groups_made: int = 0
+    interrupted: bool = False
+    """Stop has reached the user's code."""
+
+
+# --- Comparing replicas after a run that ended abnormally
+
+
+@dataclass(frozen=True)
+class ModelAudit:
+    """One rank's view of one DDP or FSDP model."""
+
+    key: str
+    """The same on every rank that has this model."""
+    label: str
+    kind: Literal["replicated", "sharded", "local"]
+    used: bool = False
+    trained: bool = False
+    steps: int = 0
+    """Optimizer steps finished in this run."""
+    torn: bool = False
+    """An optimizer raised in the middle of an update."""
+    forwards: int = 0
+    mid_step: bool = False
+    """The last thing that happened to it was a forward pass in training, not an optimizer step."""
+    mid_backward: bool = False
+    gradients_changed: bool = False
+    buckets: tuple[bool, bool] = (False, False)
+    """Whether DDP has ever rebuilt its buckets, and whether it has since the last reset."""
+    syncs_buffers: bool = True
+    sharded_optimizer: bool = False
+    schedule: int = 0
+    """How far its schedulers have come."""
+    digest: int = 0
+
+
+@dataclass(frozen=True)
+class ModelRepair:
+    key: str
+    reset: bool = False
+    clear_gradients: bool = False
+    rebuild_reducer: bool = False
+    sync_buffers: bool = False
+    source: int | None = None
+    targets: tuple[int, ...] = ()
+
+
+# --- Work for a rank's main thread
+
+
+@dataclass(frozen=True)
+class Payload:
+    """Pickled values. Large buffers travel beside the pickle, uncopied."""
+
+    data: bytes
+    buffers: tuple[Any, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Payload, (self.data, tuple(map(pickle.PickleBuffer, self.buffers)))
+
+
+@dataclass(frozen=True)
+class Execute:
+    code: str
+    cell_number: int
+    first_line: int = 1
+
+
+@dataclass(frozen=True)
+class Call:
+    payload: Payload
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Unpickle variables, but leave the namespace alone until every rank has managed to."""
+
+    payload: Payload
+
+
+@dataclass(frozen=True)
+class Commit:
+    keep: bool
+
+
+@dataclass(frozen=True)
+class Fetch:
+    names: tuple[str, ...]
+    for_rank: bool = False
+    """They go to another rank, so wrappers and devices are kept."""
+
+
+@dataclass(frozen=True)
+class Join:
+    """Form the first process group."""
+
+
+@dataclass(frozen=True)
+class ListGroups:
+    pass
+
+
+@dataclass(frozen=True)
+class Reform:
+    generation: int
+    groups: tuple[GroupSpec, ...]
+    forget: frozenset[str]
+    """Groups that never came to be on all their members."""
+
+
+@dataclass(frozen=True)
+class Audit:
+    run: int
+    digests_of: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Repair:
+    repairs: tuple[ModelRepair, ...]
+
+
+UserWork = Execute | Call | Stage | Fetch
+OwnWork = Commit | Join | ListGroups | Reform | Audit | Repair
+Work = UserWork | OwnWork
+
+
+# --- Commands
+
+
+@dataclass(frozen=True)
+class Task:
+    id: int
+    work: Work
+    groups_made: int = 0
+    check_collectives: bool = False
+
+
+@dataclass(frozen=True)
+class Hello:
+    """Answered with ``Ready``."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Answered with ``StateReport``."""
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Issue no further collective until ``Stop`` comes. Answered with ``StateReport``."""
+
+    task: int
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Catch up with ``issued``, then stop at the next collective, or anywhere once ``grace_s`` has passed."""
+
+    task: int
+    issued: Mapping[Channel, int]
+    grace_s: float
+
+
+@dataclass(frozen=True)
+class Release:
+    """Cut these groups, so that whoever waits in them raises. ``None`` means every group."""
+
+    groups: frozenset[str] | None
+
+
+@dataclass(frozen=True)
+class Exit:
+    pass
+
+
+Command = Task | Hello | Probe | Hold | Stop | Release | Exit
+
+
+# --- Events
+
+
+@dataclass(frozen=True)
+class Ready:
+    info: RankInfo
+
+
+@dataclass(frozen=True)
+class Text:
+    stream: Literal["stdout", "stderr"]
+    text: str
+    skipped_bytes: int = 0
+    """How much came before ``text`` that was too much to send."""
+
+
+@dataclass(frozen=True)
+class Display:
+    data: Mapping[str, Any]
+    metadata: Mapping[str, Any]
+    display_id: str | None = None
+    update: bool = False
+
+
+@dataclass(frozen=True)
+class Points:
+    name: str
+    steps: "array[int]"
+    values: "array[float]"
+    time_s: float
+    """When the last of them was collected, on the rank's monotonic clock."""
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """This rank's latest contribution to a named ``all_gather``."""
+
+    name: str
+    calls: int
+    value: float | tuple[float, ...] | str
+
+
+@dataclass(frozen=True)
+class StateReport:
+    state: RankState
+    is_answer: bool = False
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Literal["error", "refusal", "interrupt", "group"]
+    """``refusal`` is ours, with no traceback. ``group`` means that a collective failed, usually through a peer."""
+    name: str
+    message: str
+    traceback: str = ""
+    site: str = ""
+    ruined_device: bool = False
+
+
+@dataclass(frozen=True)
+class Finished:
+    task: int
+    state: RankState
+    failure: Failure | None = None
+    value: Any = None
+
+
+Event = Ready | Text | Display | Points | Gathered | StateReport | Finished
+
+
+@dataclass(frozen=True)
+class Batch:
+    rank: int
+    incarnation: int
+    events: tuple[Event, ...]

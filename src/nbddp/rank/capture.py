@@ -1,0 +1,111 @@
+"""Reading back what this process, its C code and its children write to stdout and stderr.
+
+The launcher points both descriptors at files, and we follow those. Unlike a pipe, a file never blocks a writer that
+holds the GIL, and it still has the last words of a process that crashed.
+"""
+
+import codecs
+import io
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from nbddp.protocol import RankSpec, Text
+
+BURST_BYTES = 2_000_000
+BYTES_PER_S = 100_000
+TAIL_BYTES = 4096
+LARGEST_LOG_BYTES = 256_000_000
+_BYTES_PER_EVENT = 50
+_MARK_BYTES = 32
+
+
+class _Log:
+    """One of the two files, and how far we have read it."""
+
+    def __init__(self, path: str, stream: Literal["stdout", "stderr"]) -> None:
+        self._descriptor = os.open(path, os.O_RDWR)
+        self._stream = stream
+        self._position = 0
+        self._mark = b""
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def has_news(self) -> bool:
+        return os.lseek(self._descriptor, 0, os.SEEK_END) != self._position
+
+    def read(self, most_bytes: int) -> list[Text]:
+        """What is new; if that is too much, its head and its tail."""
+        if os.pread(self._descriptor, len(self._mark), self._position - len(self._mark)) != self._mark:
+            self._position, self._mark = 0, b""  # `> /dev/stderr` in a shell truncates the file
+        end = os.lseek(self._descriptor, 0, os.SEEK_END)
+        skipped = max(0, end - self._position - most_bytes - TAIL_BYTES)
+        texts = [Text(self._stream, self._take(self._position + most_bytes if skipped else end))]
+        if skipped:
+            self._position += skipped
+            self._decoder.reset()
+            texts.append(Text(self._stream, self._take(end), skipped))
+        if end > LARGEST_LOG_BYTES:
+            os.ftruncate(self._descriptor, 0)
+            self._position, self._mark = 0, b""
+        return [text for text in texts if text.text]
+
+    def _take(self, end: int) -> str:
+        data = os.pread(self._descriptor, max(0, end - self._position), self._position)
+        self._position += len(data)
+        self._mark = (self._mark + data[-_MARK_BYTES:])[-_MARK_BYTES:]
+        return self._decoder.decode(data)
+
+
+class _Stream(io.TextIOWrapper):
+    def __init__(self, descriptor: int, before_write: Callable[[], None]) -> None:
+        raw = io.FileIO(descriptor, "w", closefd=False)
+        super().__init__(raw, encoding="utf-8", errors="backslashreplace", write_through=True)
+        self._before_write = before_write
+
+    def write(self, text: str) -> int:
+        self._before_write()
+        return super().write(text)
+
+    def close(self) -> None:
+        """A script may close its stdout as it ends, but the next cell needs it."""
+
+
+class Capture:
+    """Turns output into ``Text`` events, in the order written and at a bounded rate."""
+
+    def __init__(self, spec: RankSpec, emit: Callable[[Text], None]) -> None:
+        self._emit = emit
+        stdout, stderr = _Log(spec.log_path("stdout"), "stdout"), _Log(spec.log_path("stderr"), "stderr")
+        self._logs = stdout, stderr  # the one that Python wrote to last comes first
+        self._reading = threading.RLock()
+        self._forked = False
+        self.renew_allowance()
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
+        self._streams = (
+            _Stream(1, lambda: self._keep_order(stdout, stderr)),
+            _Stream(2, lambda: self._keep_order(stderr, stdout)),
+        )
+        sys.stdout, sys.stderr = self._streams
+
+    def renew_allowance(self) -> None:
+        self._allowance_bytes, self._allowed_at = BURST_BYTES, time.monotonic()
+
+    def drain(self) -> None:
+        if self._forked:
+            return
+        with self._reading:
+            now = time.monotonic()
+            earned = int((now - self._allowed_at) * BYTES_PER_S)
+            self._allowance_bytes, self._allowed_at = min(BURST_BYTES, self._allowance_bytes + earned), now
+            for log in self._logs:
+                for text in log.read(self._allowance_bytes):
+                    self._allowance_bytes = max(0, self._allowance_bytes - len(text.text) - _BYTES_PER_EVENT)
+                    self._emit(text)
+
+    def _keep_order(self, own: _Log, other: _Log) -> None:
+        if self._allowance_bytes > TAIL_BYTES and other.has_news():
+            self.drain()
+        self._logs = own, other

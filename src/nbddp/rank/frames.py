@@ -1,0 +1,65 @@
+"""Telling the user's code from everybody else's."""
+
+import functools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+import ipykernel
+import IPython
+import torch
+
+import nbddp
+
+
+def _folders(*files: str | None) -> tuple[str, ...]:
+    return tuple(os.path.dirname(str(file)) + os.sep for file in files)
+
+
+_MACHINERY = _folders(nbddp.__file__, IPython.__file__, ipykernel.__file__)
+_LIBRARIES = (*_MACHINERY, *_folders(torch.__file__, os.__file__), sysconfig.get_path("purelib"), "<frozen", "<string>")
+
+
+def is_machinery(filename: str) -> bool:
+    """Ours, IPython's or ipykernel's."""
+    return filename.startswith(_MACHINERY)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_LIBRARIES) and "site-packages" not in filename
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def users_site(frame: FrameType | None) -> str:
+    """The innermost line of the user's code on this stack."""
+    while frame is not None:
+        if is_users(frame.f_code.co_filename):
+            return site(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return ""
+
+
+@functools.lru_cache(maxsize=1024)
+def site(filename: str, line_number: int | None) -> str:
+    source = linecache.getline(filename, line_number or 0).strip()
+    return f"{place(filename)}, line {line_number}" + (f": {source[:200]}" if source else "")
+
+
+def place(filename: str) -> str:
+    cell = re.match(r"<ipython-input-(\d+)-", filename)
+    return f"Cell In[{cell[1]}]" if cell else filename

@@ -1,0 +1,205 @@
+"""This rank's process groups: forming them, cutting them, and forming them again.
+
+The user's ``ProcessGroup`` objects stay the same for good. Behind each stands the group that now does its work.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import torch
+import torch.distributed as dist
+
+from nbddp import _torch
+from nbddp.protocol import NO_DEADLINE_S, Channel, GroupSpec, RankSpec, Reform
+from nbddp.rank import frames, sockets
+from nbddp.rank.failures import Released
+from nbddp.rank.ledger import Ledger
+
+T = TypeVar("T")
+NO_DEADLINE = timedelta(seconds=NO_DEADLINE_S)
+_FORMING_TIMEOUT = timedelta(seconds=20)
+_DRAIN_S = 5.0
+_DEFAULT_PREFIX = "default_pg"
+
+
+@dataclass
+class Group:
+    spec: GroupSpec
+    working: dist.ProcessGroup
+    connections: set[sockets.Connection]
+    options: Any = None
+    generation: int = 0
+    connected: bool = False
+    """NCCL connects at the first collective."""
+    aborting: threading.Thread | None = None
+    boxed: Any = field(init=False)
+    channel: Channel = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.boxed = self.working.boxed()
+        self.channel = Channel("collective", self.spec.name, self.spec.members)
+
+
+class Groups:
+    def __init__(self, spec: RankSpec, ledger: Ledger) -> None:
+        self._spec, self._ledger = spec, ledger
+        self._store = _open_store(spec.store_url)
+        self._forming: set[str] = set()
+        self.by_name: dict[str, Group] = {}
+        self.cut_names: set[str] = set()
+        _torch.set_default_timeout(NO_DEADLINE)
+        if spec.recovery:
+            _torch.around_group_creation(self._create)
+            _torch.redirect_coalescing(self.working)
+
+    def join(self, init_process_group: Callable[..., None]) -> None:
+        spec, store = self._spec, dist.PrefixStore(_DEFAULT_PREFIX, self._store)
+        init_process_group(spec.backend, store=store, rank=spec.rank, world_size=spec.world_size)
+        if "nccl" in spec.backend:
+            # NCCL connects on first use. A failure to do so belongs to start-up, not to the user's first cell.
+            dist.all_reduce(torch.zeros(1, device=spec.device))
+            torch.cuda.synchronize()
+
+    def working(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
+        known = self.by_name.get(group.group_name)
+        return known.working if known else group
+
+    def specs(self) -> tuple[GroupSpec, ...]:
+        self.drop_destroyed()
+        return tuple(group.spec for group in self.by_name.values())
+
+    def drop_destroyed(self) -> None:
+        for name in self.by_name.keys() - _torch.listed_groups().keys():
+            del self.by_name[name]
+
+    def meet(self, name: str, key: str, members: Sequence[int]) -> None:
+        """Wait for all members, in a way that a cut can end. torch's own waits for them cannot be ended."""
+        self._store.set(f"meet/{key}/{self._spec.rank}", "")
+        keys, pause_s = [f"meet/{key}/{member}" for member in members], 0.0005
+        while not self._store.check(keys):
+            self.refuse_if_cut(name)
+            time.sleep(pause_s)
+            pause_s = min(pause_s * 1.5, 0.05)
+
+    def refuse_if_cut(self, name: str) -> None:
+        if name in self.cut_names:
+            raise Released("This process group is broken. If this error returns, %ddp_restart starts afresh.")
+
+    def cut(self, names: Iterable[str] | None) -> None:
+        """Make every operation in these groups raise, now and until they are formed again. For any thread."""
+        for name in [*self.by_name, *self._forming] if names is None else names:
+            if name in self.cut_names:
+                continue
+            self.cut_names.add(name)
+            self._ledger.failed_groups.add(name)
+            if group := self.by_name.get(name):
+                sockets.cut(group.connections)
+                if "nccl" in group.spec.backend:
+                    # Aborting one communicator can wait for another's kernels, so each gets a thread.
+                    group.aborting = threading.Thread(target=group.working.abort, name="nbddp-abort", daemon=True)
+                    group.aborting.start()
+
+    def reform(self, order: Reform) -> None:
+        names = {spec.name for spec in order.groups} | order.forget
+        self.cut(names)
+        self._await_quiet(names)
+        _torch.abandon_coalescing()
+        self._ledger.forget(names)
+        self.cut_names -= names
+        for name in order.forget & self.by_name.keys():
+            _torch.unlist_group(_torch.listed_groups()[name])
+            del self.by_name[name]
+        self._forming |= names
+        try:
+            for spec in order.groups:
+                if self._spec.rank in spec.members:
+                    self._form_again(spec, order.generation)
+        except BaseException:
+            self.cut(names)
+            raise
+        finally:
+            self._forming -= names
+
+    def _await_quiet(self, names: set[str]) -> None:
+        """Operations of the old groups must not write into tensors once training has gone on."""
+        aborts = [group.aborting for name, group in self.by_name.items() if name in names and group.aborting]
+        deadline = time.monotonic() + _DRAIN_S + 4 * _DRAIN_S * bool(aborts)
+        while self._ledger.has_work_in_flight(names) or any(thread.is_alive() for thread in aborts):
+            if time.monotonic() > deadline:
+                raise TimeoutError("The broken group's operations did not end.")
+            time.sleep(0.001)
+
+    def _form_again(self, spec: GroupSpec, generation: int) -> None:
+        key, old = f"{spec.name}#{generation}", self.by_name.get(spec.name)
+        options = old.options if old else None
+        self.meet(spec.name, key, spec.members)
+        arguments = (key, spec.members, self._spec.rank, spec.backend, self._store, _FORMING_TIMEOUT, options)
+        working, connections = self._connect(key, spec, lambda: _torch.create_unlisted_group(*arguments))
+        working.set_timeout(timedelta(seconds=spec.timeout_s))
+        self.by_name[spec.name] = Group(spec, working, connections, options, generation)
+        if old is None:  # this rank is a replacement
+            store = dist.PrefixStore(f"{spec.name}/", self._parent_store())
+            _torch.list_group(working, spec.name, spec.members, spec.backend, store)
+        else:
+            # The group's own handle must go last: only it lets go of the GIL while gloo's threads end.
+            old.boxed = None
+
+    def _parent_store(self) -> dist.Store:
+        if dist.is_initialized():
+            return _torch.default_store()
+        return dist.PrefixStore(_DEFAULT_PREFIX, self._store)
+
+    def _create(
+        self,
+        create: Callable[[], Any],
+        name: str,
+        members: Sequence[int],
+        backend: str,
+        timeout: timedelta,
+        options: Any,
+    ) -> Any:
+        if self._spec.rank not in members or "fake" in backend:
+            return create()
+        if len(members) == self._spec.world_size and list(members) == sorted(members):
+            members = range(len(members))
+        spec = GroupSpec(name, members, str(backend), timeout.total_seconds())
+        site = frames.users_site(frames.main_frame())
+        op = self._ledger.issue(Channel("formation", name, members), "new_group", "", None, site, on_stream=False)
+        self._forming.add(name)
+        try:
+            with self._ledger.waiting_for(op):
+                if backend != "nccl":
+                    self.meet(name, name, members)
+                (group, store), connections = self._connect(name, spec, create)
+        finally:
+            self._forming.discard(name)
+        if group.group_name == name:  # else torch has handed out a group that it already had
+            self.by_name[name] = Group(spec, group, connections, options)
+        return group, store
+
+    def _connect(self, key: str, spec: GroupSpec, create: Callable[[], T]) -> tuple[T, set[sockets.Connection]]:
+        """Create a group, and learn which connections are its own: new ones whose other end is a member's."""
+        if spec.backend == "nccl":
+            return create(), set()
+        before = sockets.connections()
+        created = create()
+        new = sockets.connections() - before
+        self._store.set(f"addresses/{key}/{self._spec.rank}", " ".join(c.own_address for c in new))
+        self.meet(spec.name, f"addresses/{key}", spec.members)
+        theirs = b" ".join(self._store.get(f"addresses/{key}/{member}") for member in spec.members).decode().split()
+        return created, {connection for connection in new if connection.peer_address in theirs}
+
+
+def _open_store(url: str) -> dist.Store:
+    if url.startswith("file://"):
+        store: dist.Store = dist.FileStore(url.removeprefix("file://"))
+    else:
+        address = urlsplit(url)
+        store = dist.TCPStore(str(address.hostname), int(address.port or 0), timeout=_FORMING_TIMEOUT)
+    store.set_timeout(NO_DEADLINE)
+    return store

@@ -1,0 +1,148 @@
+"""The record of what this rank has issued, from which the notebook proves deadlocks."""
+
+import contextlib
+import itertools
+import threading
+import zlib
+from collections import deque
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from nbddp import _torch
+from nbddp.protocol import Channel, Op, RankState, Tally
+from nbddp.rank import frames
+
+_RECENT_OPS = 32
+_NOTHING = Tally(0, 0)
+
+
+class _Pending(NamedTuple):
+    op: Op
+    work: Any
+    caller: str
+    backward: int
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._writing = threading.RLock()
+        self._tallies: dict[Channel, Tally] = {}
+        self._recent: deque[Op] = deque(maxlen=_RECENT_OPS)
+        self._pending: dict[int, _Pending] = {}
+        self._threads: dict[threading.Thread, set[str]] = {}
+        self._waiting: Op | None = None
+        self._backward = self._computed_backward = -1
+        self._ops = 0
+        self._serials = itertools.count(1)
+        self._seen: object = None
+        self._reported: object = None
+        self.failed_groups: set[str] = set()
+        self.backward_groups: set[str] = set()
+        """Groups in which a backward pass of this run issued something."""
+
+    def begin(self) -> None:
+        with self._writing:
+            self._recent.clear()
+            self.backward_groups.clear()
+
+    def issued(self, channel: Channel) -> int:
+        return self._tallies.get(channel, _NOTHING).issued
+
+    def issue(self, channel: Channel, name: str, signature: str, root: int | None, site: str, on_stream: bool) -> Op:
+        thread = threading.current_thread()
+        with self._writing:
+            issued, digest = self._tallies.get(channel, _NOTHING)
+            self._tallies[channel] = Tally(issued + 1, zlib.crc32(signature.encode(), digest))
+            op = Op(channel, issued + 1, name, signature, root, site, on_stream)
+            self._recent.append(op)
+            self._ops += 1
+            # Threads that Python did not start, autograd's and gloo's, work for the main thread.
+            if thread is not threading.main_thread() and not isinstance(thread, threading._DummyThread):
+                self._threads.setdefault(thread, set()).add(channel.group)
+        return op
+
+    def track(self, op: Op, work: Any, caller: str) -> None:
+        """Remember an operation until it completes, so as to recognise a wait for it."""
+        self._drop_completed()
+        backward = _torch.current_backward()
+        self._pending[id(work)] = _Pending(op, work, caller, backward)
+        if backward not in (-1, self._backward):
+            self._backward = backward
+            _torch.when_backward_has_computed(lambda: setattr(self, "_computed_backward", backward))
+
+    def op_of(self, work: Any) -> Op | None:
+        pending = self._pending.get(id(work))
+        return pending.op if pending else None
+
+    def untrack(self, work: Any) -> None:
+        self._pending.pop(id(work), None)
+
+    @contextlib.contextmanager
+    def waiting_for(self, op: Op) -> Iterator[None]:
+        main = threading.current_thread() is threading.main_thread()
+        if main:
+            self._waiting = op
+        try:
+            yield
+        except BaseException:
+            self.failed_groups.add(op.channel.group)
+            raise
+        finally:
+            if main:
+                self._waiting = None
+
+    def has_work_in_flight(self, groups: Collection[str]) -> bool:
+        self._drop_completed()
+        pending = [p.op.channel for p in list(self._pending.values())]
+        return any(channel.group in groups and channel.kind == "collective" for channel in pending)
+
+    def forget(self, groups: Collection[str]) -> None:
+        with self._writing:
+            self._tallies = {c: tally for c, tally in self._tallies.items() if c.group not in groups}
+            self._pending = {key: p for key, p in self._pending.items() if p.op.channel.group not in groups}
+            self.failed_groups.difference_update(groups)
+            self._recent.clear()
+
+    def state(self, interrupted: bool) -> RankState:
+        with self._writing:  # nothing can be issued between seeing the wait and copying the tallies
+            self._threads = {thread: groups for thread, groups in self._threads.items() if thread.is_alive()}
+            return RankState(
+                serial=next(self._serials),
+                tallies=dict(self._tallies),
+                recent=tuple(self._recent),
+                waiting=self._find_waiting(),
+                site=frames.users_site(frames.main_frame()),
+                failed_groups=frozenset(self.failed_groups),
+                threaded_groups=frozenset().union(*self._threads.values()),
+                groups_made=_torch.groups_made(),
+                interrupted=interrupted,
+            )
+
+    def has_newly_stalled(self) -> bool:
+        """Asked once a tick: true, once, when nothing has been issued or completed since the tick before."""
+        now = self._ops, self._find_waiting()
+        stalled = now == self._seen and now != self._reported and bool(self._recent)
+        self._seen = now
+        if stalled:
+            self._reported = now
+        return stalled
+
+    def _find_waiting(self) -> Op | None:
+        self._drop_completed()
+        if self._waiting is not None or not self._pending:
+            return self._waiting
+        frame = frames.main_frame()
+        function = frame.f_code.co_name if frame else ""
+        for pending in list(self._pending.values()):
+            if function == pending.caller and function in _torch.WAITING_FUNCTIONS:
+                return pending.op
+            # Once backward has computed everything, all that DDP has left to do is wait for its buckets.
+            in_last_backward = pending.backward == self._computed_backward == self._backward != -1
+            if function == _torch.BACKWARD_FUNCTION and in_last_backward and pending.op.name == "all_reduce":
+                return pending.op
+        return None
+
+    def _drop_completed(self) -> None:
+        for key, pending in list(self._pending.items()):
+            if pending.work.is_completed():
+                self._pending.pop(key, None)

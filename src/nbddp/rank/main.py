@@ -1,0 +1,56 @@
+"""Where a rank's process begins and ends."""
+
+import atexit
+import faulthandler
+import gc
+import multiprocessing
+import os
+import sys
+
+import numpy as np
+import torch
+
+from nbddp import _torch
+from nbddp._ipyparallel import Engine
+from nbddp.protocol import STACK_SIGNAL, RankSpec
+from nbddp.rank.shell import RankShell
+from nbddp.rank.worker import Worker
+
+
+def preload() -> None:
+    """Import now what the user's first cell would, in a process that ranks will be forked from."""
+    _torch.preload()
+    gc.freeze()  # the collector would write to, and so copy, the pages that the ranks share
+
+
+def run_rank(spec: RankSpec) -> None:
+    os.environ.update(spec.env)
+    sys.argv[:] = ["nbddp"]
+    _set_up_torch(spec)
+    faulthandler.enable(2)
+    faulthandler.register(STACK_SIGNAL, os.open(spec.log_path("stack"), os.O_WRONLY | os.O_CREAT | os.O_APPEND), False)
+    # What multiprocessing leaves behind when it is killed then goes with the cluster's folder.
+    multiprocessing.current_process()._config["tempdir"] = spec.folder  # type: ignore[attr-defined]
+    engine = Engine(spec.folder, spec.name, RankShell)
+    _look_like_a_script(engine.shell)
+    try:
+        Worker(spec, engine).serve()
+    finally:
+        atexit._run_exitfuncs()  # users' loggers finish here, and IPython drops their variables, closing their files
+
+
+def _set_up_torch(spec: RankSpec) -> None:
+    if spec.device != "cpu":
+        torch.cuda.set_device(spec.device)
+    torch.set_num_threads(spec.threads)
+    # Forked ranks would otherwise all draw the same numbers.
+    torch.default_generator.seed()
+    np.random.seed()
+    _torch.preload()
+
+
+def _look_like_a_script(shell: RankShell) -> None:
+    """Libraries that sense a notebook refuse DDP (Lightning) or draw widgets that nobody sees (tqdm, Transformers)."""
+    for prompt in ("ps1", "ps2", "ps3"):
+        vars(sys).pop(prompt, None)
+    shell.config.pop("IPKernelApp", None)

@@ -1,0 +1,186 @@
+"""Keeping track of the distributed models on this rank, and of what each run does to them."""
+
+import functools
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer, lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from nbddp import _torch
+
+_SCHEDULERS = (
+    lr_scheduler.LRScheduler,
+    lr_scheduler.ReduceLROnPlateau,
+    lr_scheduler.SequentialLR,
+    lr_scheduler.ChainedScheduler,
+)
+COMPANIONS = (Optimizer, lr_scheduler.LRScheduler, torch.amp.GradScaler)
+
+
+@dataclass
+class Activity:
+    """What one run has done to a model."""
+
+    forwards: int = 0
+    trained: bool = False
+    steps: int = 0
+    updating: bool = False
+    gradients_before: list[tuple[Any, int]] | None = None
+
+
+@dataclass
+class Model:
+    key: str
+    ref: Callable[[], Any]
+    """To the DDP wrapper, or to FSDP's state."""
+    activity: Activity = field(default_factory=Activity)
+    mid_step: bool = False
+    synced_forward: bool = True
+    steps_alone: bool = False
+    """It has stepped on gradients that were not reduced: local SGD."""
+    ever_rebuilt_buckets: bool = False
+    builtin_hook: Any = None
+
+    def parameters(self) -> list[torch.nn.Parameter]:
+        target = self.ref()
+        if isinstance(target, DistributedDataParallel):
+            return list(_torch.replicated_parameters(target).values())
+        return list(_torch.fsdp_parameters(target)) if target is not None and _torch.is_fsdp_root(target) else []
+
+    def gradient_marks(self) -> list[tuple[Any, int]]:
+        return [(weakref.ref(p.grad), _torch.version(p.grad)) for p in self.parameters() if p.grad is not None]
+
+
+class Models:
+    """Holds everything weakly: ``del model`` frees it as ever."""
+
+    def __init__(self) -> None:
+        self._models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
+        self._companions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._stepped_by: weakref.WeakKeyDictionary[Optimizer, list[Model]] = weakref.WeakKeyDictionary()
+        self._serials = itertools.count()
+        self._made: Counter[str] = Counter()
+        self.task = -1
+
+    def install(self) -> None:
+        ddp, fsdp = DistributedDataParallel, _torch.fsdp_state_class()
+        _after(ddp, "__init__", lambda model, *_: self._add(model, model.process_group.group_name))
+        _after(ddp, _torch.DDP_BUILTIN_HOOK, self._on_builtin_hook)
+        _before(ddp, _torch.DDP_FORWARD_HOOK, self._on_forward)
+        _after(fsdp, _torch.FSDP_INIT_HOOK, lambda state, *_: self._add(state, "sharded"))
+        _after(fsdp, _torch.FSDP_FORWARD_HOOK, self._on_forward)
+        for cls in (Optimizer, torch.amp.GradScaler, *_SCHEDULERS):
+            _after(cls, "__init__", self.add_companion)
+        register_optimizer_step_pre_hook(_eager_only(self._before_step))
+        register_optimizer_step_post_hook(_eager_only(self._after_step))
+
+    def begin(self, task: int) -> None:
+        self.task = task
+        self._made.clear()
+        self._stepped_by.clear()
+        for model in self.all():
+            model.activity = Activity()
+
+    def all(self) -> list[Model]:
+        return list(self._models.values())
+
+    def of(self, target: object) -> Model | None:
+        return self._models.get(target)
+
+    def adopt(self, target: object, key: str) -> Model:
+        model = self._models[target] = Model(key, weakref.ref(target))
+        self._stepped_by.clear()
+        return model
+
+    def companions(self, kind: type) -> list[Any]:
+        """The live optimizers, schedulers or scalers, oldest first."""
+        return [value for _, value in sorted(self._companions.items()) if isinstance(value, kind)]
+
+    def add_companion(self, value: object, *_: Any) -> None:
+        if not any(known is value for known in self._companions.values()):
+            self._companions[next(self._serials)] = value
+
+    def _add(self, target: object, scope: str) -> None:
+        # Ranks of one group make their models in the same order, so this key names the same model on each.
+        self._made[scope] += 1
+        self.adopt(target, f"{self.task}/{scope}/{self._made[scope]}")
+
+    def _on_builtin_hook(self, target: object, hook: Any = None) -> None:
+        if model := self.of(target):
+            model.builtin_hook = hook
+
+    def _on_forward(self, target: Any, *_: Any) -> None:
+        model = self.of(target)
+        if model is None:
+            return
+        activity = model.activity
+        activity.forwards += 1
+        if torch.is_grad_enabled():
+            if not activity.trained:
+                self._stepped_by.clear()  # FSDP knows its parameters only after its first forward
+                activity.gradients_before = model.gradient_marks()
+            activity.trained = model.mid_step = True
+            model.synced_forward = getattr(target, "require_backward_grad_sync", True)
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # With a closure, an error is far likelier to come from the closure than from the update.
+        plain = len(args) < 2 and kwargs.get("closure") is None
+        for model in self._models_of(optimizer):
+            model.activity.trained, model.activity.updating = True, plain
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        for model in self._models_of(optimizer):
+            model.activity.steps += 1
+            model.activity.updating = model.mid_step = False
+            model.steps_alone |= not model.synced_forward
+
+    def _models_of(self, optimizer: Optimizer) -> list[Model]:
+        models = self._stepped_by.get(optimizer)
+        if models is None:
+            own = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            models = self._stepped_by[optimizer] = [m for m in self.all() if own & set(map(id, m.parameters()))]
+        return models
+
+
+def _eager_only(note: Callable[..., None]) -> Callable[..., None]:
+    """Where Dynamo traces through this, it finds nothing to compile and no reason to break the graph."""
+    hidden = torch.compiler.disable(note)
+
+    @_torch.never_compiled
+    def eager_only(*args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            hidden(*args)
+
+    return eager_only
+
+
+def _before(cls: type, name: str, note: Callable[..., None]) -> None:
+    method, note = getattr(cls, name), _eager_only(note)
+
+    @functools.wraps(method)
+    @_torch.never_compiled
+    def _wrapped(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        note(self)
+        return method(self, *args, **kwargs)
+
+    setattr(cls, name, _wrapped)
+
+
+def _after(cls: type, name: str, note: Callable[..., None]) -> None:
+    method, note = getattr(cls, name), _eager_only(note)
+
+    @functools.wraps(method)
+    @_torch.never_compiled
+    def _wrapped(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        note(self, *args[:1])
+        return result
+
+    setattr(cls, name, _wrapped)

@@ -1,0 +1,70 @@
+"""The one way up: events, batched, in order."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from nbddp.protocol import Batch, Display, Event, RankSpec
+from nbddp.rank.capture import Capture
+from nbddp.rank.metrics import MetricBuffer
+
+TICK_S = 0.05
+
+
+class Reporter:
+    """Sends a batch every tick while a task runs, and sleeps between tasks."""
+
+    def __init__(self, spec: RankSpec, send: Callable[[Batch], None]) -> None:
+        self._spec, self._send, self._pid = spec, send, os.getpid()
+        self._outbox: list[Event] = []
+        self._sending = threading.Lock()
+        self._busy = threading.Event()
+        self.metrics = MetricBuffer()
+        self._capture = Capture(spec, self._outbox.append)
+
+    def start(self, on_tick: Callable[[], Event | None]) -> None:
+        threading.Thread(target=self._tick, args=(on_tick,), name="nbddp-reporter", daemon=True).start()
+
+    def begin(self) -> None:
+        self._capture.renew_allowance()
+        self.metrics.restart_steps()
+        self._busy.set()
+
+    def await_metrics(self) -> None:
+        """Wait for the GPU to compute the values that were logged last."""
+        while not self.metrics.is_empty():
+            self.flush()
+            if not self.metrics.is_empty():
+                time.sleep(0.002)
+
+    def end(self, last: Event) -> None:
+        self._busy.clear()
+        self.flush(last)
+
+    def display(self, display: Display) -> None:
+        if os.getpid() == self._pid:
+            self._capture.drain()
+            self._outbox.append(display)
+
+    def send_alone(self, event: Event) -> None:
+        """For answers that may come between tasks, when there is no run to show output in."""
+        with self._sending:
+            self._send(Batch(self._spec.rank, self._spec.incarnation, (event,)))
+
+    def flush(self, last: Event | None = None) -> None:
+        with self._sending:
+            self._capture.drain()
+            events = self._outbox[:]
+            del self._outbox[: len(events)]
+            events += [*self.metrics.take(), *filter(None, [last])]
+            if events:
+                self._send(Batch(self._spec.rank, self._spec.incarnation, tuple(events)))
+
+    def _tick(self, on_tick: Callable[[], Event | None]) -> None:
+        while self._busy.wait():
+            time.sleep(TICK_S)
+            if self._busy.is_set():
+                self.flush()
+                if event := on_tick():
+                    self.send_alone(event)

@@ -1,0 +1,106 @@
+"""The IPython shell in which a rank runs cells."""
+
+import asyncio
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from ipykernel.displayhook import ZMQShellDisplayHook
+from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell
+from IPython.core.async_helpers import get_asyncio_loop
+from IPython.core.compilerop import CachingCompiler
+from traitlets import Type
+
+from nbddp.protocol import Display, Execute
+from nbddp.rank.failures import describe
+
+
+class _DisplayPublisher(ZMQDisplayPublisher):
+    shell: "RankShell"
+
+    def publish(self, data: Any, metadata: Any = None, *args: Any, **options: Any) -> None:  # type: ignore[override]
+        display_id = (options.get("transient") or {}).get("display_id")
+        self.shell.emit(Display(data, metadata or {}, display_id, options.get("update", False)))
+
+    def clear_output(self, wait: bool = False) -> None:
+        pass
+
+
+class _DisplayHook(ZMQShellDisplayHook):
+    """Shows a cell's last value without keeping it: ``_`` and ``Out`` would pin GPU memory."""
+
+    def __call__(self, result: Any = None) -> None:
+        shell: Any = self.shell
+        if result is not None and not self.semicolon_at_end_of_expression(shell.current_source):
+            data, metadata = shell.display_formatter.format(result)
+            if data:
+                shell.display_pub.publish(data, metadata)
+
+
+class RankShell(ZMQInteractiveShell):
+    displayhook_class = Type(_DisplayHook)  # type: ignore[assignment]
+    display_pub_class = Type(_DisplayPublisher)  # type: ignore[assignment]
+
+    emit: Callable[[Display], None]
+    current_source = ""
+    _lines_above = 0
+    _error: BaseException | None = None
+
+    def init_instance_attrs(self) -> None:
+        self.compiler_class = CachingCompiler  # its file names hold the cell's number
+        super().init_instance_attrs()
+
+    def execute(self, cell: Execute) -> None:
+        """Run a cell, and raise what it raised."""
+        self.execution_count, self._lines_above, self._error = cell.cell_number, cell.first_line - 1, None
+        warnings.filterwarnings("ignore", message="To exit: use")
+        result = self.run_cell(cell.code, store_history=False)
+        error = result.error_before_exec or result.error_in_exec or self._error
+        self.last_execution_result = self._error = result.error_before_exec = result.error_in_exec = None
+        getattr(self.history_manager, "outputs", {}).clear()
+        if error is not None:
+            _cancel_abandoned_await()
+            try:
+                raise error
+            finally:
+                del error  # or this frame and the traceback would keep each other, and the cell's tensors, alive
+
+    def transform_cell(self, raw_cell: str) -> str:
+        # Blank lines stand in for the magic's own, so that line numbers match the editor's.
+        lines_above, self._lines_above = self._lines_above, 0
+        self.current_source = super().transform_cell(raw_cell)
+        return "\n" * lines_above + self.current_source
+
+    def showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+        """The notebook shows errors. Those of a formatter or a callback, which do not fail the cell, are printed."""
+        error = exc_tuple[1] if exc_tuple else sys.exception()
+        caller = sys._getframe(1).f_code.co_name
+        if caller in ("run_code", "run_ast_nodes", "run_cell_async", "_run_cell", "_run_with_debugger"):
+            return
+        if caller == "safe_execfile" or isinstance(error, KeyboardInterrupt):
+            self._error = error  # %run reports a script's error and carries on, but the cell must fail
+        elif error is not None and (failure := describe(error)):
+            print(failure.traceback, file=sys.stderr)
+
+    def showsyntaxerror(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def showindentationerror(self) -> None:
+        pass
+
+    def ask_exit(self) -> None:
+        raise SystemExit
+
+    def _tee(self, channel: str) -> Any:
+        return contextlib.nullcontext()  # IPython would keep a copy of everything that is printed
+
+
+def _cancel_abandoned_await() -> None:
+    """Stop leaves a top-level ``await`` suspended, and it would resume in the middle of a later cell."""
+    loop = get_asyncio_loop()
+    for task in asyncio.all_tasks(loop):
+        if getattr(task.get_coro(), "__name__", "") == "run_cell_async":
+            task.cancel()
+            loop.run_until_complete(asyncio.wait([task], timeout=1))

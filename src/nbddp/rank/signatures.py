@@ -1,0 +1,83 @@
+"""What the members of a group must agree on, for each of the dispatcher's collectives."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from nbddp import _torch
+
+
+class _Kind(NamedTuple):
+    name: str
+    """As users know it."""
+    alike: str | None
+    """The argument whose tensors have the same sizes on every rank."""
+
+
+_KINDS = {
+    "allreduce_": _Kind("all_reduce", "tensors"),
+    "allreduce_coalesced_": _Kind("all_reduce_coalesced", "tensors"),
+    "broadcast_": _Kind("broadcast", "tensors"),
+    "reduce_": _Kind("reduce", "tensors"),
+    "allgather_": _Kind("all_gather", "output_tensors"),
+    "_allgather_base_": _Kind("all_gather", "input_tensor"),
+    "allgather_coalesced_": _Kind("all_gather_coalesced", "output_lists"),
+    "allgather_into_tensor_coalesced_": _Kind("all_gather_coalesced", "inputs"),
+    "gather_": _Kind("gather", "input_tensors"),
+    "scatter_": _Kind("scatter", "output_tensors"),
+    "reduce_scatter_": _Kind("reduce_scatter", "input_tensors"),
+    "_reduce_scatter_base_": _Kind("reduce_scatter", "input_tensor"),
+    "reduce_scatter_tensor_coalesced_": _Kind("reduce_scatter_coalesced", "inputs"),
+    "alltoall_": _Kind("all_to_all", None),
+    "alltoall_base_": _Kind("all_to_all_single", None),
+    "monitored_barrier_": _Kind("monitored_barrier", None),
+    "recv_": _Kind("recv", None),
+    "recv_any_source_": _Kind("recv", None),
+}
+
+
+class Reader:
+    """Reads the arguments of one op. The dispatcher leaves out trailing arguments that have their default."""
+
+    def __init__(self, op_name: str, arguments: list[str]) -> None:
+        self.name, alike = _KINDS.get(op_name, _Kind(op_name, None))
+        self.is_message = self.name in ("send", "recv")
+        place = {name: index for index, name in enumerate(arguments)}
+        self.group_at = place["process_group"]
+        self._alike_at, self._root_at = place.get(alike or ""), place.get("root_rank")
+        self._reduce_op_at, self._async_at = place.get("reduce_op"), place.get("async_op")
+        self._peer_at, self._tag_at = place.get("dst", place.get("src")), place.get("tag")
+
+    def root(self, args: Sequence[Any]) -> int | None:
+        return None if self._root_at is None else args[self._root_at]
+
+    def peer(self, args: Sequence[Any]) -> int | None:
+        return None if self._peer_at is None else args[self._peer_at]
+
+    def tag(self, args: Sequence[Any]) -> int:
+        return 0 if self._tag_at is None else int(args[self._tag_at])
+
+    def is_async(self, args: Sequence[Any]) -> bool:
+        return self._async_at is None or self._async_at >= len(args) or bool(args[self._async_at])
+
+    def on_gpu(self, args: Sequence[Any]) -> bool:
+        return any(tensor.is_cuda for tensor in _tensors(args[0])[:1])
+
+    def signature(self, args: Sequence[Any], root: int | None, shapes: bool) -> str:
+        """Only with ``shapes`` do shapes count, since the backends go by the number of elements."""
+        if self.is_message:
+            return ""
+        parts = []
+        if self._alike_at is not None:
+            tensors = _tensors(args[self._alike_at])
+            parts += dict.fromkeys(f"{str(t.dtype)[6:]}{list(t.shape) if shapes else [t.numel()]}" for t in tensors)
+        if self._reduce_op_at is not None:
+            parts.append(_torch.reduce_op_name(args[self._reduce_op_at]))
+        if root is not None:
+            parts.append(f"root={root}")
+        return f"{self.name}({', '.join(parts)})"
+
+
+def _tensors(argument: Any) -> list[Any]:
+    if not isinstance(argument, list):
+        return [argument]
+    return [t for inner in argument for t in inner] if argument and isinstance(argument[0], list) else argument

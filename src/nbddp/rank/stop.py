@@ -1,0 +1,155 @@
+"""Bringing Stop to the user's code, at a point where that does no harm.
+
+Ranks first catch up with each other's collectives, and then all raise ``KeyboardInterrupt`` at the next one: the
+same point of the program, with nothing in flight. A rank that does not get there within the grace period is
+interrupted by a signal, though never inside an optimizer's update or our own bookkeeping.
+"""
+
+import contextlib
+import linecache
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nbddp import _torch
+from nbddp.protocol import Channel
+from nbddp.rank import frames
+
+_LONGEST_HOLD_S = 2.0
+_PATIENCE_S = 0.3
+_OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_ENTRY_POINTS = frozenset({"_attempt", "execute", "call", "stage", "fetch", "_run_user_work", "_wrapped"})
+
+
+class Stopper:
+    def __init__(self, issued: Callable[[Channel], int]) -> None:
+        self._issued = issued
+        self._pid = os.getpid()
+        self._task = -1
+        self._stopped_task = -1
+        self._armed = False
+        self._released = threading.Event()
+        self._targets: Mapping[Channel, int] = {}
+        self._first_signal_at: float | None = None
+        self.gating = False
+        """Whether ``at_collective`` has anything to do."""
+        self.delivered = False
+        self._unraisable_hook = sys.unraisablehook
+        sys.unraisablehook = self._on_unraisable
+        signal.signal(signal.SIGINT, self._on_signal)
+
+    def begin(self, task: int) -> None:
+        self.delivered, self._first_signal_at, self._task = False, None, task
+        self.gating = self.gating and self._stopped_task == task
+
+    @contextlib.contextmanager
+    def stoppable(self) -> Iterator[None]:
+        signal.signal(signal.SIGINT, self._on_signal)  # an earlier cell may have left a handler of its own
+        self._armed = True
+        try:
+            yield
+        finally:
+            self._armed = self.gating = False
+            signal.signal(signal.SIGINT, self._on_signal)
+
+    # --- The command thread
+
+    def hold(self, task: int) -> None:
+        self._released.clear()
+        self._stopped_task, self.gating = task, True
+
+    def stop(self, task: int, targets: Mapping[Channel, int], grace_s: float) -> None:
+        self._stopped_task, self._targets = task, targets
+        if self._task == task and self._released.is_set():
+            self.delivered, self.gating = False, True  # a further Stop: the code caught the first
+        self._released.set()
+        threading.Thread(target=self._signal, args=(task, grace_s), name="nbddp-stop", daemon=True).start()
+
+    def _signal(self, task: int, grace_s: float) -> None:
+        time.sleep(grace_s)
+        pause_s = 0.002
+        while self._task < task or (self._task == task and self.gating):
+            if self._task == task and self._armed and not self.delivered:
+                # A handler of the user's own gets one signal, as from a terminal.
+                self.delivered = signal.getsignal(signal.SIGINT) != self._on_signal
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            time.sleep(pause_s)
+            pause_s = min(pause_s * 1.05, 0.05)
+
+    # --- The user's threads
+
+    def at_collective(self) -> None:
+        """Called before each collective is issued, while ``gating``."""
+        ours = threading.current_thread() is threading.main_thread() or _torch.current_backward() != -1
+        if not ours or not self._armed or self._stopped_task != self._task:
+            return
+        self._released.wait(_LONGEST_HOLD_S)
+        caught_up = all(self._issued(channel) >= target for channel, target in self._targets.items())
+        own_handler = signal.getsignal(signal.SIGINT) == self._on_signal
+        if caught_up and own_handler and not self.delivered and not _is_updating(sys._getframe()):
+            self.delivered = True
+            raise KeyboardInterrupt
+
+    def _on_signal(self, _signal: int, frame: FrameType | None) -> None:
+        # A forked DataLoader worker inherits this handler, and should outlive the cell if it is persistent.
+        if not self._armed or self.delivered or os.getpid() != self._pid or frame is None:
+            return
+        self._first_signal_at = self._first_signal_at or time.monotonic()
+        patient = time.monotonic() - self._first_signal_at < _PATIENCE_S
+        if _is_updating(frame) or _is_bookkeeping(frame) or (patient and _is_delicate(frame)):
+            if not self.gating:  # the signal came from outside, so nobody will repeat it
+                self.hold(self._task)
+                self.stop(self._task, {}, 0)
+            return
+        self.delivered = True
+        raise KeyboardInterrupt
+
+    def _on_unraisable(self, unraisable: Any) -> None:
+        if unraisable.exc_type is KeyboardInterrupt and self._armed:
+            self.delivered = False  # it landed in a __del__, which swallowed it
+        else:
+            self._unraisable_hook(unraisable)
+
+
+def _is_updating(innermost: FrameType) -> bool:
+    """Whether the stack is inside ``optimizer.step()``, and not in the closure that it evaluates."""
+    for frame in frames.outwards(innermost):
+        code = frame.f_code
+        if _torch.is_optimizer_step(code):
+            return True
+        takes_closure = "closure" in (*code.co_varnames, *code.co_freevars, *code.co_cellvars)
+        if frame is not innermost and takes_closure:
+            if "closure(" in linecache.getline(code.co_filename, frame.f_lineno or 0):
+                return False
+    return False
+
+
+def _is_bookkeeping(innermost: FrameType) -> bool:
+    """Whether our own code is running, or something that it called."""
+    for frame in frames.outwards(innermost):
+        filename = frame.f_code.co_filename
+        if frames.is_users(filename):
+            return False
+        if filename.startswith(_OWN_FOLDER):
+            return frame is innermost or frame.f_code.co_name not in _ENTRY_POINTS
+    return False
+
+
+def _is_delicate(innermost: FrameType) -> bool:
+    """Places worth a short wait: an interrupt there could leave torch's modes, a lock or an import half done."""
+    if not torch.is_grad_enabled():  # perhaps a hand-written parameter update
+        return True
+    for frame in frames.outwards(innermost):
+        code = frame.f_code
+        if code.co_name in ("__enter__", "__exit__", "__del__") or "importlib" in code.co_filename:
+            return True
+        if code.co_filename.endswith(("lr_scheduler.py", "grad_scaler.py")):
+            return True
+    return frames.is_machinery(innermost.f_code.co_filename)

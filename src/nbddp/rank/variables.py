@@ -1,0 +1,125 @@
+"""Moving variables into and out of this rank's namespace."""
+
+import difflib
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from nbddp import _torch
+from nbddp.errors import UsageError
+from nbddp.protocol import Fetch, Payload
+from nbddp.rank.models import COMPANIONS, Models
+from nbddp.train.world import own_device
+from nbddp.transfer.pickling import pack, unpack
+
+_TIED = "nbddp: companions"
+
+
+class Variables:
+    def __init__(self, namespace: dict[str, Any], models: Models) -> None:
+        self._namespace, self._models = namespace, models
+        self._staged: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
+        self._borrowed_ids: dict[str, int] = {}
+
+    def call(self, payload: Payload) -> Payload:
+        values, _ = unpack(payload)
+        function = values["function"]
+        scope = getattr(function, "__globals__", None)
+        if scope is not None and scope is not getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", None):
+            # It came by value, with the globals that the notebook has. Any others, such as `rank`, are ours.
+            scope.update(self._namespace | scope)
+        return pack({"the result": function(*values["args"], **values["kwargs"])}, reducer=_unwrap)
+
+    def stage(self, payload: Payload) -> None:
+        self._staged = unpack(payload)
+
+    def commit(self, keep: bool) -> tuple[str, ...]:
+        """Returns the keys of the DDP models that have arrived from another rank."""
+        (values, borrowed), self._staged = self._staged, ({}, {})
+        if not keep:
+            return ()
+        keys = []
+        for value, key, builtin_hook in values.pop(_TIED, ()):
+            if key is None:
+                self._models.add_companion(value)
+            else:
+                self._models.adopt(value, key).builtin_hook = builtin_hook
+                keys.append(key)
+        for name, value in borrowed.items():
+            # What a function brings along never replaces a variable that this rank made for itself.
+            if name not in self._namespace or self._borrowed_ids.get(name) == id(self._namespace[name]):
+                self._namespace[name], self._borrowed_ids[name] = value, id(value)
+        for name, value in values.items():
+            self._namespace[name] = value
+            self._borrowed_ids.pop(name, None)
+        return tuple(keys)
+
+    def fetch(self, order: Fetch) -> Payload:
+        values = {name: self._look_up(name) for name in order.names}
+        if not order.for_rank:
+            return pack(values, reducer=_unwrap)
+        copier = _Copier(self._models)
+        return pack({**values, _TIED: copier}, reducer=copier.reduce, rehome=True)
+
+    def _look_up(self, name: str) -> Any:
+        if name not in self._namespace:
+            similar = difflib.get_close_matches(name, self._namespace, n=1)
+            hint = f"Did you mean {similar[0]}?" if similar else "%ddp %who lists the ranks' variables."
+            raise UsageError(f"There is no variable {name}. {hint}")
+        return self._namespace[name]
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _unwrap(value: Any) -> Any:
+    """For the notebook, which has no process group, a wrapped model is its plain module."""
+    if isinstance(value, DistributedDataParallel):
+        return _same, (value.module,)
+    if (original := _torch.compiled_original(value)) is not None:
+        return _same, (original,)
+    return NotImplemented
+
+
+class _Copier:
+    """Reduces values for another rank. Pickled last, it becomes the list of the models and optimizers that it met."""
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._met: list[tuple[Any, str | None, Any]] = []
+
+    def reduce(self, value: Any) -> Any:
+        if value is self:
+            return list, (self._met,)
+        if isinstance(value, torch.Tensor) and hasattr(value, "placements"):
+            raise UsageError(
+                "A sharded model cannot be copied: the lost rank's shards went with it. "
+                "Build the model again on all ranks, and load a checkpoint."
+            )
+        if hasattr(value, "consolidate_state_dict") and isinstance(value, COMPANIONS):
+            raise UsageError("A sharded optimizer cannot be copied. Copy the model, and make a new one on all ranks.")
+        if isinstance(value, dist.ProcessGroup):
+            return _find_group, (value.group_name,)
+        if isinstance(value, DistributedDataParallel) and (model := self._models.of(value)):
+            self._met.append((value, model.key, model.builtin_hook))
+            return object.__new__, (type(value),), _torch.ddp_state(value), None, None, _revive_ddp
+        if isinstance(value, COMPANIONS):
+            self._met.append((value, None, None))
+        return NotImplemented
+
+
+def _find_group(name: str) -> dist.ProcessGroup:
+    if name not in _torch.listed_groups():
+        raise UsageError("It uses a process group that this rank is not in. Copy from a rank of this rank's group.")
+    return _torch.listed_groups()[name]
+
+
+def _revive_ddp(model: DistributedDataParallel, state: dict[str, Any]) -> None:
+    """The reducer comes afterwards, when all ranks rebuild theirs together."""
+    vars(model).update(state)
+    if model.device_ids:
+        model.device_ids, model.output_device = [own_device().index], own_device().index

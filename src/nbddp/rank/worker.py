@@ -1,0 +1,149 @@
+"""A rank at work: the command thread answers at once, and the main thread does tasks one by one."""
+
+import gc
+import os
+import queue
+import socket
+from typing import Any, assert_never
+
+import torch
+import torch.distributed as dist
+
+import nbddp
+from nbddp import _torch
+from nbddp import protocol as p
+from nbddp._ipyparallel import Engine
+from nbddp.errors import UsageError
+from nbddp.rank import failures
+from nbddp.rank.adoption import adopt_running_group
+from nbddp.rank.collectives import Interceptor
+from nbddp.rank.groups import Groups
+from nbddp.rank.ledger import Ledger
+from nbddp.rank.mending import Mender
+from nbddp.rank.models import Models
+from nbddp.rank.reporter import Reporter
+from nbddp.rank.shell import RankShell
+from nbddp.rank.stop import Stopper
+from nbddp.rank.variables import Variables
+from nbddp.train import sink
+
+
+class Worker:
+    def __init__(self, spec: p.RankSpec, engine: Engine) -> None:
+        self._spec, self._engine = spec, engine
+        self._shell: RankShell = engine.shell
+        self._tasks: queue.SimpleQueue[p.Task | None] = queue.SimpleQueue()
+        self._reporter = Reporter(spec, engine.send)
+        self._ledger = Ledger()
+        self._stopper = Stopper(self._ledger.issued)
+        self._groups = Groups(spec, self._ledger)
+        self._models = Models()
+        self._mender = Mender(spec.rank, self._models, self._ledger, self._shell.user_ns)
+        self._variables = Variables(self._shell.user_ns, self._models)
+        self._interceptor = Interceptor(spec.rank, self._groups, self._ledger, self._stopper) if spec.recovery else None
+        if spec.recovery:
+            self._models.install()
+        self._init_process_group = dist.init_process_group
+        adopt_running_group(spec, self._groups)
+        self._shell.emit, sink.current = self._reporter.display, self._reporter.metrics
+        self._shell.user_ns.update(
+            rank=spec.rank,
+            local_rank=int(spec.env["LOCAL_RANK"]),
+            world_size=spec.world_size,
+            device=torch.device(spec.device),
+            torch=torch,
+            dist=dist,
+            nbddp=nbddp,
+        )
+
+    def serve(self) -> None:
+        self._reporter.start(lambda: p.StateReport(self._state()) if self._ledger.has_newly_stalled() else None)
+        self._engine.serve(self._on_command)
+        while self._perform(self._tasks.get()):
+            pass
+
+    def _state(self) -> p.RankState:
+        return self._ledger.state(self._stopper.delivered)
+
+    def _on_command(self, command: p.Command) -> None:
+        match command:
+            case p.Task():
+                self._tasks.put(command)
+            case p.Exit():
+                self._tasks.put(None)
+            case p.Hello():
+                spec = self._spec
+                info = p.RankInfo(spec.rank, socket.gethostname(), os.getpid(), spec.device, spec.backend)
+                self._reporter.send_alone(p.Ready(info))
+            case p.Probe():
+                self._reporter.send_alone(p.StateReport(self._state(), is_answer=True))
+            case p.Hold():
+                self._stopper.hold(command.task)
+                self._reporter.send_alone(p.StateReport(self._state(), is_answer=True))
+            case p.Stop():
+                own = {c: issued for c, issued in command.issued.items() if self._spec.rank in c.members}
+                self._stopper.stop(command.task, own, command.grace_s)
+            case p.Release():
+                self._groups.cut(command.groups)
+            case _:
+                assert_never(command)
+
+    def _perform(self, task: p.Task | None) -> bool:
+        if task is None:
+            return False
+        self._stopper.begin(task.id)
+        self._reporter.begin()
+        _torch.set_groups_made(max(task.groups_made, _torch.groups_made()))
+        if self._interceptor:
+            self._interceptor.check_collectives = task.check_collectives
+        value, failure, out_of_memory = self._attempt(task)
+        if out_of_memory:
+            gc.collect()  # the failed cell's frames sit in reference cycles, and its tensors with them
+        if not (failure and failure.ruined_device):
+            self._reporter.await_metrics()
+        self._groups.drop_destroyed()
+        self._reporter.end(p.Finished(task.id, self._state(), failure, value))
+        return True
+
+    def _attempt(self, task: p.Task) -> tuple[Any, p.Failure | None, bool]:
+        try:
+            if not isinstance(task.work, p.UserWork):
+                return self._run_own_work(task.work), None, False
+            self._ledger.begin()
+            self._models.begin(task.id)
+            with self._stopper.stoppable():
+                return self._run_user_work(task.work), None, False
+        except BaseException as error:
+            if isinstance(error, UsageError) and isinstance(task.work, p.Fetch | p.Stage):
+                return None, p.Failure("refusal", "UsageError", str(error)), False
+            return None, failures.describe(error), failures.is_out_of_memory(error)
+
+    def _run_user_work(self, work: p.UserWork) -> Any:
+        match work:
+            case p.Execute():
+                return self._shell.execute(work)
+            case p.Call():
+                return self._variables.call(work.payload)
+            case p.Stage():
+                return self._variables.stage(work.payload)
+            case p.Fetch():
+                return self._variables.fetch(work)
+            case _:
+                assert_never(work)
+
+    def _run_own_work(self, work: p.OwnWork) -> Any:
+        match work:
+            case p.Commit():
+                return self._variables.commit(work.keep)
+            case p.Join():
+                return self._groups.join(self._init_process_group)
+            case p.ListGroups():
+                return self._groups.specs()
+            case p.Reform():
+                return self._groups.reform(work)
+            case p.Audit():
+                return self._mender.audit(work)
+            case p.Repair():
+                return self._mender.repair(work)
+            case _:
+                assert_never(work)

@@ -1,0 +1,52 @@
+"""Where this process stands: in nbddp's ranks, under torchrun, or alone."""
+
+import os
+import socket
+
+import torch
+import torch.distributed as dist
+
+
+def own_device() -> torch.device:
+    """This rank's device."""
+    if chosen := os.environ.get("NBDDP_DEVICE"):
+        return torch.device(chosen)
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if "LOCAL_RANK" in os.environ and not torch.cuda.is_initialized():
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def world_size() -> int:
+    """The number of ranks. Under torchrun this joins them, if the script has not."""
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        ensure_group()
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def own_rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def collective_device(group: dist.ProcessGroup | None = None) -> torch.device:
+    """Where a tensor must be for every collective of ``group`` to take it."""
+    return torch.device("cpu") if "gloo" in dist.get_backend_config(group) else own_device()
+
+
+def ensure_group() -> None:
+    """Form the default process group if there is none: torchrun's, or else one of this process alone."""
+    if dist.is_initialized():
+        return
+    device = own_device()
+    backend = "gloo"
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count():
+            backend = "nccl"
+    if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
+        dist.init_process_group(backend)
+        return
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", loopback)
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

@@ -1,0 +1,1 @@
+"""Pickling variables for another process. Both the notebook and the ranks use it."""

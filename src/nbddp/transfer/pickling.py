@@ -1,0 +1,146 @@
+"""Turning values into a ``Payload`` and back, with cloudpickle."""
+
+import functools
+import io
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+from nbddp.errors import UsageError
+from nbddp.protocol import Payload
+
+Reducer = Callable[[Any], Any]
+_DEEPEST_SEARCH = 8
+_SMALL_BYTES = 1 << 16
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, buffers: list[Any], reducer: Reducer | None, rehome: bool) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffers.append)
+        self._reducers = [reducer] if reducer else []
+        if "torch" in sys.modules:
+            from nbddp.transfer.tensors import TensorReducer
+
+            self._reducers.append(TensorReducer())
+        self._home = vars(sys.modules["__main__"]) if rehome else None
+        self.borrowed: dict[str, Any] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        for reducer in self._reducers:
+            if (reduced := reducer(value)) is not NotImplemented:
+                return reduced
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        if self._home is not None and self._home.get(value.__name__) is value:
+            self.borrowed[value.__name__] = value  # so that plain pickle, and torch.save, find it there by name
+        if isinstance(value, type):
+            return (*reduced[:5], functools.partial(_set_class_state, reduced[5]))
+        if value.__globals__ is self._home:
+            # Give the function the other side's namespace, and send the globals that it uses separately.
+            make, (code, _, *rest), (state, slots), *tail = reduced
+            self.borrowed.update(slots["__globals__"])
+            return (make, (code, _Namespace(), *rest), (state, {**slots, "__globals__": {}}), *tail)
+        return reduced
+
+
+class _Namespace:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _main_namespace, ()
+
+
+def _main_namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def _set_class_state(set_state: Callable[..., Any], cls: type, state: tuple[dict[str, Any], Any]) -> None:
+    """A class that comes back to where it was defined keeps its own methods, which read this side's variables."""
+    attributes, slots = state
+
+    def is_at_home(name: str) -> bool:
+        own, arrived = (getattr(f, "__func__", f) for f in (vars(cls).get(name), attributes[name]))
+        both = isinstance(own, FunctionType) and isinstance(arrived, FunctionType)
+        return both and own.__globals__ is _main_namespace() and own.__code__ == arrived.__code__
+
+    set_state(cls, ({name: value for name, value in attributes.items() if not is_at_home(name)}, slots))
+
+
+def pack(values: Mapping[str, Any], *, reducer: Reducer | None = None, rehome: bool = False) -> Payload:
+    """Pickle named values together, so that what they share stays shared.
+
+    With ``rehome``, functions from cells arrive as if a cell on the other side had defined them: they read that
+    side's variables. The variables that they use here travel along, as the second result of ``unpack``.
+    """
+    try:
+        return _pack(values, reducer, rehome)
+    except (UsageError, MemoryError):
+        raise
+    except Exception as error:
+        for name, value in values.items():
+            if path := _unpicklable_part(name, value, reducer, set()):
+                raise UsageError(
+                    f"{name} cannot be copied, because {path} does not pickle ({type(error).__name__}: {error}). "
+                    "Nothing was changed. Make that part where it is needed, or leave it out."
+                ) from None
+        raise
+
+
+def _pack(values: Mapping[str, Any], reducer: Reducer | None, rehome: bool) -> Payload:
+    file = io.BytesIO()
+    buffers: list[Any] = []
+    pickler = _Pickler(file, buffers, reducer, rehome)
+    pickler.dump(dict(values))
+    sent = set(values)
+    while unsent := {name: value for name, value in pickler.borrowed.items() if name not in sent}:
+        sent.update(unsent)
+        pickler.dump(unsent)
+    return Payload(file.getvalue(), tuple(buffers))
+
+
+def unpack(payload: Payload) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values that were packed, and the variables that their functions use."""
+    file = io.BytesIO(payload.data)
+    unpickler = pickle.Unpickler(file, buffers=map(_writable, payload.buffers))
+    values, borrowed = unpickler.load(), {}
+    while file.tell() < len(payload.data):
+        borrowed.update(unpickler.load())
+    return values, borrowed
+
+
+def _writable(buffer: Any) -> Any:
+    view = memoryview(buffer)
+    # Small frames lie anywhere in ZeroMQ's receive buffer, so an array made from one could be misaligned.
+    return bytearray(view) if view.readonly or view.nbytes <= _SMALL_BYTES else view
+
+
+def _unpicklable_part(path: str, value: Any, reducer: Reducer | None, seen: set[int], depth: int = 0) -> str | None:
+    if id(value) in seen:
+        return None
+    seen.add(id(value))
+    try:
+        _pack({"": value}, reducer, rehome=False)
+    except Exception:
+        for suffix, part in _parts(value) if depth < _DEEPEST_SEARCH else ():
+            if found := _unpicklable_part(path + suffix, part, reducer, seen, depth + 1):
+                return found
+        return f"{path}, a {type(value).__name__},"
+    return None
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        yield from ((f"[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{place}]", item) for place, item in enumerate(value))
+    elif isinstance(value, FunctionType):
+        for name in value.__code__.co_names:
+            if name in value.__globals__:
+                yield f"'s global {name}", value.__globals__[name]
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            yield f"'s variable {name}", cell.cell_contents
+    else:
+        yield from ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())

@@ -1,0 +1,51 @@
+"""How ranks and sizes are written, in messages and in options."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+from nbddp.errors import UsageError
+
+_LARGEST_INDEX = 1_000_000
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """``[0, 2, 3]`` as ``0,2-3``."""
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(sorted(set(numbers))), lambda p: p[1] - p[0]))
+    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def parse_ranges(given: str | int | Iterable[int], option: str) -> tuple[int, ...]:
+    """``0,2-3`` as ``(0, 2, 3)``, in the order given. Python's way to print a list or a tuple is accepted too."""
+    text = str(given) if isinstance(given, str) or not isinstance(given, Iterable) else ",".join(map(str, given))
+    if span := re.fullmatch(r"range\(([0-9]+), *([0-9]+)\)", text):
+        text = f"{span[1]}-{int(span[2]) - 1}"
+    numbers: list[int] = []
+    for part in re.split(r"[,\s]+", re.sub(r"\s*-\s*", "-", text.strip("[](){}, \t"))):
+        match = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", part)
+        if not match or not int(match[1]) <= int(match[2] or match[1]) <= _LARGEST_INDEX:
+            raise UsageError(f"{option} {text}: expected numbers from 0 up, or ranges. Try {option} 0,2-3")
+        numbers.extend(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return tuple(dict.fromkeys(numbers))
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """``rank 1``, or ``ranks 0,2-3``."""
+    ranks = set(ranks)
+    return f"rank{'s' if len(ranks) > 1 else ''} {ranges(ranks)}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(n_bytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if n_bytes < 1000:
+            return f"{n_bytes:.3g} {unit}"
+        n_bytes /= 1000
+    return f"{n_bytes:.3g} TB"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]

@@ -1,0 +1,181 @@
+"""A Jupyter front end for tests, and a few waits."""
+
+import ast
+import contextlib
+import os
+import queue
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+import pytest
+from jupyter_client.manager import KernelManager
+
+ROOT = Path(__file__).parent.parent
+
+
+def wait_until(condition, timeout_s=60, what="the condition"):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout_s} s for {what}"
+        time.sleep(0.01)
+    return result
+
+
+def require(available, reason):
+    """Skip on a machine that lacks something, but never in CI."""
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextlib.contextmanager
+def stop_when(condition):
+    """Press Stop on this process, from another thread, once the condition holds."""
+
+    def press():
+        wait_until(condition)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    thread = threading.Thread(target=press)
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
+
+
+def torchrun(script, nprocs, cwd, *arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(nprocs)]
+    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([*command, str(script), *arguments], cwd=cwd, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def plain(text):
+    return re.sub(r"\x1b\[[0-9;]*m", "", text)
+
+
+@dataclass
+class Cell:
+    """What a front end has received for one cell."""
+
+    id: str
+    messages: list = field(default_factory=list)
+    outputs: list = field(default_factory=list)
+    """As they would be saved in the .ipynb."""
+    done: bool = False
+
+    def take(self, message):
+        self.messages.append(message)
+        kind, content = message["msg_type"], message["content"]
+        if kind in ("stream", "display_data", "execute_result", "error"):
+            self.outputs.append({"type": kind, **content})
+        elif kind == "update_display_data":
+            for output in self.outputs:
+                if output.get("transient") == content["transient"]:
+                    output.update(content)
+        elif kind == "status":
+            self.done = content["execution_state"] == "idle"
+
+    @property
+    def text(self):
+        return "".join(output["text"] for output in self.outputs if output["type"] == "stream")
+
+    @property
+    def lines(self):
+        return self.text.splitlines()
+
+    @property
+    def displays(self):
+        return [output["data"] for output in self.outputs if output.get("data")]
+
+    @property
+    def shown(self):
+        """The text of its displays, as they are now."""
+        return plain("\n".join(data.get("text/plain", "") for data in self.displays))
+
+    @property
+    def error(self):
+        return next((output["ename"] for output in self.outputs if output["type"] == "error"), None)
+
+    @property
+    def traceback(self):
+        return plain("\n".join(line for output in self.outputs for line in output.get("traceback", ())))
+
+
+class Kernel:
+    def __init__(self, folder, **env):
+        self.folder = folder
+        self._cells = {}
+        self.manager = KernelManager(kernel_name="python3")
+        self.manager.start_kernel(cwd=folder, env=os.environ | {"IPYTHONDIR": str(folder / ".ipython")} | env)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(60)
+        self.process = psutil.Process(self.manager.provisioner.pid)
+        self.ok("%load_ext nbddp\nimport nbddp")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        started = self.descendants()
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+        wait_until(lambda: all(map(has_ended, started)), timeout_s=5, what="the end of the kernel's processes")
+
+    def descendants(self):
+        return [] if has_ended(self.process) else self.process.children(recursive=True)
+
+    def start(self, code):
+        cell = Cell(self.client.execute(code, stop_on_error=False))
+        self._cells[cell.id] = cell
+        return cell
+
+    def until(self, condition, timeout_s=120):
+        deadline = time.monotonic() + timeout_s
+        while not condition():
+            assert time.monotonic() < deadline, (
+                f"still waiting; the last cell: {list(self._cells.values())[-1].outputs}"
+            )
+            with contextlib.suppress(queue.Empty):
+                message = self.client.get_iopub_msg(timeout=0.02)
+                if cell := self._cells.get(message["parent_header"].get("msg_id")):
+                    cell.take(message)
+
+    def finish(self, cell):
+        self.until(lambda: cell.done)
+        return cell
+
+    def run(self, code):
+        return self.finish(self.start(code))
+
+    def ok(self, code):
+        cell = self.run(code)
+        assert cell.error is None, cell.traceback
+        return cell
+
+    def value(self, expression):
+        return ast.literal_eval(self.ok(f"print(repr({expression}))").lines[-1])
+
+    def gather(self, expression):
+        self.ok(f"%ddp _value = {expression}")
+        return self.value("nbddp.current_cluster().gather('_value')")
+
+    def stop(self):
+        self.manager.interrupt_kernel()
