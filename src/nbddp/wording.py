@@ -35,6 +35,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {ranges(ranks)}"
 
 
+def cell_names(text: str) -> str:
+    """Put the name that the notebook shows for a cell in place of IPython's file name for it."""
+    text = re.sub(r'(?:File ")?<ipython-input-(\d+)-\w+>"?', r"Cell In[\1]", text)
+    return re.sub(r"(Cell In\[\d+\], line \d+),? in <module>", r"\1", text)
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

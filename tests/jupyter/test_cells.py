@@ -30,8 +30,8 @@ print("python")
 ctypes.CDLL(None).printf(b"c\\n")
 logging.getLogger("test").warning("logging")
 subprocess.run(["echo", "subprocess"])
-os.write(2, b"descriptor \\xff\\n")
 print("python again")
+os.write(2, b"descriptor \\xff\\n")
 !echo shell
 display("display")
 if (child := os.fork()) == 0:
@@ -46,8 +46,8 @@ print("no newline", end="")
         "c",
         "logging",
         "subprocess",
-        "descriptor \ufffd",
         "python again",
+        "descriptor \ufffd",
         "shell",
         "'display'",
         "forked",

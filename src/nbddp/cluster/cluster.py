@@ -219,7 +219,7 @@ class Cluster:
 
     def _copy(self, run: Run, driver: Driver, names: tuple[str, ...], source: int | None, ranks: RankList) -> None:
         driver.settle(run)
-        targets = sorted(driver.replaced) if ranks is None else self._choose(ranks, "--to")
+        targets = sorted(driver.replaced - {source}) if ranks is None else self._choose(ranks, "--to")
         if not targets:
             raise UsageError("No rank has been replaced, so none needs a copy. To copy all the same, add --to RANKS.")
         survivors = [rank for rank in range(self.world_size) if rank not in targets]

@@ -22,17 +22,15 @@ class Finding:
     """The operation that dooms each rank concerned, where it is still known."""
 
 
-def diagnose(
-    states: States, gone: Collection[int], failed: Collection[int] = (), ignore: Collection[str] = ()
-) -> Finding | None:
+def diagnose(states: States, gone: Collection[int], failed: Collection[int] = ()) -> Finding | None:
     """``gone`` ranks will issue nothing more in this run. ``failed`` ones are gone because they raised."""
-    channels = [channel for channel in _judged_channels(states, gone, failed) if channel.group not in ignore]
-    found = _mismatch(states, channels) or _absent(states, channels, gone) or _cycle(states, channels, gone)
+    channels = _judged_channels(states, gone, failed)
+    proofs = [_mismatch(states, channels), _absent(states, channels, gone), _cycle(states, channels, gone)]
     # An operation that raised on one rank never completes on the others, though all have issued it.
     spoiled = frozenset().union(*(states[rank].failed_groups for rank in failed if rank in states))
-    if found:
-        return Finding(found.cause, found.groups | spoiled, found.ops)
-    return Finding("absent", spoiled) if spoiled else None
+    found = [*filter(None, proofs), Finding("absent", spoiled)]
+    groups = frozenset().union(*(finding.groups for finding in found))
+    return Finding(found[0].cause, groups, found[0].ops) if groups else None
 
 
 def unequal_groups(states: States) -> frozenset[str]:

@@ -33,6 +33,7 @@ class Driver:
         self.replaced: set[int] = set()
         """The ranks that ``%ddp_copy`` gives variables to."""
         self._refilled = False
+        """The user has moved on from the last death, so the next one starts a new list."""
         self._mourned: set[str] = set()
 
     def perform(self, run: Run, work: Mapping[int, p.UserWork]) -> dict[int, Any]:
@@ -46,6 +47,7 @@ class Driver:
         task.wait(run)
         error = task.error(run)
         self._mourn(rank.spec for rank in task.dead())
+        self._refilled |= error is None and len(work) == len(self.ranks.all)
         if error is None and not any(rank.state.failed_groups for rank in self.ranks.all):
             return task.values()
         self.unsettled = task

@@ -9,7 +9,7 @@ from textwrap import indent
 from nbddp.cluster.diagnosis import Finding, States
 from nbddp.launch.messages import Exited, Located
 from nbddp.protocol import ANY_SOURCE, Failure, Op
-from nbddp.wording import name_ranks, ranges, sentence
+from nbddp.wording import cell_names, name_ranks, ranges, sentence
 
 _CAUSES = {
     signal.SIGKILL: "most likely by the system, for lack of memory. Try smaller batches or fewer loader workers",
@@ -164,10 +164,9 @@ def stuck(rank: int, states: States, located: Located | None, answers: bool) -> 
     state = states[rank]
     if answers and state.interrupted:
         return f"Rank {rank} was interrupted, but its code runs on{_at(state.site)}"
-    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', located.stack if located else "")
-    cells = [(cell[1], line) for file, line, _ in frames if (cell := re.match(r"<ipython-input-(\d+)-", file))]
-    site = state.site if answers else "Cell In[{}], line {}".format(*cells[0]) if cells else ""
-    inner = "\n      in {2} ({0}, line {1})".format(*frames[0]) if frames and frames[0][0][0] != "<" else ""
+    stack = [cell_names(line) for line in re.findall("File .*", located.stack if located else "")]
+    site = state.site if answers else next((line for line in stack if line.startswith("Cell")), "")
+    inner = f"\n      in {stack[0]}" if stack and not stack[0].startswith("Cell") else ""
     return f"Rank {rank} is stuck in C code, which Stop cannot enter{_at(site)}{inner}"
 
 

@@ -106,8 +106,10 @@ class Task:
     def _diagnose(self) -> diagnosis.Finding | None:
         states = self._ranks.states()
         gone = states.keys() - {rank.spec.rank for rank in self.busy()}
-        finding = diagnosis.diagnose(states, gone, self._failures().keys(), ignore=self.released)
-        return finding if finding and finding.groups - self.released else None
+        finding = diagnosis.diagnose(states, gone, self._failures().keys())
+        # Once a group is cut its counts mean nothing, but what was issued in it before still does.
+        is_news = finding and (finding.groups - self.released or finding.cause == "mismatch")
+        return finding if is_news else None
 
     def _judge(self, run: Run) -> None:
         finding = self._diagnose()

@@ -1,9 +1,11 @@
 """The keeper's children: how each one starts, and how it and all that it started are ended."""
 
 import contextlib
+import itertools
 import json
 import os
 import pickle
+import re
 import shutil
 import signal
 import sys
@@ -13,6 +15,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import psutil
+
+from nbddp.wording import cell_names
 
 _LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _TAIL_BYTES = 4000
@@ -89,7 +93,18 @@ class Children:
         return ended
 
     def last_output(self, name: str) -> str:
-        return "\n".join(filter(None, (tail(path) for _, path in self._logs(name))))
+        return "\n".join(filter(None, [*(tail(path) for _, path in self._logs(name)), self._crash_site(name)]))
+
+    def _crash_site(self, name: str) -> str:
+        """The user's part of the stack that faulthandler wrote, if the child crashed."""
+        with contextlib.suppress(OSError), open(f"{self._folder}/{name}.stack", errors="replace") as file:
+            frames = re.findall(r"  File .*", file.read().partition("Fatal Python error")[2])
+            frames = list(
+                itertools.takewhile(lambda line: not re.search("/(IPython|nbddp)/(core|rank)/", line), frames)
+            )
+            if frames:
+                return cell_names("\n".join(["It crashed in (innermost first):", *frames[:_TAIL_LINES]]))
+        return ""
 
     def _logs(self, name: str) -> list[tuple[int, str]]:
         return [(1, f"{self._folder}/{name}.stdout"), (2, f"{self._folder}/{name}.stderr")]
@@ -99,7 +114,7 @@ def tail(file: str | int) -> str:
     with contextlib.suppress(OSError), open(file, "rb", closefd=isinstance(file, str)) as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
         lines = log.read().decode(errors="replace").split("\n")
-        lines = [line.rpartition("\r")[2] for line in lines if not line.startswith("Extension modules:")]
+        lines = [line.rstrip("\r").rpartition("\r")[2] for line in lines]
         return "\n".join([line for line in lines if line.strip()][-_TAIL_LINES:])
     return ""
 

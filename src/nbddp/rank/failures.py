@@ -10,6 +10,7 @@ from IPython.core.error import UsageError as MagicUsageError
 
 from nbddp.protocol import Failure
 from nbddp.rank import frames
+from nbddp.wording import cell_names
 
 _LONGEST_MESSAGE = 20_000
 _GROUP_WORDS = re.compile(
@@ -93,6 +94,4 @@ def _format(error: BaseException) -> str:
         part = pending.pop()
         part.stack[:] = [frame for frame in part.stack if not frames.is_machinery(frame.filename)]
         pending += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
-    text = "".join(map(_shorten, report.format())).rstrip()
-    text = re.sub(r'File "(<ipython-input-[^"]*)"', lambda match: frames.place(match[1]), text)
-    return re.sub(r"(Cell In\[\d+\], line \d+), in <module>", r"\1", text)
+    return cell_names("".join(map(_shorten, report.format())).rstrip())

@@ -3,7 +3,6 @@
 import functools
 import linecache
 import os
-import re
 import sys
 import sysconfig
 import threading
@@ -15,6 +14,7 @@ import IPython
 import torch
 
 import nbddp
+from nbddp.wording import cell_names
 
 
 def _folders(*files: str | None) -> tuple[str, ...]:
@@ -57,9 +57,4 @@ def users_site(frame: FrameType | None) -> str:
 @functools.lru_cache(maxsize=1024)
 def site(filename: str, line_number: int | None) -> str:
     source = linecache.getline(filename, line_number or 0).strip()
-    return f"{place(filename)}, line {line_number}" + (f": {source[:200]}" if source else "")
-
-
-def place(filename: str) -> str:
-    cell = re.match(r"<ipython-input-(\d+)-", filename)
-    return f"Cell In[{cell[1]}]" if cell else filename
+    return f"{cell_names(filename)}, line {line_number}" + (f": {source[:200]}" if source else "")

@@ -27,8 +27,9 @@ def run_rank(spec: RankSpec) -> None:
     os.environ.update(spec.env)
     sys.argv[:] = ["nbddp"]
     _set_up_torch(spec)
-    faulthandler.enable(2)
-    faulthandler.register(STACK_SIGNAL, os.open(spec.log_path("stack"), os.O_WRONLY | os.O_CREAT | os.O_APPEND), False)
+    stack_file = os.open(spec.log_path("stack"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.enable(stack_file, all_threads=False)
+    faulthandler.register(STACK_SIGNAL, stack_file, all_threads=False)
     # What multiprocessing leaves behind when it is killed then goes with the cluster's folder.
     multiprocessing.current_process()._config["tempdir"] = spec.folder  # type: ignore[attr-defined]
     engine = Engine(spec.folder, spec.name, RankShell)

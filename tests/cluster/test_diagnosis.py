@@ -1,0 +1,77 @@
+"""Diagnosis and repair plans, without processes. This is also where NCCL's run-ahead is tested."""
+
+import zlib
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nbddp.cluster.diagnosis import ahead_of_others, diagnose, waits
+from nbddp.cluster.repairs import plan
+from nbddp.protocol import Channel, ModelAudit, Op, RankState, Tally
+
+A, B = (Channel("collective", name, range(3)) for name in "AB")
+
+
+def state(*channels, waiting=False, on_stream=False, name="all_reduce", root=None):
+    issued, ops = Counter(), []
+    for channel in channels:
+        issued[channel] += 1
+        ops.append(Op(channel, issued[channel], name, name, root, on_stream=on_stream))
+    tallies = {channel: Tally(number, zlib.crc32(name.encode() * number)) for channel, number in issued.items()}
+    return RankState(tallies=tallies, recent=tuple(ops), waiting=ops[-1] if waiting and ops else None)
+
+
+def test_a_rank_that_is_only_behind_is_no_deadlock_until_it_leaves():
+    states = {0: state(A), 1: state(A, A, waiting=True), 2: state(A, A, waiting=True)}
+    assert diagnose(states, gone=[]) is None
+    assert {rank: late for rank, (_, late) in waits(states).items()} == {1: {0}, 2: {0}}
+    finding = diagnose(states, gone=[0])
+    assert (finding.cause, finding.groups, set(finding.ops)) == ("absent", {"A"}, {1, 2})
+
+
+@given(
+    st.lists(st.sampled_from([A, B]), max_size=8), st.lists(st.integers(0, 8), min_size=3, max_size=3), st.booleans()
+)
+def test_ranks_anywhere_in_the_same_program_are_never_accused(program, places, on_stream):
+    states = {rank: state(*program[:at], waiting=not on_stream, on_stream=on_stream) for rank, at in enumerate(places)}
+    assert diagnose(states, gone=[rank for rank, at in enumerate(places) if at >= len(program)]) is None
+
+
+def test_nccl_collectives_in_crossed_order_are_a_deadlock_though_the_counts_agree():
+    states = {0: state(A, B, on_stream=True), 1: state(B, A, on_stream=True), 2: state(A, B, on_stream=True)}
+    assert diagnose(states, gone=[0, 1, 2]).cause == "cycle"
+    assert diagnose({0: state(A, B), 1: state(B, A), 2: state(A, B)}, gone=[0, 1, 2]) is None  # asynchronous ones
+
+
+def test_a_broadcast_may_finish_before_every_member_arrives():
+    receiver = state(A, waiting=True, name="broadcast", root=0)
+    states = {0: state(A, name="broadcast", root=0), 1: receiver, 2: state(B, waiting=True)}
+    assert diagnose(states, gone=[]) is None
+
+
+def test_a_mismatch_further_back_than_the_ranks_remember_is_found():
+    states = {rank: RankState(tallies={A: Tally(99, digest=rank // 2)}) for rank in range(3)}
+    assert diagnose(states, gone=[0, 1, 2]).cause == "mismatch"
+
+
+def audit(**fields):
+    return ModelAudit(**{"key": "k", "label": "`model`", "kind": "replicated", "used": True, "trained": True} | fields)
+
+
+def test_after_an_nccl_abort_the_source_is_a_rank_whose_collectives_all_completed():
+    tainted = ahead_of_others({0: state(A, A), 1: state(A), 2: state(A, A, A)}, ["A"])
+    repair, notices = plan({rank: audit(steps=1, digest=rank) for rank in range(3)}, True, tainted)
+    assert (tainted, repair.source, repair.targets) == ({0, 2}, 1, (0, 2))
+    assert "buffers on ranks 0,2 are suspect" in notices[-1]
+
+
+def test_with_no_such_rank_the_weights_are_called_suspect():
+    tainted = ahead_of_others({0: state(A), 1: state(A)}, ["A"])  # rank 2 has died
+    repair, (notice,) = plan({rank: audit(steps=1, digest=rank) for rank in range(2)}, True, tainted)
+    assert repair.targets == (1,) and "suspect and cannot be mended" in notice
+
+
+def test_a_torn_update_is_never_the_source():
+    repair, _ = plan({0: audit(torn=True, digest=1), 1: audit(steps=1, digest=2)}, False, ())
+    assert (repair.source, repair.targets) == (1, (0,))
