@@ -59,6 +59,7 @@ def _decode(message: dict[str, Any]) -> Any:
 
 
 class _Controller(IPController):  # type: ignore[misc]
+    heartmonitor_process: Any
     _socket_numbers = itertools.count(1)
 
     def next_port(self, pool_name: str = "common") -> int:
@@ -74,9 +75,8 @@ class _Controller(IPController):  # type: ignore[misc]
         # The hub would parse and remember every message, for a task database that nobody reads.
         self.hub.monitor.setsockopt(zmq.UNSUBSCRIBE, b"")
         self.hub.monitor.setsockopt(zmq.SUBSCRIBE, b"heartmonitor")
-        self.heartmonitor_process = threading.Thread(
-            target=self.heartmonitor_process._target, kwargs=self.heartmonitor_process._kwargs, daemon=True
-        )
+        process = self.heartmonitor_process
+        self.heartmonitor_process = threading.Thread(target=process._target, kwargs=process._kwargs, daemon=True)
 
 
 def run_controller(folder: str) -> None:
@@ -126,8 +126,7 @@ class Engine:
         config = _config(folder)
         config.IPEngine.update(url_file=_connection_file(folder, "engine"), enable_nanny=False, max_heartbeat_misses=0)
         config.HistoryManager.enabled = False
-        config.IPythonKernel.shell_class = shell_class
-        _Kernel.shell_class.default_value = shell_class
+        _Kernel.shell_class.default_value = shell_class  # it is not configurable
         engine_app.Kernel = _Kernel
         path = list(sys.path)
         self._loop = asyncio.new_event_loop()

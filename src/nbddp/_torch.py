@@ -34,8 +34,12 @@ def never_compiled(function: F) -> F:
     return function
 
 
+def hidden_from_dynamo(function: F) -> F:
+    return cast(F, torch.compiler.disable(function))
+
+
 def outside_graph(function: F) -> F:
-    """``torch.compiler.disable``, without importing Dynamo until the first call."""
+    """``hidden_from_dynamo``, without importing Dynamo until the first call."""
     return cast(F, torch._disable_dynamo(function))
 
 
@@ -59,7 +63,7 @@ def intercept_collectives(make_kernel: Callable[[str, list[str], Callable[..., A
         arguments = [argument.name for argument in op._schema.arguments]
         if "process_group" in arguments:
             kernel = make_kernel(name, arguments, functools.partial(proceed, op))
-            library.impl(name, torch.compiler.disable(kernel), "BackendSelect", with_keyset=True)
+            library.impl(name, hidden_from_dynamo(kernel), "BackendSelect", with_keyset=True)
     return library
 
 
@@ -97,7 +101,7 @@ def around_group_creation(wrapper: Callable[..., Any]) -> None:
     """Route torch's making of a group through ``wrapper(create, name, members, backend, timeout, options)``."""
 
     @functools.wraps(_create_group)
-    def create_group(size: int, rank: int, members: list[int], backend: str, store: Any, name: str, **kw: Any) -> Any:
+    def create_group(size: int, rank: int, members: list[int], backend: str, store: Any, name: Any, **kw: Any) -> Any:
         create = functools.partial(_create_group, size, rank, members, backend, store, name, **kw)
         return wrapper(create, name, tuple(members) or range(size), backend, kw["timeout"], kw.get("backend_options"))
 
@@ -326,7 +330,7 @@ def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
 
 
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
-    return cast(torch.TypedStorage, torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True))
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 flatten = _pytree.tree_flatten

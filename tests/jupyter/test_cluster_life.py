@@ -3,7 +3,6 @@ import tempfile
 
 import psutil
 import pytest
-
 from support import Kernel, has_ended, wait_until
 
 BLOCKED = """%%ddp

@@ -1,5 +1,4 @@
 import pytest
-
 from support import Kernel
 
 WIDGET = "application/vnd.jupyter.widget-view+json"

@@ -1,5 +1,4 @@
 import pytest
-
 from support import wait_until
 from training import DEFINITIONS
 

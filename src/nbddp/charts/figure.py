@@ -20,6 +20,7 @@ SCALE = 1.5
 COLUMNS = 2
 _DPI = 96
 _AXES = (0.135, 0.175, 0.835, 0.63)
+_NO_LAYOUT: Any = "none"  # whatever the user's rcParams say
 
 Pixels = NDArray[np.uint8]
 
@@ -28,7 +29,7 @@ class LivePicture:
     """One panel. Axes and labels cost ten times what the lines do, so they are kept as pixels between frames."""
 
     def __init__(self) -> None:
-        self._figure = Figure((WIDTH_PX / _DPI, HEIGHT_PX / _DPI), _DPI * SCALE, facecolor="none", layout="none")
+        self._figure = Figure((WIDTH_PX / _DPI, HEIGHT_PX / _DPI), _DPI * SCALE, facecolor="none", layout=_NO_LAYOUT)
         self._canvas: Any = FigureCanvasAgg(self._figure)
         self._layout: object = None
         self._background: object = None
@@ -79,7 +80,7 @@ class _ShowingFigure(Figure):
 def static_figure(panels: Sequence[Curves | Gathering]) -> Figure:
     columns = min(COLUMNS, len(panels))
     rows = -(-len(panels) // columns)
-    figure = _ShowingFigure((columns * WIDTH_PX / _DPI, rows * HEIGHT_PX / _DPI), _DPI, layout="none")
+    figure = _ShowingFigure((columns * WIDTH_PX / _DPI, rows * HEIGHT_PX / _DPI), _DPI, layout=_NO_LAYOUT)
     left, bottom, width, height = _AXES
     for index, data in enumerate(panels):
         row, column = divmod(index, columns)

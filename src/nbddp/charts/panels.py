@@ -57,7 +57,7 @@ class Panel(ABC):
     def _show(self, data: Any, final: bool) -> bool: ...
 
     def _text(self, x: float, y: float, text: str, **style: Any) -> Any:
-        style = {"color": INK, "parse_math": False, "usetex": False} | style
+        style = {"color": INK, "parse_math": False, "usetex": False, **style}
         return self.axes.text(x, y, text, transform=self.axes.transAxes, **style)
 
     def _style_value_axis(self) -> None:

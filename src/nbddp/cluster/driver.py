@@ -103,9 +103,8 @@ class Driver:
             self.replaced.add(spec.rank)
 
     def _outwait(self, run: Run, task: Task) -> None:
-        if task.was_stopped and task.advance(run):
-            if not self.ranks.pump_until(run, lambda: not task.advance(run), _STUCK_PATIENCE_S):
-                raise NbddpError(f"Nothing was run. {task.still_busy(task.busy())}")
+        if task.was_stopped and not self.ranks.pump_until(run, lambda: not task.advance(run), _STUCK_PATIENCE_S):
+            raise NbddpError(f"Nothing was run. {task.still_busy(task.busy())}")
         while task.advance(run):
             if run.stop_times:
                 task.wait(run)

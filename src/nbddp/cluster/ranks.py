@@ -99,7 +99,7 @@ class Ranks:
     def take_notice(self, kind: type[N]) -> N | None:
         for notice in self._notices:
             if isinstance(notice, kind):
-                self._notices.remove(notice)  # type: ignore[arg-type]
+                self._notices.remove(notice)
                 return notice
         return None
 

@@ -62,7 +62,12 @@ def status_of(driver: Driver, busy: bool) -> Status:
         driver.refresh()
     return Status(
         RankStatus(
-            r.spec.rank, r.info.host if r.info else "", r.info and r.info.pid, r.spec.device, r.spec.backend, state(r)
+            r.spec.rank,
+            r.info.host if r.info else "",
+            r.info.pid if r.info else None,
+            r.spec.device,
+            r.spec.backend,
+            state(r),
         )
         for r in driver.ranks.all
     )

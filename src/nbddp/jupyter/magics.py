@@ -20,7 +20,7 @@ from nbddp.jupyter.view import NotebookView
 
 
 class _NotebookCluster(Cluster):
-    def _view(self) -> View:  # type: ignore[override]
+    def _view(self) -> View:
         magics = _magics()
         return NotebookView(magics.widgets) if magics and hasattr(magics.shell, "kernel") else TextView()
 
@@ -70,7 +70,7 @@ class DDPMagics(Magics):
             )
         else:
             cluster.restart(**dataclasses.asdict(options))
-        self.ddp_status("")
+        self._show_status()
 
     @no_var_expand
     @line_cell_magic
@@ -157,10 +157,7 @@ class DDPMagics(Magics):
         %ddp_status
         """
         self._parse(Parser("%ddp_status"), line)
-        if cluster := self._live_cluster():
-            display(cluster.status())
-        else:
-            print("No cluster is running. Start one with %ddp_init")
+        self._show_status()
 
     @no_var_expand
     @line_magic
@@ -184,7 +181,7 @@ class DDPMagics(Magics):
             self.cluster = _NotebookCluster(**changes)
         else:
             self.cluster.restart(**changes)
-        self.ddp_status("")
+        self._show_status()
 
     @no_var_expand
     @line_magic
@@ -197,6 +194,12 @@ class DDPMagics(Magics):
         if cluster := self._live_cluster():
             cluster.shutdown()
         print("The cluster has ended." if cluster else "No cluster is running.")
+
+    def _show_status(self) -> None:
+        if cluster := self._live_cluster():
+            display(cluster.status())
+        else:
+            print("No cluster is running. Start one with %ddp_init")
 
     def _parse(self, parser: Parser, line: str) -> dict[str, Any]:
         return parser.parse(line, self.shell.user_ns)

@@ -124,9 +124,9 @@ def kill_tree(pid: int) -> None:
     descendants = []
     with contextlib.suppress(psutil.Error):
         descendants = psutil.Process(pid).children(recursive=True)
-    for kill in (lambda: os.killpg(pid, signal.SIGKILL), lambda: os.kill(pid, signal.SIGKILL)):
+    for kill in (os.killpg, os.kill):
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            kill()
+            kill(pid, signal.SIGKILL)
     for descendant in descendants:
         with contextlib.suppress(psutil.Error):
             descendant.kill()

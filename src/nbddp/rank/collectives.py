@@ -102,7 +102,7 @@ class Interceptor:
         def watched_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
             return wait_outside_graph(work, args, kwargs)
 
-        @torch.compiler.disable
+        @_torch.hidden_from_dynamo
         def wait_outside_graph(work: Any, args: Any, kwargs: Any) -> Any:
             op = ledger.op_of(work)
             if op is None:

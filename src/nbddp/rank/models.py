@@ -151,7 +151,7 @@ class Models:
 
 def _eager_only(note: Callable[..., None]) -> Callable[..., None]:
     """Where Dynamo traces through this, it finds nothing to compile and no reason to break the graph."""
-    hidden = torch.compiler.disable(note)
+    hidden = _torch.hidden_from_dynamo(note)
 
     @_torch.never_compiled
     def eager_only(*args: Any) -> None:

@@ -20,7 +20,7 @@ from nbddp.rank.failures import describe
 class _DisplayPublisher(ZMQDisplayPublisher):
     shell: "RankShell"
 
-    def publish(self, data: Any, metadata: Any = None, *args: Any, **options: Any) -> None:  # type: ignore[override]
+    def publish(self, data: Any, metadata: Any = None, *args: Any, **options: Any) -> None:
         display_id = (options.get("transient") or {}).get("display_id")
         self.shell.emit(Display(data, metadata or {}, display_id, options.get("update", False)))
 
@@ -40,8 +40,8 @@ class _DisplayHook(ZMQShellDisplayHook):
 
 
 class RankShell(ZMQInteractiveShell):
-    displayhook_class = Type(_DisplayHook)  # type: ignore[assignment]
-    display_pub_class = Type(_DisplayPublisher)  # type: ignore[assignment]
+    displayhook_class = Type(_DisplayHook)
+    display_pub_class = Type(_DisplayPublisher)
 
     emit: Callable[[Display], None]
     current_source = ""

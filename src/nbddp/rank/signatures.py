@@ -66,7 +66,7 @@ class Reader:
         """Only with ``shapes`` do shapes count, since the backends go by the number of elements."""
         if self.is_message:
             return ""
-        parts = []
+        parts: list[str] = []
         if self._alike_at is not None:
             tensors = _tensors(args[self._alike_at])
             parts += dict.fromkeys(f"{str(t.dtype)[6:]}{list(t.shape) if shapes else [t.numel()]}" for t in tensors)

@@ -125,9 +125,9 @@ def _is_updating(innermost: FrameType) -> bool:
         if _torch.is_optimizer_step(code):
             return True
         takes_closure = "closure" in (*code.co_varnames, *code.co_freevars, *code.co_cellvars)
-        if frame is not innermost and takes_closure:
-            if "closure(" in linecache.getline(code.co_filename, frame.f_lineno or 0):
-                return False
+        line = linecache.getline(code.co_filename, frame.f_lineno or 0) if takes_closure else ""
+        if frame is not innermost and "closure(" in line:
+            return False
     return False
 
 

@@ -36,8 +36,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(value)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
-        if self._home is not None and self._home.get(value.__name__) is value:
-            self.borrowed[value.__name__] = value  # so that plain pickle, and torch.save, find it there by name
+        if self._home is not None and self._home.get(name := value.__name__) is value:
+            self.borrowed[name] = value  # so that plain pickle, and torch.save, find it there by name
         if isinstance(value, type):
             return (*reduced[:5], functools.partial(_set_class_state, reduced[5]))
         if value.__globals__ is self._home:
@@ -63,8 +63,9 @@ def _set_class_state(set_state: Callable[..., Any], cls: type, state: tuple[dict
 
     def is_at_home(name: str) -> bool:
         own, arrived = (getattr(f, "__func__", f) for f in (vars(cls).get(name), attributes[name]))
-        both = isinstance(own, FunctionType) and isinstance(arrived, FunctionType)
-        return both and own.__globals__ is _main_namespace() and own.__code__ == arrived.__code__
+        if not (isinstance(own, FunctionType) and isinstance(arrived, FunctionType)):
+            return False
+        return own.__globals__ is _main_namespace() and own.__code__ == arrived.__code__
 
     set_state(cls, ({name: value for name, value in attributes.items() if not is_at_home(name)}, slots))
 

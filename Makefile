@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Kernels are started as "python", which must be this environment's.
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo lab test lint
+
+demo: $(VENV)/.tutorials
+	$(BIN)/python scripts/demo.py notebooks/01-quick-start.ipynb build/quick-start.html
+
+lab: $(VENV)/.tutorials
+	$(BIN)/jupyter lab notebooks/01-quick-start.ipynb
+
+test: $(VENV)/.test
+	$(BIN)/pytest --nbmake tests notebooks
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# One stamp for each extra in pyproject.toml. torch comes first, so that the package's range does not pick another.
+$(VENV)/.%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,96 @@
+"""JupyterLab in a real Chromium. For screenshots of the quick start: python tests/browser.py FOLDER"""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+import psutil
+from playwright.sync_api import expect, sync_playwright
+from support import ROOT, has_ended, require, wait_until
+
+expect.set_options(timeout=90_000)
+
+
+@contextlib.contextmanager
+def jupyterlab(folder, cells, theme="JupyterLab Light"):
+    """A page that shows a notebook of these cells, with its kernel ready."""
+    chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    require(chromium, "needs chromium on the PATH")
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    nbformat.write(notebook, folder / "train.ipynb")
+    settings = {
+        "apputils-extension/themes": {"theme": theme},
+        "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+        "notebook-extension/tracker": {"windowingMode": "none"},
+    }
+    for name, values in settings.items():
+        path = folder / f".jupyter/lab/user-settings/@jupyterlab/{name}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(values))
+    private = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+    env = os.environ | dict.fromkeys(private, str(folder / ".jupyter")) | {"JUPYTER_TOKEN": secrets.token_hex()}
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--LabApp.extension_manager=readonly"]
+    with open(folder / ".server.log", "w") as log:
+        server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=folder, env=env, stderr=log)
+    try:
+        port = wait_until(
+            lambda: [c.laddr.port for c in psutil.Process(server.pid).net_connections() if c.status == "LISTEN"]
+        )[0]
+        with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
+            page = browser.new_page(viewport={"width": 1120, "height": 1000}, device_scale_factor=1.5)
+            page.goto(f"http://127.0.0.1:{port}/doc/tree/train.ipynb?token={env['JUPYTER_TOKEN']}")
+            await_idle_kernel(page)
+            yield page
+    finally:
+        started = psutil.Process(server.pid).children(recursive=True)
+        server.terminate()
+        server.wait(60)
+        wait_until(lambda: all(map(has_ended, started)), timeout_s=10, what="the end of the server's processes")
+
+
+def await_idle_kernel(page):
+    expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
+
+
+def cell(page, index):
+    return page.locator(".jp-Notebook .jp-Cell").nth(index)
+
+
+def run(page, index):
+    cell(page, index).locator(".cm-content").click()
+    page.keyboard.press("Control+Enter")
+    expect(cell(page, index).locator(".jp-InputPrompt")).not_to_have_text("[ ]:")
+    return cell(page, index)
+
+
+def finish(page, index):
+    expect(cell(page, index).locator(".jp-InputPrompt")).not_to_have_text("[*]:")
+    return cell(page, index)
+
+
+def screenshots(destination):
+    source = nbformat.read(ROOT / "notebooks/01-quick-start.ipynb", as_version=4)
+    cells = [cell.source for cell in source.cells if cell.cell_type == "code"][:4]
+    for theme in ("Light", "Dark"):
+        with tempfile.TemporaryDirectory() as folder, jupyterlab(Path(folder), cells, f"JupyterLab {theme}") as page:
+            for index in range(3):
+                run(page, index)
+                finish(page, index)
+            training = run(page, 3)
+            expect(training.locator("img.widget-image")).to_have_count(2)
+            training.scroll_into_view_if_needed()
+            page.wait_for_timeout(1500)
+            page.screenshot(path=f"{destination}/live-{theme.lower()}.png")
+            finish(page, 3).screenshot(path=f"{destination}/dashboard-{theme.lower()}.png")
+
+
+if __name__ == "__main__":
+    screenshots(sys.argv[1])

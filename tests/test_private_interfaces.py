@@ -1,0 +1,46 @@
+"""Each private name that nbddp relies on. When a new release moves one, its test fails by name."""
+
+import pkgutil
+
+import pytest
+
+C10D = "torch.distributed.distributed_c10d:"
+DDP = "torch.nn.parallel:DistributedDataParallel."
+FSDP = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState."
+
+
+def under(prefix, names):
+    return [prefix + name for name in names.split()]
+
+
+TORCH = [
+    *under("torch:", "_disable_dynamo Tensor._version UntypedStorage._cdata autograd.Variable._execution_engine"),
+    *under("torch:_C.", "_dispatch_keyset_full_after _dispatch_get_all_op_names _current_graph_task_id"),
+    *under("torch:", "_C._distributed_c10d._unregister_process_group autograd.graph._engine_run_backward"),
+    *under("torch._dynamo.eval_frame:", "skip_code"),
+    *under("torch.utils._pytree:", "tree_flatten tree_unflatten"),
+    *under("torch.distributed:", "_register_comm_hook _register_builtin_comm_hook Work.unbox"),
+    *under("torch.distributed:ProcessGroup.", "unbox boxed _set_group_name _start_coalescing _end_coalescing"),
+    *under("torch.distributed.utils:", "_sync_params_and_buffers _verify_param_shape_across_processes"),
+    *under(C10D, "_new_process_group_helper _get_default_timeout _get_default_store _update_default_pg"),
+    *under(C10D, "_register_pg_in_world BackendConfig GroupName"),
+    *under(C10D + "_world.", "pg_map pg_names pg_group_ranks pg_backend_config pg_to_tag tags_to_pg group_count"),
+    *under(C10D + "_world.", "pg_coalesce_state"),
+    *under(DDP, "_pre_forward _register_builtin_comm_hook _update_process_group _remove_autograd_hooks"),
+    *under(DDP, "_build_params_for_reducer _build_debug_param_to_name_mapping _ddp_init_helper _set_static_graph"),
+    *under(DDP, "_check_reducer_finalized _distributed_broadcast_coalesced"),
+    *under(FSDP, "init _root_pre_forward _reset_iter_state"),
+    *under("torch.optim:", "Optimizer.profile_hook_step"),
+]
+IPYPARALLEL = [
+    *under("ipyparallel.controller.app:IPController.", "next_port construct_url init_hub"),
+    *under("ipyparallel.engine.app:", "Kernel IPEngine.init_signal IPEngine.init_crash_handler"),
+    *under("ipyparallel.engine.app:IPEngine.", "redirect_output register ident"),
+    *under("ipyparallel.engine.app:Kernel.", "_publish_status pre_handler_hook post_handler_hook shell_class"),
+    *under("ipyparallel:Client.", "activate _connect _dispatch_iopub _setup_streams"),
+]
+
+
+@pytest.mark.parametrize("name", TORCH + IPYPARALLEL)
+def test_it_is_still_there(name):
+    pkgutil.resolve_name(name)
