@@ -38,6 +38,7 @@ def jupyterlab(folder, cells, theme="JupyterLab Light"):
     private = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     env = os.environ | dict.fromkeys(private, str(folder / ".jupyter")) | {"JUPYTER_TOKEN": secrets.token_hex()}
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--LabApp.extension_manager=readonly"]
+    options += ["--LabApp.expose_app_in_browser=True"]
     with open(folder / ".server.log", "w") as log:
         server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=folder, env=env, stderr=log)
     try:
@@ -46,6 +47,7 @@ def jupyterlab(folder, cells, theme="JupyterLab Light"):
         )[0]
         with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
             page = browser.new_page(viewport={"width": 1120, "height": 1000}, device_scale_factor=1.5)
+            page.set_default_timeout(90_000)
             page.goto(f"http://127.0.0.1:{port}/doc/tree/train.ipynb?token={env['JUPYTER_TOKEN']}")
             await_idle_kernel(page)
             yield page
@@ -57,7 +59,10 @@ def jupyterlab(folder, cells, theme="JupyterLab Light"):
 
 
 def await_idle_kernel(page):
-    expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
+    # The toolbar says "idle" before there is a kernel, and a cell that is run then is silently skipped.
+    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'")
+    page.evaluate("async () => { await jupyterapp.restored; await jupyterapp.shell.currentWidget.revealed }")
+    page.wait_for_function("jupyterapp.shell.currentWidget.sessionContext.isReady")
 
 
 def cell(page, index):

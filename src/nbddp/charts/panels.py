@@ -20,7 +20,7 @@ INK = "#7d8590"
 """A grey that is legible on white and on black: pictures are transparent, since a kernel cannot know the theme."""
 ALARM = "#e5484d"
 MOST_LINES = len(RANK_COLOURS)
-_BUCKETS = 300
+_BUCKETS = 200
 _MOST_TABLE_ROWS = 10
 _LARGEST = 1e300
 
@@ -72,7 +72,7 @@ class Panel(ABC):
         low, high = (finite.min(), finite.max()) if len(finite) else (0.0, 1.0)
         bottom, top = self.axes.get_ylim()
         inside = bottom <= low and high <= top and not self.axes.get_autoscaley_on()
-        if inside and not tight and not (shrink and 0 < high - low < (top - bottom) / 8):
+        if inside and not tight and not (shrink and 0 < high - low < (top - bottom) / 4):
             return False
         room = max(high - low, abs(high) * 1e-4) * (0.06 if tight else 0.25) or 0.5
         self.axes.set_ylim(low - (room if low < 0 or low > room else low + room / 8), high + room)
@@ -96,13 +96,11 @@ class LinePanel(Panel):
         else:
             for rank in data.by_rank:
                 label = f"rank {rank}" if len(data.by_rank) <= 4 else str(rank)
-                (self._lines[rank],) = axes.plot(
-                    [], [], color=rank_colour(rank), linewidth=1.1, alpha=0.85, label=label
-                )
+                (self._lines[rank],) = axes.plot([], [], color=rank_colour(rank), linewidth=1.0, alpha=0.9, label=label)
         self._mean = None
         if len(data.by_rank) > 1:
             colour = RANK_COLOURS[0] if self._band else INK
-            (self._mean,) = axes.plot([], [], color=colour, linewidth=1.9, label="mean", zorder=3)
+            (self._mean,) = axes.plot([], [], color=colour, linewidth=1.3, label="mean", zorder=3)
         self.moving += [*self._lines.values(), *filter(None, [self._mean])]
         place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0, -0.11), "borderaxespad": 0, "borderpad": 0}
         spacing: dict[str, Any] = {

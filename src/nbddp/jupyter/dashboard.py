@@ -14,7 +14,7 @@ from nbddp.cluster.metrics import Board
 
 MOST_PANELS = 12
 _FRAME_S = 0.4
-_CORE_SHARE = 0.08  # under a tenth, which leaves a little for sending the pictures
+_CORE_SHARE = 0.06  # under a tenth, which leaves some for taking in the points and sending the pictures
 _MOST_CREDIT_S = 0.25
 
 

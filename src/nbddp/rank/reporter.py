@@ -9,7 +9,7 @@ from nbddp.protocol import Batch, Display, Event, RankSpec
 from nbddp.rank.capture import Capture
 from nbddp.rank.metrics import MetricBuffer
 
-TICK_S = 0.05
+TICK_S = 0.1
 
 
 class Reporter:
