@@ -9,9 +9,11 @@ if TYPE_CHECKING:
     from nbddp.cluster.cluster import Cluster
     from nbddp.jupyter.magics import current_cluster
     from nbddp.jupyter.magics import load_ipython_extension as load_ipython_extension
+    from nbddp.train.data import loader
     from nbddp.train.gather import all_gather
     from nbddp.train.logging import log
     from nbddp.train.parallel import parallelize
+    from nbddp.train.reduce import mean
     from nbddp.train.replicas import check_replicas
 
 __all__ = [
@@ -24,7 +26,9 @@ __all__ = [
     "all_gather",
     "check_replicas",
     "current_cluster",
+    "loader",
     "log",
+    "mean",
     "parallelize",
 ]
 
@@ -34,6 +38,8 @@ _HOMES = {
     "current_cluster": "jupyter.magics",
     "load_ipython_extension": "jupyter.magics",
     "all_gather": "train.gather",
+    "loader": "train.data",
+    "mean": "train.reduce",
     "log": "train.logging",
     "parallelize": "train.parallel",
     "check_replicas": "train.replicas",

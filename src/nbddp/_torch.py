@@ -94,22 +94,21 @@ WAITING_FUNCTIONS = frozenset(
 
 # --- Process groups
 
+GROUP_CREATION, DEFAULT_TIMEOUT = "_new_process_group_helper", "_get_default_timeout"
+COALESCING = ("_start_coalescing", "_end_coalescing")
 _create_group = c10d._new_process_group_helper
 
 
-def around_group_creation(wrapper: Callable[..., Any]) -> None:
-    """Route torch's making of a group through ``wrapper(create, name, members, backend, timeout, options)``."""
+def with_plain_arguments(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Adapt ``wrapper(create, name, members, backend, timeout, options)`` to stand around ``GROUP_CREATION``."""
 
-    @functools.wraps(_create_group)
-    def create_group(size: int, rank: int, members: list[int], backend: str, store: Any, name: Any, **kw: Any) -> Any:
-        create = functools.partial(_create_group, size, rank, members, backend, store, name, **kw)
+    def adapted(
+        original: Any, size: int, rank: int, members: Any, backend: str, store: Any, name: str, **kw: Any
+    ) -> Any:
+        create = functools.partial(original, size, rank, members, backend, store, name, **kw)
         return wrapper(create, name, tuple(members) or range(size), backend, kw["timeout"], kw.get("backend_options"))
 
-    c10d._new_process_group_helper = create_group  # type: ignore[assignment]
-
-
-def set_default_timeout(timeout: timedelta) -> None:
-    c10d._get_default_timeout = lambda backend: timeout
+    return adapted
 
 
 def create_unlisted_group(
@@ -168,22 +167,14 @@ def set_groups_made(number: int) -> None:
     c10d._world.group_count = number
 
 
-def redirect_coalescing(current: Callable[[dist.ProcessGroup], dist.ProcessGroup]) -> None:
-    """NCCL's batches of operations begin and end on the group itself, without passing the dispatcher."""
-
-    def redirected(method: Callable[..., Any]) -> Callable[..., Any]:
-        return never_compiled(lambda group, *args, **kwargs: method(current(group), *args, **kwargs))
-
-    for name in ("_start_coalescing", "_end_coalescing"):
-        setattr(dist.ProcessGroup, name, redirected(getattr(dist.ProcessGroup, name)))
-
-
 def abandon_coalescing() -> None:
     c10d._world.pg_coalesce_state.clear()
 
 
 # --- DistributedDataParallel
 
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+DDP_BATCHNORM_CHECK = "_passing_sync_batchnorm_handle"
 DDP_FORWARD_HOOK = "_pre_forward"
 DDP_BUILTIN_HOOK = "_register_builtin_comm_hook"
 

@@ -179,6 +179,7 @@ class Execute:
     code: str
     cell_number: int
     first_line: int = 1
+    watch: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -246,8 +247,12 @@ Work = UserWork | OwnWork
 class Task:
     id: int
     work: Work
-    groups_made: int = 0
-    check_collectives: bool = False
+    ranks: int
+    """How many ranks have this task."""
+    check_collectives: bool
+    groups_made: int
+    epochs: dict[str, int]
+    """Like ``groups_made``, the highest count on any rank, for the others to catch up with."""
 
 
 @dataclass(frozen=True)
@@ -356,6 +361,7 @@ class Finished:
     state: RankState
     failure: Failure | None = None
     value: Any = None
+    epochs: Mapping[str, int] = field(default_factory=dict)
 
 
 Event = Ready | Text | Display | Points | Gathered | StateReport | Finished

@@ -53,7 +53,7 @@ def test_no_recovery_leaves_torch_alone(trio):
     def changed():
         intercepted = torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect")
         wrapped = hasattr(torch.nn.parallel.DistributedDataParallel.__init__, "__wrapped__")
-        return intercepted, wrapped, torch.distributed.Work.wait.__name__ != "wait"
+        return intercepted, wrapped, hasattr(torch.distributed.Work.wait, "__wrapped__")
 
     assert trio.call(changed)[0] == (True, True, True)
     with nbddp.Cluster(2, device="cpu", recovery=False) as cluster:

@@ -68,7 +68,10 @@ class Cluster:
 
     def run(self, code: str, *, ranks: RankList = None) -> None:
         """Run IPython code on all ranks, or on some. Raises if a rank does."""
-        self._execute(code, ranks, self._cells + 1, first_line=1)
+        if not isinstance(code, str):
+            raise UsageError(f"run takes source code, not a {type(code).__name__}. For a function, use cluster.call.")
+        self._cells += 1
+        self._execute(p.Execute(code, self._cells), ranks)
 
     def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         """Call ``function`` on every rank, and return the results by rank."""
@@ -207,11 +210,9 @@ class Cluster:
         self._has_state |= not all(isinstance(own, p.Fetch) for own in work.values())
         return self._follow(work.keys(), lambda run, driver: driver.perform(run, work))
 
-    def _execute(self, code: str, ranks: RankList, cell_number: int, first_line: int) -> None:
-        if not isinstance(code, str):
-            raise UsageError(f"run takes source code, not a {type(code).__name__}. For a function, use cluster.call.")
-        self._cells += 1
-        self._perform(dict.fromkeys(self._choose(ranks), p.Execute(code, cell_number, first_line)))
+    def _execute(self, cell: p.Execute, ranks: RankList) -> None:
+        _check_names(cell.watch)
+        self._perform(dict.fromkeys(self._choose(ranks), cell))
 
     def _fetch(self, names: Collection[str], ranks: Collection[int]) -> list[dict[str, Any]]:
         _check_names(names)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import queue
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
@@ -26,6 +27,7 @@ class Rank:
     info: p.RankInfo | None = None
     state: p.RankState = dataclasses.field(default_factory=p.RankState)
     finished: p.Finished | None = None
+    epochs: Mapping[str, int] = dataclasses.field(default_factory=dict)
     answers: int = 0
     questions: int = 0
     located: m.Located | None = None
@@ -85,8 +87,12 @@ class Ranks:
         alike: dict[int, list[Rank]] = {}
         for rank, own in work.items():
             alike.setdefault(id(own), []).append(self.all[rank])
+        epochs: Counter[str] = Counter()
+        for other in self.all:
+            epochs |= Counter(other.epochs)
         for ranks in alike.values():
-            self.send(ranks, p.Task(self._tasks, work[ranks[0].spec.rank], self._groups_made, check_collectives))
+            own = work[ranks[0].spec.rank]
+            self.send(ranks, p.Task(self._tasks, own, len(work), check_collectives, self._groups_made, dict(epochs)))
         return self._tasks
 
     def question(self, ranks: Iterable[Rank], command: p.Probe | p.Hold) -> None:
@@ -155,7 +161,7 @@ class Ranks:
             if event.state.serial > rank.state.serial:
                 rank.state = event.state
             if isinstance(event, p.Finished):
-                rank.finished = event
+                rank.finished, rank.epochs = event, event.epochs
             elif event.is_answer:
                 rank.answers += 1
             self._groups_made = max(self._groups_made, event.state.groups_made)

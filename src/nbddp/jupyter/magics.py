@@ -17,6 +17,7 @@ from nbddp.cluster.textview import TextView
 from nbddp.errors import UsageError
 from nbddp.jupyter.arguments import Parser, cluster_parser, names_parser, split_names, split_statement
 from nbddp.jupyter.view import NotebookView
+from nbddp.protocol import Execute
 
 
 class _NotebookCluster(Cluster):
@@ -83,17 +84,21 @@ class DDPMagics(Magics):
             %ddp x = rank * 2
 
         --ranks 0,2-3   only on these ranks
+        --watch loss    plot this variable at each optimizer step
 
         Each rank starts with rank, local_rank, world_size, device, torch, dist and nbddp.
         """
         parser = Parser("%%ddp")
         parser.add_argument("--ranks", "--rank", "-r")
+        parser.add_argument("--watch", action="append")
         if cell is None:
             line, code = split_statement(line)
         options = self._parse(parser, line)
         # The count has already moved on to the next cell in newer IPythons, so ask the history.
         number = len(self.shell.history_manager.input_hist_raw) - 1 if self.shell.history_manager else 0
-        self._cluster()._execute(code if cell is None else cell, options.get("ranks"), number, 1 if cell is None else 2)
+        watch = tuple(split_names(options.get("watch", [])))
+        work = Execute(code if cell is None else cell, number, 1 if cell is None else 2, watch)
+        self._cluster()._execute(work, options.get("ranks"))
 
     @no_var_expand
     @line_magic

@@ -1,6 +1,7 @@
 """The keeper's children: how each one starts, and how it and all that it started are ended."""
 
 import contextlib
+import glob
 import itertools
 import json
 import os
@@ -132,6 +133,14 @@ def kill_tree(pid: int) -> None:
             descendant.kill()
 
 
+def remove_files(folder: str) -> None:
+    """The cluster's folder, and the semaphores that killed loader workers leave on Linux."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for semaphore in glob.glob(f"/dev/shm/sem.{os.path.basename(folder)}-*"):
+        with contextlib.suppress(OSError):
+            os.unlink(semaphore)
+
+
 def follow_order(order: str, folder: str, lifeline: str) -> NoReturn:
     def play_role() -> None:
         with open(order, "rb") as file:
@@ -157,5 +166,5 @@ def _live(role: Callable[[], None], folder: str, lifeline: int) -> NoReturn:
 def _outlive_nobody(folder: str, lifeline: int) -> None:
     """The keeper cleans up. This is for when the keeper itself is killed, which closes the pipe."""
     os.read(lifeline, 1)
-    shutil.rmtree(folder, ignore_errors=True)
+    remove_files(folder)
     os.killpg(0, signal.SIGKILL)

@@ -7,7 +7,6 @@ holding its GIL. It ends everything when its stdin closes or its parent goes, as
 import contextlib
 import getpass
 import os
-import shutil
 import signal
 import socket
 import tempfile
@@ -21,7 +20,7 @@ import psutil
 
 from nbddp.launch import machine, roles
 from nbddp.launch import messages as m
-from nbddp.launch.children import Children
+from nbddp.launch.children import Children, remove_files
 from nbddp.protocol import STACK_SIGNAL, RankSpec
 
 _PARENT_CHECK_S = 0.5
@@ -156,7 +155,7 @@ class Keeper:
         while self._children.pids and time.monotonic() < deadline:
             self._children.reap()
             time.sleep(0.005)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        remove_files(self._folder)
         with contextlib.suppress(OSError):
             if self._store_file:
                 os.unlink(self._store_file)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,7 +12,7 @@ from multiprocessing.connection import Connection
 
 from nbddp.errors import LaunchError
 from nbddp.launch import messages as m
-from nbddp.launch.children import kill_tree, python_command, tail
+from nbddp.launch.children import kill_tree, python_command, remove_files, tail
 
 KEEPER = "keeper"
 _ENDING_S = 5.0
@@ -82,6 +81,6 @@ class LocalLauncher:
         if status != 0:  # it was killed, so its work falls to us
             for pid in self._pids.values():
                 kill_tree(pid)
-            shutil.rmtree(self.folder, ignore_errors=True)
+            remove_files(self.folder)
         self._pids.clear()
         self._on_notice(m.Exited(KEEPER, status, tail(self._stderr.fileno())))

@@ -25,10 +25,8 @@ class Interceptor:
         self._rank, self._groups, self._ledger, self._stopper = rank, groups, ledger, stopper
         self._comparing = threading.local()
         self.check_collectives = False
-        self._kernels = _torch.intercept_collectives(self._make_kernel)
-        self._watch_waits()
 
-    def _make_kernel(self, op_name: str, arguments: list[str], proceed: Callable[..., Any]) -> Callable[..., Any]:
+    def make_kernel(self, op_name: str, arguments: list[str], proceed: Callable[..., Any]) -> Callable[..., Any]:
         reader = Reader(op_name, arguments)
         at = reader.group_at
 
@@ -95,25 +93,16 @@ class Interceptor:
             self._comparing.active = False
         return len(set(torch.cat(everyone).tolist())) == 1
 
-    def _watch_waits(self) -> None:
-        ledger, wait = self._ledger, dist.Work.wait
-
-        @_torch.never_compiled
-        def watched_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-            return wait_outside_graph(work, args, kwargs)
-
-        @_torch.hidden_from_dynamo
-        def wait_outside_graph(work: Any, args: Any, kwargs: Any) -> Any:
-            op = ledger.op_of(work)
-            if op is None:
+    def wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands around ``Work.wait``."""
+        op = self._ledger.op_of(work)
+        if op is None:
+            return wait(work, *args, **kwargs)
+        try:
+            with self._ledger.waiting_for(op):
                 return wait(work, *args, **kwargs)
-            try:
-                with ledger.waiting_for(op):
-                    return wait(work, *args, **kwargs)
-            finally:
-                ledger.untrack(work)
-
-        dist.Work.wait = watched_wait  # type: ignore[method-assign,assignment]
+        finally:
+            self._ledger.untrack(work)
 
 
 def _global_rank(members: Sequence[int], place: int | None) -> int | None:

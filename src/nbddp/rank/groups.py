@@ -52,10 +52,6 @@ class Groups:
         self._forming: set[str] = set()
         self.by_name: dict[str, Group] = {}
         self.cut_names: set[str] = set()
-        _torch.set_default_timeout(NO_DEADLINE)
-        if spec.recovery:
-            _torch.around_group_creation(self._create)
-            _torch.redirect_coalescing(self.working)
 
     def join(self, init_process_group: Callable[..., None]) -> None:
         spec, store = self._spec, dist.PrefixStore(_DEFAULT_PREFIX, self._store)
@@ -154,7 +150,7 @@ class Groups:
             return _torch.default_store()
         return dist.PrefixStore(_DEFAULT_PREFIX, self._store)
 
-    def _create(
+    def create(
         self,
         create: Callable[[], Any],
         name: str,
@@ -163,6 +159,7 @@ class Groups:
         timeout: timedelta,
         options: Any,
     ) -> Any:
+        """Stands around torch's making of any group, and returns what that does."""
         if self._spec.rank not in members or "fake" in backend:
             return create()
         if len(members) == self._spec.world_size and list(members) == sorted(members):

@@ -26,12 +26,15 @@ def preload() -> None:
 def run_rank(spec: RankSpec) -> None:
     os.environ.update(spec.env)
     sys.argv[:] = ["nbddp"]
+    if "" not in sys.path:  # a notebook has the working directory there, but a script that drives ranks may not
+        sys.path.append("")
     _set_up_torch(spec)
     stack_file = os.open(spec.log_path("stack"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.enable(stack_file, all_threads=False)
     faulthandler.register(STACK_SIGNAL, stack_file, all_threads=False)
-    # What multiprocessing leaves behind when it is killed then goes with the cluster's folder.
-    multiprocessing.current_process()._config["tempdir"] = spec.folder  # type: ignore[attr-defined]
+    # What multiprocessing leaves behind when it is killed then goes with the cluster's folder, or by its name.
+    leftovers = {"tempdir": spec.folder, "semprefix": "/" + os.path.basename(spec.folder)}
+    multiprocessing.current_process()._config.update(leftovers)  # type: ignore[attr-defined]
     engine = Engine(spec.folder, spec.name, RankShell)
     _look_like_a_script(engine.shell)
     try:

@@ -24,6 +24,7 @@ class Mender:
         for repair in order.repairs:
             if repair.key in live:
                 self._repair(*live[repair.key], repair)
+        self._models.let_go()
 
     def _live(self) -> Iterator[tuple[Model, Any]]:
         for model in self._models.all():
@@ -90,6 +91,8 @@ class Mender:
             model.ever_rebuilt_buckets = False
         elif repair.reset:
             _torch.reset_reducer(target)
+        if repair.reset or repair.clear_gradients:
+            self._models.on_broken_step()
         if repair.sync_buffers:
             target.require_forward_param_sync = True
         if repair.clear_gradients:

@@ -1,8 +1,8 @@
 """Keeping track of the distributed models on this rank, and of what each run does to them."""
 
-import functools
 import itertools
 import weakref
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,17 +11,24 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer, lr_scheduler
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from nbddp import _torch
 
-_SCHEDULERS = (
-    lr_scheduler.LRScheduler,
-    lr_scheduler.ReduceLROnPlateau,
-    lr_scheduler.SequentialLR,
-    lr_scheduler.ChainedScheduler,
-)
 COMPANIONS = (Optimizer, lr_scheduler.LRScheduler, torch.amp.GradScaler)
+
+
+class Progress(ABC):
+    """A framework's own counts of epochs and steps, which are mended along with its model."""
+
+    @abstractmethod
+    def belongs_to(self, module: object) -> bool: ...
+
+    @abstractmethod
+    def place(self) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def counters(self) -> list[Any]:
+        """Objects with ``state_dict`` and ``load_state_dict``."""
 
 
 @dataclass
@@ -59,7 +66,7 @@ class Model:
 
 
 class Models:
-    """Holds everything weakly: ``del model`` frees it as ever."""
+    """Holds everything weakly, so that ``del model`` frees it as ever."""
 
     def __init__(self) -> None:
         self._models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
@@ -67,26 +74,24 @@ class Models:
         self._stepped_by: weakref.WeakKeyDictionary[Optimizer, list[Model]] = weakref.WeakKeyDictionary()
         self._serials = itertools.count()
         self._made: Counter[str] = Counter()
+        self._held: list[object] = []
         self.task = -1
-
-    def install(self) -> None:
-        ddp, fsdp = DistributedDataParallel, _torch.fsdp_state_class()
-        _after(ddp, "__init__", lambda model, *_: self._add(model, model.process_group.group_name))
-        _after(ddp, _torch.DDP_BUILTIN_HOOK, self._on_builtin_hook)
-        _before(ddp, _torch.DDP_FORWARD_HOOK, self._on_forward)
-        _after(fsdp, _torch.FSDP_INIT_HOOK, lambda state, *_: self._add(state, "sharded"))
-        _after(fsdp, _torch.FSDP_FORWARD_HOOK, self._on_forward)
-        for cls in (Optimizer, torch.amp.GradScaler, *_SCHEDULERS):
-            _after(cls, "__init__", self.add_companion)
-        register_optimizer_step_pre_hook(_eager_only(self._before_step))
-        register_optimizer_step_post_hook(_eager_only(self._after_step))
+        self.on_broken_step: Callable[[], None] = lambda: None
 
     def begin(self, task: int) -> None:
         self.task = task
+        self.let_go()
         self._made.clear()
         self._stepped_by.clear()
         for model in self.all():
             model.activity = Activity()
+
+    def hold(self) -> None:
+        """Keep the wrappers alive for their repair. A failed Lightning ``fit`` drops its wrapper, but not the weights."""
+        self._held = [model.ref() for model in self.all() if model.activity.trained]
+
+    def let_go(self) -> None:
+        self._held = []
 
     def all(self) -> list[Model]:
         return list(self._models.values())
@@ -107,16 +112,16 @@ class Models:
         if not any(known is value for known in self._companions.values()):
             self._companions[next(self._serials)] = value
 
-    def _add(self, target: object, scope: str) -> None:
+    def add(self, target: object, scope: str) -> None:
         # Ranks of one group make their models in the same order, so this key names the same model on each.
         self._made[scope] += 1
         self.adopt(target, f"{self.task}/{scope}/{self._made[scope]}")
 
-    def _on_builtin_hook(self, target: object, hook: Any = None) -> None:
+    def on_builtin_hook(self, target: object, hook: Any = None) -> None:
         if model := self.of(target):
             model.builtin_hook = hook
 
-    def _on_forward(self, target: Any, *_: Any) -> None:
+    def on_forward(self, target: Any, *_: Any) -> None:
         model = self.of(target)
         if model is None:
             return
@@ -129,13 +134,13 @@ class Models:
             activity.trained = model.mid_step = True
             model.synced_forward = getattr(target, "require_backward_grad_sync", True)
 
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # With a closure, an error is far likelier to come from the closure than from the update.
         plain = len(args) < 2 and kwargs.get("closure") is None
         for model in self._models_of(optimizer):
             model.activity.trained, model.activity.updating = True, plain
 
-    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def after_step(self, optimizer: Optimizer, *_: Any) -> None:
         for model in self._models_of(optimizer):
             model.activity.steps += 1
             model.activity.updating = model.mid_step = False
@@ -147,40 +152,3 @@ class Models:
             own = {id(p) for group in optimizer.param_groups for p in group["params"]}
             models = self._stepped_by[optimizer] = [m for m in self.all() if own & set(map(id, m.parameters()))]
         return models
-
-
-def _eager_only(note: Callable[..., None]) -> Callable[..., None]:
-    """Where Dynamo traces through this, it finds nothing to compile and no reason to break the graph."""
-    hidden = _torch.hidden_from_dynamo(note)
-
-    @_torch.never_compiled
-    def eager_only(*args: Any) -> None:
-        if not torch.compiler.is_compiling():
-            hidden(*args)
-
-    return eager_only
-
-
-def _before(cls: type, name: str, note: Callable[..., None]) -> None:
-    method, note = getattr(cls, name), _eager_only(note)
-
-    @functools.wraps(method)
-    @_torch.never_compiled
-    def _wrapped(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        note(self)
-        return method(self, *args, **kwargs)
-
-    setattr(cls, name, _wrapped)
-
-
-def _after(cls: type, name: str, note: Callable[..., None]) -> None:
-    method, note = getattr(cls, name), _eager_only(note)
-
-    @functools.wraps(method)
-    @_torch.never_compiled
-    def _wrapped(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = method(self, *args, **kwargs)
-        note(self, *args[:1])
-        return result
-
-    setattr(cls, name, _wrapped)

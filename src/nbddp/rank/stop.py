@@ -25,7 +25,8 @@ from nbddp.rank import frames
 _LONGEST_HOLD_S = 2.0
 _PATIENCE_S = 0.3
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
-_ENTRY_POINTS = frozenset({"_attempt", "execute", "call", "stage", "fetch", "_run_user_work", "_wrapped"})
+_ENTRY_POINTS = frozenset({"_attempt", "execute", "call", "stage", "fetch", "_run_user_work"})
+_PATCHES_FOLDER = _OWN_FOLDER + "patches"
 
 
 class Stopper:
@@ -137,7 +138,7 @@ def _is_bookkeeping(innermost: FrameType) -> bool:
         filename = frame.f_code.co_filename
         if frames.is_users(filename):
             return False
-        if filename.startswith(_OWN_FOLDER):
+        if filename.startswith(_OWN_FOLDER) and not filename.startswith(_PATCHES_FOLDER):
             return frame is innermost or frame.f_code.co_name not in _ENTRY_POINTS
     return False
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbddp import _torch
-from nbddp.rank.models import Model, Models
+from nbddp.rank.models import Model, Models, Progress
 from nbddp.train.replicas import checksum
 from nbddp.train.world import collective_device, own_device
 
@@ -32,6 +32,9 @@ class TrainingState:
         schedulers = [s for s in models.companions(LRScheduler) if hasattr(s, "optimizer")]
         self._schedulers = [s for o in self.optimizers for s in schedulers if s.optimizer is o]
         self.scalers = [s for s in models.companions(torch.amp.GradScaler) if s.is_enabled()]
+        module = getattr(model.ref(), "module", None)
+        self._progress = [progress for progress in models.companions(Progress) if progress.belongs_to(module)][-1:]
+        self._counters = [counter for progress in self._progress for counter in progress.counters()]
         if self.has_sharded_optimizer:
             # Each rank has its own shard of the state, in an inner optimizer that only it has.
             self.optimizers = [o for o in self.optimizers if hasattr(o, "consolidate_state_dict")]
@@ -43,7 +46,8 @@ class TrainingState:
         """Covers what a step or a schedule moves. Other state, a scheduler's best loss say, may differ harmlessly."""
         rates = [float(group.get("lr") or 0) for optimizer in self.optimizers for group in optimizer.param_groups]
         scales = [scaler.state_dict() for scaler in self.scalers]
-        return zlib.crc32(repr((list(map(checksum, self._parameters)), rates, self.schedule(), scales)).encode())
+        places = [self.schedule(), *(progress.place() for progress in self._progress)]
+        return zlib.crc32(repr((list(map(checksum, self._parameters)), rates, places, scales)).encode())
 
     def send(self, rank: int, group: dist.ProcessGroup) -> None:
         leaves, layout = _torch.flatten(self._collect())
@@ -75,7 +79,7 @@ class TrainingState:
             "parameters": self._parameters,
             "optimizers": [self._collect_optimizer(optimizer) for optimizer in self.optimizers],
             "schedulers": [scheduler.state_dict() for scheduler in self._schedulers],
-            "scalers": [scaler.state_dict() for scaler in self.scalers],
+            "others": [other.state_dict() for other in (*self.scalers, *self._counters)],
         }
 
     def _collect_optimizer(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -101,8 +105,8 @@ class TrainingState:
                 group.update(placed(settings))
         for scheduler, saved in zip(self._schedulers, state["schedulers"], strict=True):
             scheduler.load_state_dict(placed(saved))
-        for scaler, saved in zip(self.scalers, state["scalers"], strict=True):
-            scaler.load_state_dict(saved)
+        for other, saved in zip((*self.scalers, *self._counters), state["others"], strict=True):
+            other.load_state_dict(saved)
 
 
 class _Slot(NamedTuple):

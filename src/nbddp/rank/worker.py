@@ -15,17 +15,19 @@ from nbddp import protocol as p
 from nbddp._ipyparallel import Engine
 from nbddp.errors import UsageError
 from nbddp.rank import failures
-from nbddp.rank.adoption import adopt_running_group
 from nbddp.rank.collectives import Interceptor
 from nbddp.rank.groups import Groups
 from nbddp.rank.ledger import Ledger
 from nbddp.rank.mending import Mender
 from nbddp.rank.models import Models
+from nbddp.rank.patches import batchnorm, cells, recovery, scripts
+from nbddp.rank.patches.frameworks import Frameworks
+from nbddp.rank.patches.watch import watching
 from nbddp.rank.reporter import Reporter
 from nbddp.rank.shell import RankShell
 from nbddp.rank.stop import Stopper
 from nbddp.rank.variables import Variables
-from nbddp.train import sink
+from nbddp.train import data, sink
 
 
 class Worker:
@@ -40,11 +42,9 @@ class Worker:
         self._models = Models()
         self._mender = Mender(spec.rank, self._models, self._ledger, self._shell.user_ns)
         self._variables = Variables(self._shell.user_ns, self._models)
-        self._interceptor = Interceptor(spec.rank, self._groups, self._ledger, self._stopper) if spec.recovery else None
-        if spec.recovery:
-            self._models.install()
+        self._interceptor = Interceptor(spec.rank, self._groups, self._ledger, self._stopper)
         self._init_process_group = dist.init_process_group
-        adopt_running_group(spec, self._groups)
+        self._patch()
         self._shell.emit, sink.current = self._reporter.display, self._reporter.metrics
         self._shell.user_ns.update(
             rank=spec.rank,
@@ -55,6 +55,17 @@ class Worker:
             dist=dist,
             nbddp=nbddp,
         )
+
+    def _patch(self) -> None:
+        recovery.remove_deadlines()
+        if self._spec.recovery:
+            self._kernels = recovery.watch_collectives(self._groups, self._interceptor)
+            recovery.watch_models(self._models)
+        if self._spec.device == "cpu":
+            batchnorm.allow_on_cpu()
+        scripts.adopt_running_group(self._spec, self._groups)
+        cells.treat_cells_as_files()
+        self._frameworks = Frameworks(self._spec.world_size, self._models)
 
     def serve(self) -> None:
         self._reporter.start(lambda: p.StateReport(self._state()) if self._ledger.has_newly_stalled() else None)
@@ -94,15 +105,15 @@ class Worker:
         self._stopper.begin(task.id)
         self._reporter.begin()
         _torch.set_groups_made(max(task.groups_made, _torch.groups_made()))
-        if self._interceptor:
-            self._interceptor.check_collectives = task.check_collectives
+        data.catch_up(task.epochs)
+        self._interceptor.check_collectives = task.check_collectives
         value, failure, out_of_memory = self._attempt(task)
         if out_of_memory:
             gc.collect()  # the failed cell's frames sit in reference cycles, and its tensors with them
         if not (failure and failure.ruined_device):
             self._reporter.await_metrics()
         self._groups.drop_destroyed()
-        self._reporter.end(p.Finished(task.id, self._state(), failure, value))
+        self._reporter.end(p.Finished(task.id, self._state(), failure, value, data.epochs()))
         return True
 
     def _attempt(self, task: p.Task) -> tuple[Any, p.Failure | None, bool]:
@@ -111,9 +122,12 @@ class Worker:
                 return self._run_own_work(task.work), None, False
             self._ledger.begin()
             self._models.begin(task.id)
+            self._frameworks.begin(task.ranks)
             with self._stopper.stoppable():
                 return self._run_user_work(task.work), None, False
         except BaseException as error:
+            if not failures.is_out_of_memory(error):
+                self._models.hold()
             if isinstance(error, UsageError) and isinstance(task.work, p.Fetch | p.Stage):
                 return None, p.Failure("refusal", "UsageError", str(error)), False
             return None, failures.describe(error), failures.is_out_of_memory(error)
@@ -121,7 +135,8 @@ class Worker:
     def _run_user_work(self, work: p.UserWork) -> Any:
         match work:
             case p.Execute():
-                return self._shell.execute(work)
+                with watching(work.watch, self._shell.user_ns):
+                    return self._shell.execute(work)
             case p.Call():
                 return self._variables.call(work.payload)
             case p.Stage():

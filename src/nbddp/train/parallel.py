@@ -7,13 +7,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _torch
 from nbddp.errors import UsageError
+from nbddp.train.batchnorm import synchronize_batchnorm
 from nbddp.train.world import ensure_group, own_device
 
 
 def parallelize(module: nn.Module, *, sync_batchnorm: bool = False, **ddp_options: Any) -> DistributedDataParallel:
     """Move ``module`` to this rank's device and wrap it in ``DistributedDataParallel``.
 
-    Every rank must call this, and all start from rank 0's weights. ``ddp_options`` go to the wrapper.
+    Every rank must call this, and all start from rank 0's weights. With ``sync_batchnorm``, BatchNorm layers take
+    their statistics over all ranks' batches, on the CPU too. ``ddp_options`` go to the wrapper.
     """
     if not isinstance(module, nn.Module):
         raise UsageError(f"parallelize takes a torch.nn.Module, not {module!r}. Try parallelize(Net()).")
@@ -24,7 +26,7 @@ def parallelize(module: nn.Module, *, sync_batchnorm: bool = False, **ddp_option
         module = module.module
     device = own_device()
     if sync_batchnorm:
-        module = nn.SyncBatchNorm.convert_sync_batchnorm(module)
+        module = synchronize_batchnorm(module, device, ddp_options.get("process_group"))
     if device.type == "cuda":
         ddp_options.setdefault("device_ids", [device.index])
     return DistributedDataParallel(module.to(device), **ddp_options)

@@ -5,6 +5,7 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any
 
@@ -22,7 +23,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, buffers: list[Any], reducer: Reducer | None, rehome: bool) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers.append)
         self._reducers = [reducer] if reducer else []
-        if "torch" in sys.modules:
+        if "torch" in sys.modules and reducer is not _share_with_worker:
             from nbddp.transfer.tensors import TensorReducer
 
             self._reducers.append(TensorReducer())
@@ -110,6 +111,29 @@ def unpack(payload: Payload) -> tuple[dict[str, Any], dict[str, Any]]:
     while file.tell() < len(payload.data):
         borrowed.update(unpickler.load())
     return values, borrowed
+
+
+class ForWorker:
+    """Pickles as a process object that brings along the classes, functions and variables from cells that it uses."""
+
+    def __init__(self, process: object) -> None:
+        self._process = process
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        payload = pack({"the worker": self._process}, reducer=_share_with_worker, rehome=True)
+        return _arrive_in_worker, (payload.data, [bytearray(buffer) for buffer in payload.buffers])
+
+
+def _share_with_worker(value: Any) -> Any:
+    """multiprocessing's own reductions, which pass pipes and shared memory to a child."""
+    reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    return reducers[type(value)](value) if type(value) in reducers else NotImplemented
+
+
+def _arrive_in_worker(data: bytes, buffers: list[bytearray]) -> Any:
+    values, borrowed = unpack(Payload(data, tuple(buffers)))
+    _main_namespace().update(borrowed)  # by these names, batches that hold such classes find their way back too
+    return values["the worker"]
 
 
 def _writable(buffer: Any) -> Any:

@@ -1,7 +1,7 @@
 """Letting a script's own ``init_process_group`` and ``destroy_process_group`` adopt the running group."""
 
-import functools
 import inspect
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -11,32 +11,33 @@ import torch.distributed as dist
 from nbddp.errors import UsageError
 from nbddp.protocol import RankSpec
 from nbddp.rank.groups import NO_DEADLINE, Groups
+from nbddp.rank.patches.wrapping import around
 
 
 def adopt_running_group(spec: RankSpec, groups: Groups) -> None:
-    init, destroy = dist.init_process_group, dist.destroy_process_group
-
     def set_timeout(timeout: timedelta) -> None:
         if dist.group.WORLD is not None:
             groups.working(dist.group.WORLD).set_timeout(timeout)
 
-    @functools.wraps(init)
-    def init_process_group(*args: Any, **kwargs: Any) -> None:
+    def init_process_group(init: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        if os.getpid() != pid:
+            raise UsageError(
+                "This process was forked from a rank. The ranks are running already, so call your function directly."
+            )
         request = inspect.signature(init).bind(*args, **kwargs).arguments
         _check(spec, request.get("backend"), request.get("world_size", -1), request.get("rank", -1))
         set_timeout(request.get("timeout") or NO_DEADLINE)
 
-    @functools.wraps(destroy)
-    def destroy_process_group(group: dist.ProcessGroup | None = None) -> None:
+    def destroy_process_group(destroy: Callable[..., None], /, group: dist.ProcessGroup | None = None) -> None:
         if group is None or group is dist.group.WORLD:
             set_timeout(NO_DEADLINE)
         else:
             destroy(group)
 
-    replacements: tuple[Callable[..., None], ...] = (init_process_group, destroy_process_group)
-    for module in (dist, dist.distributed_c10d):
-        for function in replacements:
-            setattr(module, function.__name__, function)
+    pid = os.getpid()
+    for wrapper in (init_process_group, destroy_process_group):
+        around(dist, wrapper.__name__, wrapper)
+        setattr(dist.distributed_c10d, wrapper.__name__, getattr(dist, wrapper.__name__))
 
 
 def _check(spec: RankSpec, backend: str | None, world_size: int, rank: int) -> None:

@@ -1,0 +1,117 @@
+"""Lightning, Accelerate and Transformers: their logs on the dashboard, a second run, and a warning when ranks train alone."""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+from nbddp.errors import UsageError
+from nbddp.rank import frames
+from nbddp.rank.models import Models, Progress
+from nbddp.rank.patches.wrapping import ImportWatcher, after, around, before
+from nbddp.train.logging import log
+
+_NOT_CHARTED = ("epoch", "step", "total_flos", "_runtime", "_per_second", "_preparation_time")
+
+
+class Frameworks:
+    def __init__(self, world_size: int, models: Models) -> None:
+        self._world_size, self._models = world_size, models
+        self._ranks_in_run = 0
+        self._accelerator_made = False
+        self._logged_at: dict[str, int] = {}
+        self._accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
+        callbacks: dict[str, Callable[[ModuleType], None]] = {
+            "accelerate.accelerator": self._patch_accelerate,
+            "transformers.trainer": self._patch_transformers,
+        }
+        for fabric, lightning in [("lightning.fabric", "lightning.pytorch"), ("lightning_fabric", "pytorch_lightning")]:
+            callbacks[f"{fabric}.fabric"] = lambda module: after(module.Fabric, "__init__", self._check_strategy)
+            callbacks[f"{lightning}.trainer.trainer"] = self._patch_lightning
+        ImportWatcher(callbacks)
+        models.on_broken_step = self._restart_accumulation
+
+    def begin(self, ranks_in_run: int) -> None:
+        self._ranks_in_run, self._accelerator_made = ranks_in_run, False
+        self._logged_at.clear()
+
+    def _warn_if_alone(self, what: str, world_size: int, advice: str) -> None:
+        if world_size == 1 < self._ranks_in_run:
+            print(f"nbddp warning: with this {what}, each rank trains alone. {advice}", file=sys.stderr)
+
+    def _chart(self, values: Mapping[str, Any], step: int) -> None:
+        for name, value in values.items():
+            charted = name not in _NOT_CHARTED and not name.endswith(_NOT_CHARTED[3:])
+            if charted and self._logged_at.get(name) != step:
+                self._logged_at[name] = step
+                with contextlib.suppress(UsageError):  # they may log text too
+                    log({name: value}, step=step)
+
+    # --- Lightning
+
+    def _patch_lightning(self, module: ModuleType) -> None:
+        after(module.Trainer, "__init__", self._on_lightning_trainer)
+        connector = module._LoggerConnector
+        # Loggers see only every 50th step, and nothing at all with logger=False.
+        before(connector, "update_train_step_metrics", lambda own: self._on_lightning_log(own, own.metrics["log"]))
+        before(connector, "log_metrics", self._on_lightning_log)
+
+    def _on_lightning_log(self, connector: Any, values: Mapping[str, Any] | None = None, *_: Any) -> None:
+        self._chart(values or {}, connector.trainer.global_step)
+
+    def _on_lightning_trainer(self, trainer: Any, *_: Any) -> None:
+        self._check_strategy(trainer)
+        trainer._nbddp_progress = _LightningProgress(trainer)
+        self._models.add_companion(trainer._nbddp_progress)
+
+    def _check_strategy(self, owner: Any, *_: Any) -> None:
+        name, advice = type(owner).__name__, f'Pass devices={self._world_size}, strategy="ddp".'
+        if getattr(owner.strategy, "_start_method", "popen") != "popen":
+            raise UsageError(f"This {name}'s strategy starts processes of its own, but the ranks are running. {advice}")
+        self._warn_if_alone(name, owner.strategy.world_size, advice)
+
+    # --- Accelerate and Transformers
+
+    def _patch_accelerate(self, module: ModuleType) -> None:
+        def init(original: Callable[..., None], accelerator: Any, /, *args: Any, **kwargs: Any) -> None:
+            callers = (frame.f_globals.get("__name__", "") for frame in frames.outwards(sys._getframe()))
+            for_trainer = "transformers.trainer" in callers  # which resets the state itself, when it should
+            if not for_trainer and not self._accelerator_made:
+                # Accelerate keeps its settings in the process, and would hold this cell to an earlier one's.
+                module.AcceleratorState._reset_state()
+                module.GradientState._reset_state()
+            self._accelerator_made = True
+            original(accelerator, *args, **kwargs)
+            self._accelerators.add(accelerator)
+            advice = "Leave out the argument that chooses the device, or %ddp_restart --device cpu"
+            self._warn_if_alone("Trainer" if for_trainer else "Accelerator", accelerator.num_processes, advice)
+
+        around(module.Accelerator, "__init__", init)
+
+    def _restart_accumulation(self) -> None:
+        """Each rank counts its own micro-batches, and ranks that disagree would reduce at different ones."""
+        for accelerator in self._accelerators:
+            accelerator.step = 0
+
+    def _patch_transformers(self, module: ModuleType) -> None:
+        after(module.Trainer, "log", lambda t, *_: self._chart(t.state.log_history[-1], t.state.global_step))
+
+
+class _LightningProgress(Progress):
+    """A ``Trainer`` goes on from its own counts, so they must be equal on all ranks when ``fit`` is called again."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def belongs_to(self, module: object) -> bool:
+        return self._trainer.lightning_module is module
+
+    def place(self) -> tuple[int, ...]:
+        return self._trainer.current_epoch, self._trainer.global_step
+
+    def counters(self) -> list[Any]:
+        loop = self._trainer.fit_loop
+        optimization = loop.epoch_loop.automatic_optimization, loop.epoch_loop.manual_optimization
+        return [loop.epoch_progress, optimization[0].optim_progress, optimization[1].optim_step_progress]

@@ -1,0 +1,43 @@
+"""What lets a rank see, release and mend. ``--no-recovery`` leaves all of it out."""
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer, lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from nbddp import _torch
+from nbddp.rank.collectives import Interceptor
+from nbddp.rank.groups import NO_DEADLINE, Groups
+from nbddp.rank.models import Models
+from nbddp.rank.patches.wrapping import after, around, before, eager_only
+
+# The last three do not call their base's __init__.
+_SCHEDULERS = ("LRScheduler", "ReduceLROnPlateau", "SequentialLR", "ChainedScheduler")
+
+
+def remove_deadlines() -> None:
+    around(dist.distributed_c10d, _torch.DEFAULT_TIMEOUT, lambda _default, _backend: NO_DEADLINE)
+
+
+def watch_collectives(groups: Groups, interceptor: Interceptor) -> object:
+    """The dispatcher's kernels last as long as the returned object."""
+    around(dist.distributed_c10d, _torch.GROUP_CREATION, _torch.with_plain_arguments(groups.create))
+    wait = _torch.hidden_from_dynamo(interceptor.wait)
+    around(dist.Work, "wait", lambda *args, **kwargs: wait(*args, **kwargs))
+    for name in _torch.COALESCING:  # NCCL's batches begin and end on the group itself, and skip the dispatcher
+        around(dist.ProcessGroup, name, lambda method, group, *a, **kw: method(groups.working(group), *a, **kw))
+    return _torch.intercept_collectives(interceptor.make_kernel)
+
+
+def watch_models(models: Models) -> None:
+    ddp, fsdp = DistributedDataParallel, _torch.fsdp_state_class()
+    after(ddp, "__init__", lambda model, *_: models.add(model, model.process_group.group_name))
+    after(ddp, _torch.DDP_BUILTIN_HOOK, models.on_builtin_hook)
+    before(ddp, _torch.DDP_FORWARD_HOOK, models.on_forward)
+    after(fsdp, _torch.FSDP_INIT_HOOK, lambda state, *_: models.add(state, "sharded"))
+    after(fsdp, _torch.FSDP_FORWARD_HOOK, models.on_forward)
+    for cls in (Optimizer, torch.amp.GradScaler, *(getattr(lr_scheduler, name) for name in _SCHEDULERS)):
+        after(cls, "__init__", models.add_companion)
+    register_optimizer_step_pre_hook(eager_only(models.before_step))
+    register_optimizer_step_post_hook(eager_only(models.after_step))

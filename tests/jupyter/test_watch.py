@@ -1,0 +1,38 @@
+import pytest
+
+SET_UP = """%%ddp
+w = torch.zeros((), requires_grad=True)
+optimizer = torch.optim.SGD([w], lr=1)
+loss = -1.0  # left over from an earlier cell
+def compute():
+    loss = 10 * rank - w
+    optimizer.zero_grad(); loss.backward()
+def whole_step():
+    loss = 10 * rank - w
+    optimizer.zero_grad(); loss.backward(); optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "loss = 10 * rank - w; optimizer.zero_grad(); loss.backward(); optimizer.step()",
+        "whole_step()",
+        "compute(); optimizer.step()",
+        "optimizer.step(compute)",
+    ],
+)
+def test_a_variable_is_plotted_at_each_step_wherever_it_lives(notebook, body):
+    notebook.ok(SET_UP)
+    cell = notebook.ok(f"%%ddp --watch loss\nfor _ in range(3): {body}")
+    assert notebook.value("nbddp.current_cluster().metrics['loss'].values.tolist()") == [[0, 10], [-1, 9], [-2, 8]]
+    assert "image/png" in cell.displays[0] and cell.text == ""
+    assert notebook.ok("%ddp whole_step()").displays == []
+
+
+def test_what_could_not_be_plotted_is_said(notebook):
+    notebook.ok(SET_UP)
+    cell = notebook.ok("%%ddp --watch lsos,optimizer --watch w\nwhole_step()")
+    assert "--watch lsos: there was no variable" in cell.text and "'optimizer' is a SGD" in cell.text
+    assert "w: 1" in cell.shown
+    assert "no optimizer stepped" in notebook.ok("%%ddp --watch loss\npass").text
