@@ -9,7 +9,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 demo: $(VENV)/.tutorials
 	$(BIN)/python scripts/demo.py notebooks/01-quick-start.ipynb build/quick-start.html
 
-lab: $(VENV)/.tutorials
+lab: $(VENV)/.tutorials $(VENV)/.frameworks
 	$(BIN)/jupyter lab notebooks/01-quick-start.ipynb
 
 test: $(VENV)/.test

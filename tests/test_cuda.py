@@ -91,3 +91,13 @@ def test_a_lone_nccl_collective_is_caught_and_batched_messages_work_afterwards()
 def test_the_notebook_makes_no_cuda_context():
     code = "import nbddp, sys\nwith nbddp.Cluster(1) as c: c.run('torch.ones(1).cuda()')\nassert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@two_gpus
+def test_rooted_collectives_and_unmatched_messages_on_nccl():
+    with nbddp.Cluster(2) as cluster:
+        cluster.run("dist.gather_object(rank, [None, None] if rank == 0 else None, group=dist.new_group())")
+        for _ in ("before the pair has connected", "after"):
+            with pytest.raises(nbddp.DeadlockError):
+                cluster.run("one = torch.ones(1, device=device); dist.recv(one, 1 - rank); one.item()")
+            cluster.run("dist.send(one, 1) if rank == 0 else dist.recv(one, 0)")

@@ -3,6 +3,7 @@
 ``tests/test_private_interfaces.py`` fails by name when a release moves one of them.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -74,6 +75,16 @@ def reduce_op_name(boxed: Any) -> str:
 def current_backward() -> int:
     """The id of the backward pass that this thread is running, or -1."""
     return torch._C._current_graph_task_id()
+
+
+def count_backward_passes() -> int:
+    """Backward passes are numbered, so run one of no size and read its number."""
+    numbers = []
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.zeros((), device="cpu", requires_grad=True)
+        leaf.register_hook(lambda _: numbers.append(current_backward()))
+        torch.autograd.backward(leaf)
+    return numbers[0]
 
 
 def when_backward_has_computed(callback: Callable[[], None]) -> None:
@@ -167,7 +178,10 @@ def set_groups_made(number: int) -> None:
     c10d._world.group_count = number
 
 
-def abandon_coalescing() -> None:
+def abandon_coalescing(batches: Sequence[tuple[dist.ProcessGroup, Any]]) -> None:
+    for group, device in batches:
+        with contextlib.suppress(RuntimeError):  # its communicator may have been aborted
+            group._end_coalescing(device)
     c10d._world.pg_coalesce_state.clear()
 
 

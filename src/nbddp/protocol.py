@@ -112,10 +112,12 @@ class RankState:
     failed_groups: frozenset[str] = frozenset()
     """Groups in which an operation raised, or that were cut."""
     threaded_groups: frozenset[str] = frozenset()
-    """Groups that a live thread of the user's works in. Such a thread may outlast the cell."""
+    """Groups whose latest operation came from a live thread of the user's, which may outlast the cell."""
     groups_made: int = 0
     interrupted: bool = False
     """Stop has reached the user's code."""
+    device_idle: bool = False
+    """The GPU has done all that was queued. Known only in answer to a ``Probe`` that asks."""
 
 
 # --- Comparing replicas after a run that ended abnormally
@@ -144,9 +146,11 @@ class ModelAudit:
     """Whether DDP has ever rebuilt its buckets, and whether it has since the last reset."""
     syncs_buffers: bool = True
     sharded_optimizer: bool = False
+    other_parameters: bool = False
+    """Its optimizer also holds parameters that no wrapper keeps equal."""
     schedule: int = 0
     """How far its schedulers have come."""
-    digest: int = 0
+    digests: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -262,7 +266,9 @@ class Hello:
 
 @dataclass(frozen=True)
 class Probe:
-    """Answered with ``StateReport``."""
+    """Answered with ``StateReport``, after waiting up to ``drain_s`` for the GPU to do what is queued."""
+
+    drain_s: float = 0
 
 
 @dataclass(frozen=True)

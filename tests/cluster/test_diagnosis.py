@@ -61,17 +61,17 @@ def audit(**fields):
 
 def test_after_an_nccl_abort_the_source_is_a_rank_whose_collectives_all_completed():
     tainted = ahead_of_others({0: state(A, A), 1: state(A), 2: state(A, A, A)}, ["A"])
-    repair, notices = plan({rank: audit(steps=1, digest=rank) for rank in range(3)}, True, tainted)
+    repair, notices = plan({rank: audit(steps=1, digests={"parameters": rank}) for rank in range(3)}, True, tainted)
     assert (tainted, repair.source, repair.targets) == ({0, 2}, 1, (0, 2))
     assert "buffers on ranks 0,2 are suspect" in notices[-1]
 
 
 def test_with_no_such_rank_the_weights_are_called_suspect():
     tainted = ahead_of_others({0: state(A), 1: state(A)}, ["A"])  # rank 2 has died
-    repair, (notice,) = plan({rank: audit(steps=1, digest=rank) for rank in range(2)}, True, tainted)
+    repair, (notice,) = plan({rank: audit(steps=1, digests={"parameters": rank}) for rank in range(2)}, True, tainted)
     assert repair.targets == (1,) and "suspect and cannot be mended" in notice
 
 
 def test_a_torn_update_is_never_the_source():
-    repair, _ = plan({0: audit(torn=True, digest=1), 1: audit(steps=1, digest=2)}, False, ())
+    repair, _ = plan({0: audit(torn=True), 1: audit(steps=1)}, False, ())
     assert (repair.source, repair.targets) == (1, (0,))

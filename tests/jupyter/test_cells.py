@@ -186,3 +186,14 @@ def test_a_flood_shows_its_head_and_tail_and_where_the_rest_is(notebook):
     assert (cell.lines[0], cell.lines[-1]) == ("[0] line 0", "[0] line 299999")
     assert len(cell.lines) < 10_100
     assert "rank*.std*" in cell.text
+
+
+@pytest.mark.parametrize("options", ["-r0", "-r=0", "--ranks 0, 0"])
+def test_a_statements_options_in_any_spelling(notebook, options):
+    assert notebook.ok(f"%ddp {options} print(rank)").lines == ["[0] 0"]
+
+
+def test_capture_does_not_hide_an_error_and_reset_keeps_the_ranks_names(notebook):
+    assert "ZeroDivisionError" in notebook.run("%%ddp\n%%capture\n1 / rank\ndist.barrier()").traceback
+    notebook.ok("%ddp %reset -f")
+    assert notebook.gather("rank") == [0, 1]

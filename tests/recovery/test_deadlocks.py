@@ -24,8 +24,8 @@ def deadlock(cluster, code, ranks=None):
 
 def test_uneven_batch_counts(cluster):
     message = deadlock(cluster, "build()\ntrain(4 if rank == 2 else 3)")
-    assert "ranks 0-1: has left the cell" in message
-    assert "rank 2: waits in broadcast" in message and "loss = model(x" in message
+    assert "ranks 0-1: left the cell" in message
+    assert "rank 2: waiting in broadcast" in message and "loss = model(x" in message
     assert "DistributedSampler" in message
     cluster.run("train(6); nbddp.check_replicas(model)")
 
@@ -49,6 +49,7 @@ def test_different_collectives(cluster):
     [
         "for group in (None, other)[:: 1 if rank else -1]: dist.barrier(group)",
         "dist.recv(one, (rank + 1) % 3)",
+        "dist.recv(one)",
         "dist.send(one, 1) if rank == 0 else dist.barrier()",
         "m = nbddp.parallelize(nn.Linear(1, 1)); m(one).backward() if rank else dist.barrier(other)",
         "build(); train(1) if rank else dist.recv(one, 1)",
@@ -61,11 +62,11 @@ def test_ranks_that_wait_for_each_other(cluster, code):
 @pytest.mark.parametrize(
     ("code", "words"),
     [
-        ("if rank == 0: dist.recv(one, 2)", "waits in recv from rank 2"),
-        ("if rank == 0: dist.recv(one)", "waits in recv from any rank"),
+        ("if rank == 0: dist.recv(one, 2)", "waiting in recv from rank 2"),
+        ("if rank == 0: dist.recv(one)", "waiting in recv from any rank"),
         ("if rank == 0: work = dist.isend(one, 2)", "issued send to rank 2, and then left"),
         ("if rank == 1: work = dist.all_reduce(one * 100, async_op=True)", "line 1: if rank == 1: work"),
-        ("if rank: dist.new_group()", "waits in new_group"),
+        ("if rank: dist.new_group()", "waiting in new_group"),
         ("if rank: dist.monitored_barrier()", "monitored_barrier"),
     ],
 )
@@ -137,3 +138,9 @@ def test_a_slow_rank_is_waited_for_and_a_note_says_so(notebook):
     (notebook.folder / "go").touch()
     os.kill(pid, signal.SIGCONT)
     assert (notebook.finish(cell).error, cell.shown) == (None, "")
+
+
+def test_a_receive_from_any_source_is_released_on_a_fresh_group(pair):
+    with pytest.raises(nbddp.DeadlockError):
+        pair.run("rank or dist.recv(torch.zeros(1))")
+    pair.run("assert dist.recv(torch.zeros(1)) == 1 if rank == 0 else dist.send(torch.zeros(1), 0) is None")

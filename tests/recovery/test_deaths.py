@@ -112,3 +112,9 @@ def test_a_group_that_cannot_be_mended_leaves_the_variables_readable(capsys):
         assert cluster.gather("kept") == [0, 1]
         with pytest.raises(nbddp.RankError, match="%ddp_restart"):
             cluster.run("dist.barrier()")
+
+
+def test_an_optimizer_is_not_copied_apart_from_its_model(pair):
+    pair.run(DEFINITIONS + "build()")
+    with pytest.raises(nbddp.NbddpError, match="in one command"):
+        pair.copy("scheduler", ranks=1)

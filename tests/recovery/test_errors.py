@@ -221,3 +221,74 @@ finally:
         )
     wait_until((tmp_path / "flag").exists)
     cluster.run("dist.barrier(hasty)")
+
+
+FAULT = """
+for i in range(3):
+    o.zero_grad(); m(torch.randn(4, 2) + rank).sum().backward()
+    (rank, i) == (1, 2) and fail()
+    o.step()
+"""
+CLEAN_STEP = "o.zero_grad(); m(torch.randn(4, 2) + rank).sum().backward(); o.step(); nbddp.check_replicas(m)"
+
+
+@pytest.mark.parametrize(
+    "twist",
+    [
+        "net, o = copy.deepcopy((m.module, o)); m = nbddp.parallelize(net)",
+        "m, o = copy.deepcopy((m, o))",
+        "twin = torch.optim.Adam(m.parameters())",
+        "unused = torch.amp.GradScaler('cpu') if rank else None",
+        "m(torch.ones(2)).backward()\nwith m.no_sync(): m(torch.ones(2))\no.step()",
+    ],
+)
+def test_replicas_are_mended_however_the_objects_came_to_be(cluster, twist):
+    cluster.run(f"import copy; m = nbddp.parallelize(nn.Linear(2, 1)); o = torch.optim.Adam(m.parameters())\n{twist}")
+    with pytest.raises(nbddp.RankError):
+        cluster.run(FAULT)
+    cluster.run(CLEAN_STEP + "; twin = unused = None")
+
+
+def test_a_hand_written_update_goes_back_to_the_rank_that_raised(cluster):
+    cluster.run("m = nbddp.parallelize(nn.Linear(2, 1)); before = m.module.weight.clone()")
+    with pytest.raises(nbddp.RankError):
+        cluster.run("m(torch.ones(2)).backward(); rank and fail()\nfor p in m.parameters(): p.data -= p.grad")
+    cluster.run("assert torch.equal(before, m.module.weight)")
+
+
+def test_parameters_outside_ddp_are_named_as_unmended_and_their_gradients_cleared(cluster, capsys):
+    cluster.run("m = nbddp.parallelize(nn.Linear(2, 1)); t = nn.Parameter(torch.ones(1))")
+    with pytest.raises(nbddp.RankError):
+        cluster.run("o = torch.optim.Adam([*m.parameters(), t])" + FAULT.replace(".sum()", ".mul(t).sum()"))
+    assert "that DDP does not replicate" in capsys.readouterr().out
+    cluster.run("assert t.grad is None")
+
+
+@pytest.mark.parametrize("work", ["train(scheduler.last_epoch + 1)", "nn.utils.clip_grad_norm_(m.parameters(), 99)"])
+def test_a_failed_cell_leaves_the_gradients_of_a_model_that_it_did_not_train(cluster, work):
+    cluster.run("build(); m = nbddp.parallelize(nn.Linear(2, 1))\nwith m.no_sync(): m(torch.ones(2)).backward()")
+    with pytest.raises(nbddp.RankError):
+        cluster.run(f"{work}; tpyo")
+    cluster.run("assert m.module.bias.grad == 1")
+
+
+def test_an_unsynchronized_backward_pass_in_a_cell_of_its_own_does_not_leak(cluster):
+    cluster.run("m = nbddp.parallelize(nn.Linear(2, 1))\nwith m.no_sync(): loss = m(torch.ones(2))")
+    with pytest.raises(nbddp.RankError):
+        cluster.run("loss.backward(); rank and fail()")
+    cluster.run("assert m.module.bias.grad is None")
+
+
+def test_an_idle_thread_that_once_used_the_group_does_not_hide_a_fault(cluster):
+    cluster.run(
+        "from concurrent.futures import ThreadPoolExecutor as Pool; (pool := Pool(1)).submit(dist.barrier).result()"
+    )
+    with pytest.raises(nbddp.RankError):
+        cluster.run("rank or fail(); dist.barrier()")
+    cluster.run("pool.shutdown()")
+
+
+def test_an_error_inside_a_batch_of_collectives_does_not_swallow_later_ones(cluster):
+    with pytest.raises(nbddp.RankError):
+        cluster.run("with dist.distributed_c10d._coalescing_manager(): fail()")
+    cluster.run("dist.all_reduce(total := torch.ones(1)); assert total == 2")

@@ -67,9 +67,13 @@ def _ends(channel: Channel) -> Collection[int]:
 
 
 def _judged_channels(states: States, gone: Collection[int], failed: Collection[int]) -> list[Channel]:
-    # A thread of the user's, as in an asynchronous checkpoint, can go on issuing after its rank has left the cell.
-    threaded = {g for rank, s in states.items() if rank in gone or not failed for g in s.threaded_groups}
-    return [c for c in dict.fromkeys(c for s in states.values() for c in s.tallies) if c.group not in threaded]
+    def is_left_to_threads(channel: Channel) -> bool:
+        """A thread of the user's, as in an asynchronous checkpoint, can go on after its rank has left the cell."""
+        most = max(issued(states, rank, channel) for rank in _ends(channel))
+        leaders = [rank for rank in _ends(channel) if rank in states and issued(states, rank, channel) == most]
+        return all(channel.group in states[r].threaded_groups and (r in gone or not failed) for r in leaders)
+
+    return [c for c in dict.fromkeys(c for s in states.values() for c in s.tallies) if not is_left_to_threads(c)]
 
 
 def _find(state: RankState, channel: Channel, number: int) -> Op | None:
@@ -108,8 +112,7 @@ def _absent(states: States, channels: list[Channel], gone: Collection[int]) -> F
                 groups.add(channel.group)
                 ops[rank] = ops.get(rank) or _find(states[rank], channel, least + 1) or states[rank].waiting
     for (group, receiver, _), pooled in pools.items():
-        sent = sum(issued(states, channel.members[0], channel) for channel in pooled)
-        received = sum(issued(states, receiver, channel) for channel in pooled)
+        sent, received = _totals(states, pooled)
         senders = {channel.members[0] for channel in pooled} - {ANY_SOURCE}
         if sent > received and receiver in gone:
             groups.add(group)
@@ -130,12 +133,22 @@ def _pools(channels: Collection[Channel]) -> dict[tuple[str, int, int], list[Cha
     return {key: [channel for channel in channels if _pool_of(channel) == key] for key in keys if key}
 
 
+def _totals(states: States, pooled: list[Channel]) -> tuple[int, ...]:
+    """How many messages have been sent, and how many receives issued."""
+    return tuple(sum(issued(states, channel.members[end], channel) for channel in pooled) for end in (0, 1))
+
+
 def _cycle(states: States, channels: list[Channel], gone: Collection[int]) -> Finding | None:
     """Ranks that each wait for another of them."""
     waiting, queued = _blocked(states)
     judged, pools = set(channels), _pools(channels)
-    stuck = {rank: op for rank, op in waiting.items() if op.channel in judged and _pool_of(op.channel) not in pools}
+    stuck = {rank: op for rank, op in waiting.items() if op.channel in judged}
     late = {rank: _late(states, queued, rank, op) for rank, op in stuck.items()}
+    for rank, op in stuck.items():
+        if pooled := pools.get(_pool_of(op.channel) or ("", 0, 0)):
+            sent, received = _totals(states, pooled)
+            from_anyone = op.channel.members[0] == ANY_SOURCE and received > sent and op.number == received
+            late[rank] = states.keys() - {rank} if from_anyone else set()
     while free := [rank for rank, op in stuck.items() if not _needs_one_of(rank, op, late[rank], {*stuck, *gone})]:
         for rank in free:
             del stuck[rank]
@@ -152,6 +165,8 @@ def _late(states: States, queued: Mapping[int, list[Op]], rank: int, op: Op) -> 
 
 def _needs_one_of(rank: int, op: Op, late: set[int], blocked: set[int]) -> bool:
     """Whether ``op`` surely cannot complete on ``rank`` until one of the ``blocked`` ranks moves."""
+    if op.channel.members[0] == ANY_SOURCE:
+        return bool(late) and late <= blocked
     if op.root is not None and rank != op.root:
         return op.root in late & blocked  # it may well finish before the other members arrive
     if op.name == "broadcast":

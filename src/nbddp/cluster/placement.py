@@ -9,6 +9,13 @@ from nbddp.launch.messages import HostFacts
 from nbddp.wording import count, ranges
 
 CPU_RANKS = 2
+_NCCL_GUARDS = (
+    "ASYNC_ERROR_HANDLING",
+    "ENABLE_MONITORING",
+    "DUMP_ON_TIMEOUT",
+    "WAIT_TIMEOUT_DUMP_MILSEC",
+    "RETHROW_CUDA_ERRORS",
+)
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -90,5 +97,8 @@ def rank_env(placement: Placement, rank: int, port: int, run_id: str, recovery: 
     if recovery:
         env["TORCH_GLOO_LAZY_INIT"] = "0"  # a group's sockets are found as it forms
         if "nccl" in placement.backend:
-            env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # or NCCL's watchdog ends the process after an abort
+            # NCCL allows an abort only of a non-blocking communicator, and torch's watchdog and heartbeat monitor
+            # would end the process after one.
+            env["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "1"
+            env |= {f"TORCH_NCCL_{name}": "0" for name in _NCCL_GUARDS}
     return env

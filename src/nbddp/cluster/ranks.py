@@ -28,6 +28,7 @@ class Rank:
     state: p.RankState = dataclasses.field(default_factory=p.RankState)
     finished: p.Finished | None = None
     epochs: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    device_idle: bool = False
     answers: int = 0
     questions: int = 0
     located: m.Located | None = None
@@ -97,7 +98,7 @@ class Ranks:
 
     def question(self, ranks: Iterable[Rank], command: p.Probe | p.Hold) -> None:
         """Ask for fresh states. A rank that has not answered the last probe is not sent another."""
-        asked = [r for r in ranks if r.info and (r.has_answered or isinstance(command, p.Hold))]
+        asked = [r for r in ranks if r.info and (r.has_answered or command != p.Probe())]
         for rank in asked:
             rank.questions += 1
         self.send(asked, command)
@@ -164,6 +165,7 @@ class Ranks:
                 rank.finished, rank.epochs = event, event.epochs
             elif event.is_answer:
                 rank.answers += 1
+                rank.device_idle = event.state.device_idle
             self._groups_made = max(self._groups_made, event.state.groups_made)
             self.changes += 1
         elif run is not None:

@@ -89,7 +89,7 @@ class Recovery:
             return
         trained = frozenset(key for key, audits in used.items() if any(audit.trained for audit in audits.values()))
         models = repairs.used_models(self.perform(run, self._ranks.all, p.Audit(task.id, trained)))
-        plans = [repairs.plan(audits, regrouped, task.tainted) for audits in models.values()]
+        plans = [repairs.plan(audits, regrouped, task.tainted, task.raised()) for audits in models.values()]
         self.perform(run, self._ranks.all, p.Repair(tuple(repair for repair, _ in plans)))
         for _, notices in plans:
             for notice in notices:

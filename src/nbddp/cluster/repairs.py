@@ -18,7 +18,9 @@ def used_models(by_rank: Mapping[int, Collection[ModelAudit]]) -> dict[str, Audi
     return {key: audits for key, audits in sorted(models.items()) if any(audit.used for audit in audits.values())}
 
 
-def plan(audits: Audits, regrouped: bool, tainted: Collection[int]) -> tuple[ModelRepair, list[str]]:
+def plan(
+    audits: Audits, regrouped: bool, tainted: Collection[int], raised: Collection[int] = ()
+) -> tuple[ModelRepair, list[str]]:
     """``regrouped`` says whether a process group had to be formed again."""
     each = list(audits.values())
     trained = any(audit.trained for audit in each)
@@ -26,7 +28,7 @@ def plan(audits: Audits, regrouped: bool, tainted: Collection[int]) -> tuple[Mod
     in_step = len({(audit.forwards, audit.steps, audit.mid_step) for audit in each}) == 1
     reset = trained and (regrouped or not in_step or any(audit.mid_backward for audit in each))
     clear = any(audit.gradients_changed and audit.trained for audit in each)
-    source, targets, notices = _realign(audits, tainted) if trained else (None, (), [])
+    source, targets, notices = _realign(audits, tainted, raised) if trained else (None, (), [])
     if clear and any(audit.mid_step and audit.gradients_changed and not audit.steps for audit in each) and not notices:
         notices.append(f"The gradients of {each[0].label} were cleared, since its step was cut short.")
     repair = ModelRepair(
@@ -42,11 +44,13 @@ def plan(audits: Audits, regrouped: bool, tainted: Collection[int]) -> tuple[Mod
     return repair, notices
 
 
-def _realign(audits: Audits, tainted: Collection[int]) -> tuple[int | None, tuple[int, ...], list[str]]:
+def _realign(
+    audits: Audits, tainted: Collection[int], raised: Collection[int]
+) -> tuple[int | None, tuple[int, ...], list[str]]:
     # The rank that is furthest behind has completed all its collectives, and its step is the one to repeat.
     def merit(rank: int) -> tuple[int, ...]:
         audit = audits[rank]
-        return rank in tainted, audit.torn, audit.steps, -audit.schedule, audit.forwards, rank
+        return rank in tainted, audit.torn, audit.steps, -audit.schedule, audit.forwards, rank not in raised, rank
 
     source = min(audits, key=merit)
     best, label = audits[source], audits[source].label
@@ -57,22 +61,27 @@ def _realign(audits: Audits, tainted: Collection[int]) -> tuple[int | None, tupl
         if doubtful or (uneven and "sharded" in kinds):
             return None, (), [_cannot_mend(audits, doubtful)]
         return None, (), []
-    targets = tuple(r for r, a in audits.items() if (a.digest, a.steps) != (best.digest, best.steps) or r in doubtful)
-    targets = tuple(rank for rank in targets if rank != source)
+    targets = tuple(r for r, audit in audits.items() if r != source and (r in doubtful or _differs(audit, best)))
     if source in doubtful:
         return source, targets, [_cannot_mend(audits, doubtful)]
     if not targets:
         return None, (), []
     notices = [
         f"The replicas of {label} had come apart, so {name_ranks(targets)} took the parameters and optimizer state "
-        f"of rank {source}, after {count(best.steps, 'step')} of this run."
+        f"of rank {source}" + (f", after {count(best.steps, 'step')} of this run." if best.steps else ".")
     ]
     if best.sharded_optimizer:
         notices[0] = notices[0].replace(" and optimizer state", "")
         notices.append("Its optimizer is sharded, so its state cannot be mended, and may be a step off on some ranks.")
+    if best.other_parameters:
+        notices.append("Its optimizer also holds parameters that DDP does not replicate. Those may be a step apart.")
     if suspect := set(tainted) & audits.keys():
         notices.append(f"Its buffers on {name_ranks(suspect)} are suspect: the GPU went on from an aborted collective.")
     return source, targets, notices
+
+
+def _differs(one: ModelAudit, other: ModelAudit) -> bool:
+    return one.steps != other.steps or any(other.digests.get(part, own) != own for part, own in one.digests.items())
 
 
 def _cannot_mend(audits: Audits, doubtful: Collection[int]) -> str:

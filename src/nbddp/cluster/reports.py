@@ -102,14 +102,14 @@ def deadlock(finding: Finding, states: States, chosen: Collection[int], done: Co
         if op := finding.ops.get(rank) or state.waiting:
             what = operation(op, len(states))
             left = f"issued {what}, and then left the cell"
-            lines[rank] = (left if rank in done else f"waits in {what}") + _at(op.site)
+            lines[rank] = (left if rank in done else f"waiting in {what}") + _at(op.site)
         elif rank not in chosen:
             lines[rank] = "did not run this cell"
         elif rank in done:
             last = state.recent[-1] if state.recent else None
-            lines[rank] = "has left the cell" + (f"; it last issued {last.name}{_at(last.site)}" if last else "")
+            lines[rank] = "left the cell" + (f", having last issued {last.name}{_at(last.site)}" if last else "")
         else:
-            lines[rank] = "is running" + _at(state.site)
+            lines[rank] = "running" + _at(state.site)
     headline, fix = _explain(finding, states, chosen)
     table = "\n".join(f"  {name_ranks(ranks)}: {line}" for line, ranks in by_ranks(lines).items())
     return f"{headline}\n{table}\n{fix}"
@@ -121,7 +121,8 @@ def _explain(finding: Finding, states: States, chosen: Collection[int]) -> tuple
         return (
             "The ranks issued different collectives at the same point.",
             "All ranks must issue the same collectives in the same order, with the same shapes and dtypes. If these "
-            "ran, their results are wrong; %ddp_init --check-collectives stops a mismatch before it runs.",
+            "ran, their results are wrong; %ddp_init --check-collectives stops a mismatch before it runs. If one rank "
+            "is past a loop that another is still in, their numbers of batches differ: use nbddp.loader.",
         )
     if finding.cause == "cycle":
         return (
@@ -138,7 +139,8 @@ def _explain(finding: Finding, states: States, chosen: Collection[int]) -> tuple
     if ops and all(op.channel.kind == "message" for op in ops):
         return headline, "Every send needs a recv with the same tag, in the same cell."
     return headline, (
-        "The usual cause is a different number of batches on each rank: use a DistributedSampler, or wrap the loop in "
+        "The usual cause is a different number of batches on each rank: use nbddp.loader or a DistributedSampler, "
+        "or wrap the loop in "
         "`with model.join():`. Also look for a collective, or a call of a DDP model, under `if rank == 0:`."
     )
 

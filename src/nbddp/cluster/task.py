@@ -16,6 +16,7 @@ from nbddp.wording import name_ranks, sentence
 WAITING_NOTE_S = 10.0
 _SURVIVORS_S = 1.5
 _CONFIRM_S = 0.3
+_DRAIN_S = 1.0
 _ERROR_SHOWS_S = 0.2
 _ALERT_S = 1.0
 _ALERT_POLL_S = 0.01
@@ -46,6 +47,9 @@ class Task:
 
     def dead(self) -> list[Rank]:
         return [rank for rank in self._everyone if rank.exit and rank.spec.rank not in self._already_dead]
+
+    def raised(self) -> list[int]:
+        return list(self._failures("error"))
 
     def values(self) -> dict[int, Any]:
         return {number: self._results[number].value for number in self.chosen}
@@ -130,7 +134,17 @@ class Task:
     def _release(self, groups: frozenset[str]) -> None:
         if groups := groups - self.released:
             self.released |= groups
+            if "nccl" in self._everyone[0].spec.backend:
+                self._drain(groups)
             self._ranks.send(self._ranks.alive(), p.Release(groups))
+
+    def _drain(self, groups: frozenset[str]) -> None:
+        """An abort also ends collectives that would have completed. Let the ranks that are not ahead finish theirs."""
+        ahead = diagnosis.ahead_of_others(self._ranks.states(), groups)
+        behind = [rank for rank in self._ranks.alive() if rank.spec.rank not in ahead]
+        self._ranks.question(behind, p.Probe(_DRAIN_S))
+        self._ranks.pump_until(None, lambda: all(rank.has_answered for rank in behind), _DRAIN_S + _CONFIRM_S)
+        self.tainted |= {rank.spec.rank for rank in behind if not (rank.has_answered and rank.device_idle)}
 
     def note_taint(self) -> None:
         """To be called once all ranks are done, and before the groups are formed again."""

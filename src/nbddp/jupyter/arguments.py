@@ -89,7 +89,7 @@ def split_names(words: list[str]) -> list[str]:
 
 def split_statement(line: str) -> tuple[str, str]:
     """The options at the start of ``%ddp --ranks 0 x = 1``, and the statement after them."""
-    options = re.match(r"(\s*(--\w[\w-]*(=|\s+)|-r\s+(?=[0-9$]))\S+)*\s*", line)
+    options = re.match(r"(\s*(--\w[\w-]*(=|\s+)|-r[=\s]*(?=[0-9$]))(,\s+|\S)+)*\s*", line)
     assert options is not None
     if not line[options.end() :]:
         raise UsageError(

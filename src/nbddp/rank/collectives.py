@@ -4,6 +4,8 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Sequence
+from concurrent import futures
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from nbddp.rank.ledger import Ledger
 from nbddp.rank.signatures import Reader
 from nbddp.rank.stop import Stopper
 from nbddp.train.world import own_device
+
+_CUT_CHECK_S = 0.02
 
 
 class Interceptor:
@@ -34,13 +38,15 @@ class Interceptor:
             group = self._groups.by_name.get(dist.ProcessGroup.unbox(args[at]).group_name)
             if group is None or getattr(self._comparing, "active", False):
                 return proceed(keys, args)
-            if self._stopper.gating:
+            if self._stopper.gating and not self._groups.open_batches:
                 self._stopper.at_collective()
             self._groups.refuse_if_cut(group.spec.name)
-            on_nccl = "nccl" in group.spec.backend and reader.on_gpu(args)
-            op = self._issue(reader, group, args, on_nccl)
-            if not reader.is_message and (self.check_collectives or (on_nccl and not group.connected)):
-                self._await_members(op, group, on_nccl)
+            on_nccl, caller = "nccl" in group.spec.backend and reader.on_gpu(args), _caller()
+            op = self._issue(reader, group, args, on_nccl, caller)
+            if on_nccl:
+                self._await_connection(op, group)
+            if self.check_collectives and not reader.is_message:
+                self._compare(op, group, on_nccl)
             args = (*args[:at], group.boxed, *args[at + 1 :])
             if reader.name == "monitored_barrier":
                 with self._ledger.waiting_for(op):
@@ -51,13 +57,12 @@ class Interceptor:
                 self._ledger.failed_groups.add(group.spec.name)
                 raise
             if not on_nccl:  # there a wait returns at once, and asking after the work would be a CUDA call
-                work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
-                self._ledger.track(op, work, _caller())
+                self._ledger.track(op, dist.Work.unbox(result[-1] if isinstance(result, tuple) else result), caller)
             return result
 
         return kernel
 
-    def _issue(self, reader: Reader, group: Group, args: Sequence[Any], on_nccl: bool) -> Op:
+    def _issue(self, reader: Reader, group: Group, args: Sequence[Any], on_nccl: bool, caller: str) -> Op:
         channel, members = group.channel, group.spec.members
         if reader.is_message:
             peer = _global_rank(members, reader.peer(args))
@@ -68,19 +73,24 @@ class Interceptor:
             channel = channel._replace(tag=1)  # a group with two backends keeps two sequences
         root = _global_rank(members, reader.root(args))
         site = frames.users_site(sys._getframe()) or frames.users_site(frames.main_frame())
-        if _torch.current_backward() != -1:
-            self._ledger.backward_groups.add(channel.group)
-        signature = reader.signature(args, root, shapes=self.check_collectives)
-        return self._ledger.issue(channel, reader.name, signature, root, site, on_nccl and not reader.is_async(args))
+        signature = reader.signature(args, root, strictly=self.check_collectives)
+        # These are issued as asynchronous, but waited for at once, or, DDP's buckets, before backward returns.
+        awaited = caller in (*_torch.WAITING_FUNCTIONS, "recv") or (_torch.current_backward() != -1 and not caller)
+        on_stream = on_nccl and (awaited or not reader.is_async(args))
+        return self._ledger.issue(channel, reader.name, signature, root, site, on_stream)
 
-    def _await_members(self, op: Op, group: Group, on_nccl: bool) -> None:
+    def _await_connection(self, op: Op, group: Group) -> None:
+        """NCCL connects a group, and each pair that exchanges messages, at first use, and an abort cannot end that."""
+        is_pair = op.channel.kind == "message" and not self._groups.open_batches
+        members = tuple(sorted(op.channel.members)) if is_pair else group.spec.members
+        if (key := f"{members[0]}-{members[1]}" if is_pair else "all") not in group.connected:
+            with self._ledger.waiting_for(op._replace(root=None)):
+                self._groups.meet(group.spec.name, f"connect/{group.spec.name}#{group.generation}/{key}", members)
+            group.connected.add(key)
+
+    def _compare(self, op: Op, group: Group, on_nccl: bool) -> None:
         with self._ledger.waiting_for(op._replace(root=None)):
-            if on_nccl and not group.connected:
-                # Connecting blocks until all members do it, and an abort cannot end that.
-                name = group.spec.name
-                self._groups.meet(name, f"connect/{name}#{group.generation}", group.spec.members)
-                group.connected = True
-            if self.check_collectives and not self._all_agree(op, group, on_nccl):
+            if not self._all_agree(op, group, on_nccl):
                 raise Released(f"The ranks disagree about {op.signature}, so it was not run.")
 
     def _all_agree(self, op: Op, group: Group, on_nccl: bool) -> bool:
@@ -100,9 +110,26 @@ class Interceptor:
             return wait(work, *args, **kwargs)
         try:
             with self._ledger.waiting_for(op):
+                if op.channel.members[0] == ANY_SOURCE:
+                    return self._wait_aside(op, lambda: wait(work, *args, **kwargs))
                 return wait(work, *args, **kwargs)
         finally:
             self._ledger.untrack(work)
+
+    def _wait_aside(self, op: Op, wait: Callable[[], Any]) -> Any:
+        """A receive from any source is tied to no socket, so a cut does not end it. It is left to its thread then."""
+        outcome: Future[Any] = Future()
+
+        def settle() -> None:
+            try:
+                outcome.set_result(wait())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=settle, name="nbddp-recv", daemon=True).start()
+        while not futures.wait([outcome], _CUT_CHECK_S).done:
+            self._groups.refuse_if_cut(op.channel.group)
+        return outcome.result()
 
 
 def _global_rank(members: Sequence[int], place: int | None) -> int | None:

@@ -34,8 +34,8 @@ class Group:
     connections: set[sockets.Connection]
     options: Any = None
     generation: int = 0
-    connected: bool = False
-    """NCCL connects at the first collective."""
+    connected: set[str] = field(default_factory=set)
+    """NCCL connects at first use."""
     aborting: threading.Thread | None = None
     boxed: Any = field(init=False)
     channel: Channel = field(init=False)
@@ -52,6 +52,7 @@ class Groups:
         self._forming: set[str] = set()
         self.by_name: dict[str, Group] = {}
         self.cut_names: set[str] = set()
+        self.open_batches: list[tuple[dist.ProcessGroup, Any]] = []
 
     def join(self, init_process_group: Callable[..., None]) -> None:
         spec, store = self._spec, dist.PrefixStore(_DEFAULT_PREFIX, self._store)
@@ -64,6 +65,20 @@ class Groups:
     def working(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
         known = self.by_name.get(group.group_name)
         return known.working if known else group
+
+    def start_batch(self, start: Callable[..., None], group: dist.ProcessGroup, device: Any) -> None:
+        """NCCL's batches of operations begin and end on the group itself, and skip the dispatcher."""
+        start(self.working(group), device)
+        self.open_batches.append((group, device))
+
+    def end_batch(self, end: Callable[..., Any], group: dist.ProcessGroup, device: Any) -> Any:
+        del self.open_batches[-1:]
+        return end(self.working(group), device)
+
+    def abandon_batches(self) -> None:
+        """torch leaves a batch open if the code in it raises, and would quietly put later collectives into it."""
+        _torch.abandon_coalescing(self.open_batches[::-1])
+        self.open_batches.clear()
 
     def specs(self) -> tuple[GroupSpec, ...]:
         self.drop_destroyed()
@@ -104,7 +119,6 @@ class Groups:
         names = {spec.name for spec in order.groups} | order.forget
         self.cut(names)
         self._await_quiet(names)
-        _torch.abandon_coalescing()
         self._ledger.forget(names)
         self.cut_names -= names
         for name in order.forget & self.by_name.keys():

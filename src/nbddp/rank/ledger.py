@@ -37,13 +37,10 @@ class Ledger:
         self._seen: object = None
         self._reported: object = None
         self.failed_groups: set[str] = set()
-        self.backward_groups: set[str] = set()
-        """Groups in which a backward pass of this run issued something."""
 
     def begin(self) -> None:
         with self._writing:
             self._recent.clear()
-            self.backward_groups.clear()
 
     def issued(self, channel: Channel) -> int:
         return self._tallies.get(channel, _NOTHING).issued
@@ -56,8 +53,10 @@ class Ledger:
             op = Op(channel, issued + 1, name, signature, root, site, on_stream)
             self._recent.append(op)
             self._ops += 1
-            # Threads that Python did not start, autograd's and gloo's, work for the main thread.
-            if thread is not threading.main_thread() and not isinstance(thread, threading._DummyThread):
+            if thread is threading.main_thread():
+                for groups in self._threads.values():
+                    groups.discard(channel.group)
+            elif not isinstance(thread, threading._DummyThread):  # autograd's and gloo's work for the main thread
                 self._threads.setdefault(thread, set()).add(channel.group)
         return op
 
@@ -103,7 +102,7 @@ class Ledger:
             self.failed_groups.difference_update(groups)
             self._recent.clear()
 
-    def state(self, interrupted: bool) -> RankState:
+    def state(self, interrupted: bool, device_idle: bool) -> RankState:
         with self._writing:  # nothing can be issued between seeing the wait and copying the tallies
             self._threads = {thread: groups for thread, groups in self._threads.items() if thread.is_alive()}
             return RankState(
@@ -116,6 +115,7 @@ class Ledger:
                 threaded_groups=frozenset().union(*self._threads.values()),
                 groups_made=_torch.groups_made(),
                 interrupted=interrupted,
+                device_idle=device_idle,
             )
 
     def has_newly_stalled(self) -> bool:

@@ -1,5 +1,6 @@
 """Auditing and repairing this rank's models after a run that ended abnormally. The notebook decides what to do."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -7,14 +8,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _torch
 from nbddp.protocol import Audit, ModelAudit, ModelRepair, Repair
-from nbddp.rank.ledger import Ledger
 from nbddp.rank.models import Activity, Model, Models
-from nbddp.rank.training_state import TrainingState
+from nbddp.rank.training_state import TrainingState, parameters_of
 
 
 class Mender:
-    def __init__(self, rank: int, models: Models, ledger: Ledger, namespace: Mapping[str, Any]) -> None:
-        self._rank, self._models, self._ledger, self._namespace = rank, models, ledger, namespace
+    def __init__(self, rank: int, models: Models, namespace: Mapping[str, Any]) -> None:
+        self._rank, self._models, self._namespace = rank, models, namespace
 
     def audit(self, order: Audit) -> tuple[ModelAudit, ...]:
         return tuple(self._audit(model, target, order) for model, target in self._live())
@@ -37,16 +37,17 @@ class Mender:
         took_part = self._models.task == order.run
         activity = model.activity if took_part else Activity()
         replicated = isinstance(target, DistributedDataParallel)
+        before, after = activity.gradients_before, model.gradient_marks()
+        changed = before is not None and _differ(before, after)
+        mid_backward = replicated and before is not None and _torch.is_mid_backward(target)
         # The forward pass may have been in an earlier cell.
-        groups = self._ledger.backward_groups if took_part and model.mid_step else set()
-        backward = target.process_group.group_name in groups if replicated else bool(groups)
-        changed = activity.gradients_before is not None and _differ(activity.gradients_before, model.gradient_marks())
+        backward = ((changed and bool(after)) or mid_backward) and self._models.has_run_backward()
         details: dict[str, Any] = {}
         if replicated:
             rebuilt = _torch.has_rebuilt_buckets(target)
             model.ever_rebuilt_buckets |= rebuilt
             details = {
-                "mid_backward": took_part and (activity.trained or backward) and _torch.is_mid_backward(target),
+                "mid_backward": mid_backward,
                 "buckets": (model.ever_rebuilt_buckets, rebuilt),
                 "syncs_buffers": target.require_forward_param_sync,
             }
@@ -62,16 +63,17 @@ class Mender:
             torn=activity.updating,
             forwards=activity.forwards,
             mid_step=model.mid_step,
-            gradients_changed=changed or backward or bool(activity.steps),
+            gradients_changed=changed or bool(activity.steps),
             **details,
         )
 
     def _examine(self, model: Model, replicated: bool) -> dict[str, Any]:
         state = TrainingState(model, self._models)
-        for scaler in state.scalers:
-            _torch.finish_scaler_step(scaler, state.optimizers)
+        for scaler in state.scalers.values():
+            _torch.finish_scaler_step(scaler, list(state.optimizers.values()))
         return {
-            "digest": state.digest() if replicated else 0,
+            "digests": state.digests() if replicated else {},
+            "other_parameters": state.has_other_parameters,
             "schedule": state.schedule(),
             "sharded_optimizer": state.has_sharded_optimizer,
         }
@@ -96,8 +98,10 @@ class Mender:
         if repair.sync_buffers:
             target.require_forward_param_sync = True
         if repair.clear_gradients:
-            model.mid_step = False
-            for parameter in target.parameters() if hasattr(target, "parameters") else model.parameters():
+            model.mid_step, model.synced = False, None
+            optimizers = TrainingState(model, self._models).optimizers.values()
+            own = target.parameters() if isinstance(target, DistributedDataParallel) else model.parameters()
+            for parameter in itertools.chain(own, *map(parameters_of, optimizers)):
                 parameter.grad = None
         if repair.source == self._rank:
             for rank in repair.targets:

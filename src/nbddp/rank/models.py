@@ -10,11 +10,9 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer, lr_scheduler
+from torch.optim import Optimizer
 
 from nbddp import _torch
-
-COMPANIONS = (Optimizer, lr_scheduler.LRScheduler, torch.amp.GradScaler)
 
 
 class Progress(ABC):
@@ -49,7 +47,8 @@ class Model:
     """To the DDP wrapper, or to FSDP's state."""
     activity: Activity = field(default_factory=Activity)
     mid_step: bool = False
-    synced_forward: bool = True
+    synced: bool | None = None
+    """Whether any forward pass since the last step was outside ``no_sync``, or ``None`` if there was none."""
     steps_alone: bool = False
     """It has stepped on gradients that were not reduced: local SGD."""
     ever_rebuilt_buckets: bool = False
@@ -75,19 +74,29 @@ class Models:
         self._serials = itertools.count()
         self._made: Counter[str] = Counter()
         self._held: list[object] = []
+        self._backward_mark: int | None = None
+        self._ran_backward = False
         self.task = -1
         self.on_broken_step: Callable[[], None] = lambda: None
 
     def begin(self, task: int) -> None:
-        self.task = task
+        self.task, self._ran_backward = task, False
         self.let_go()
         self._made.clear()
         self._stepped_by.clear()
         for model in self.all():
-            model.activity = Activity()
+            # Its backward pass may come in this run, with no forward pass to tell us.
+            model.activity = Activity(gradients_before=model.gradient_marks() if model.mid_step else None)
+        self._backward_mark = _torch.count_backward_passes() if any(model.mid_step for model in self.all()) else None
+
+    def has_run_backward(self) -> bool:
+        """Whether this run has. It is known only if the run began with a model in mid-step."""
+        mark, self._backward_mark = self._backward_mark, None
+        self._ran_backward = self._ran_backward if mark is None else _torch.count_backward_passes() > mark + 1
+        return self._ran_backward
 
     def hold(self) -> None:
-        """Keep the wrappers alive for their repair. A failed Lightning ``fit`` drops its wrapper, but not the weights."""
+        """Keep the wrappers alive for their repair: one that is local to a function goes, but its weights stay."""
         self._held = [model.ref() for model in self.all() if model.activity.trained]
 
     def let_go(self) -> None:
@@ -130,23 +139,25 @@ class Models:
         if torch.is_grad_enabled():
             if not activity.trained:
                 self._stepped_by.clear()  # FSDP knows its parameters only after its first forward
-                activity.gradients_before = model.gradient_marks()
+                if activity.gradients_before is None:
+                    activity.gradients_before = model.gradient_marks()
             activity.trained = model.mid_step = True
-            model.synced_forward = getattr(target, "require_backward_grad_sync", True)
+            model.synced = model.synced or getattr(target, "require_backward_grad_sync", True)
 
     def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # With a closure, an error is far likelier to come from the closure than from the update.
         plain = len(args) < 2 and kwargs.get("closure") is None
-        for model in self._models_of(optimizer):
+        for model in self.stepped_by(optimizer):
             model.activity.trained, model.activity.updating = True, plain
 
     def after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        for model in self._models_of(optimizer):
+        for model in self.stepped_by(optimizer):
             model.activity.steps += 1
             model.activity.updating = model.mid_step = False
-            model.steps_alone |= not model.synced_forward
+            model.steps_alone |= model.synced is False
+            model.synced = None
 
-    def _models_of(self, optimizer: Optimizer) -> list[Model]:
+    def stepped_by(self, optimizer: Optimizer) -> list[Model]:
         models = self._stepped_by.get(optimizer)
         if models is None:
             own = {id(p) for group in optimizer.param_groups for p in group["params"]}

@@ -5,6 +5,8 @@ import threading
 import time
 from collections.abc import Callable
 
+import torch
+
 from nbddp.protocol import Batch, Display, Event, RankSpec
 from nbddp.rank.capture import Capture
 from nbddp.rank.metrics import MetricBuffer
@@ -32,10 +34,11 @@ class Reporter:
         self._busy.set()
 
     def await_metrics(self) -> None:
-        """Wait for the GPU to compute the values that were logged last."""
+        """Wait for the GPU to compute the values that were logged last. Raises if it never will."""
         while not self.metrics.is_empty():
             self.flush()
             if not self.metrics.is_empty():
+                torch.cuda.current_stream().query()
                 time.sleep(0.002)
 
     def end(self, last: Event) -> None:

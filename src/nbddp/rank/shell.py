@@ -16,6 +16,8 @@ from traitlets import Type
 from nbddp.protocol import Display, Execute
 from nbddp.rank.failures import describe
 
+_CELL_RUNNERS = ("run_code", "run_ast_nodes", "run_cell_async", "_run_cell", "safe_execfile")
+
 
 class _DisplayPublisher(ZMQDisplayPublisher):
     shell: "RankShell"
@@ -52,6 +54,15 @@ class RankShell(ZMQInteractiveShell):
         self.compiler_class = CachingCompiler  # its file names hold the cell's number
         super().init_instance_attrs()
 
+    def provide(self, **names: Any) -> None:
+        """Define names that even ``%reset`` leaves."""
+        self._provided = names
+        self.user_ns.update(names)
+
+    def init_user_ns(self) -> None:
+        super().init_user_ns()
+        self.user_ns.update(getattr(self, "_provided", {}))
+
     def execute(self, cell: Execute) -> None:
         """Run a cell, and raise what it raised."""
         self.execution_count, self._lines_above, self._error = cell.cell_number, cell.first_line - 1, None
@@ -77,10 +88,8 @@ class RankShell(ZMQInteractiveShell):
         """The notebook shows errors. Those of a formatter or a callback, which do not fail the cell, are printed."""
         error = exc_tuple[1] if exc_tuple else sys.exception()
         caller = sys._getframe(1).f_code.co_name
-        if caller in ("run_code", "run_ast_nodes", "run_cell_async", "_run_cell", "_run_with_debugger"):
-            return
-        if caller == "safe_execfile" or isinstance(error, KeyboardInterrupt):
-            self._error = error  # %run reports a script's error and carries on, but the cell must fail
+        if caller in _CELL_RUNNERS or isinstance(error, KeyboardInterrupt):
+            self._error = error  # %run and %%capture report an error and carry on, but the cell must fail
         elif error is not None and (failure := describe(error)):
             print(failure.traceback, file=sys.stderr)
 

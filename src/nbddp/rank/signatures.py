@@ -60,16 +60,17 @@ class Reader:
         return self._async_at is None or self._async_at >= len(args) or bool(args[self._async_at])
 
     def on_gpu(self, args: Sequence[Any]) -> bool:
-        return any(tensor.is_cuda for tensor in _tensors(args[0])[:1])
+        return next((tensor.is_cuda for argument in args[: self.group_at] for tensor in _tensors(argument)), False)
 
-    def signature(self, args: Sequence[Any], root: int | None, shapes: bool) -> str:
-        """Only with ``shapes`` do shapes count, since the backends go by the number of elements."""
+    def signature(self, args: Sequence[Any], root: int | None, strictly: bool) -> str:
+        """Only ``strictly`` do shapes count, since the backends go by the number of elements."""
         if self.is_message:
             return ""
         parts: list[str] = []
-        if self._alike_at is not None:
-            tensors = _tensors(args[self._alike_at])
-            parts += dict.fromkeys(f"{str(t.dtype)[6:]}{list(t.shape) if shapes else [t.numel()]}" for t in tensors)
+        even_split = strictly and self.name == "all_to_all_single" and not any(args[self.group_at + 1 :][:2])
+        if self._alike_at is not None or even_split:
+            tensors = _tensors(args[self._alike_at or 0])
+            parts += dict.fromkeys(f"{str(t.dtype)[6:]}{list(t.shape) if strictly else [t.numel()]}" for t in tensors)
         if self._reduce_op_at is not None:
             parts.append(_torch.reduce_op_name(args[self._reduce_op_at]))
         if root is not None:

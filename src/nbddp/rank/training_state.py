@@ -1,8 +1,10 @@
 """The part of a DDP model's training state that must be equal on all its ranks, and sending it to another rank."""
 
 import zlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,40 +16,49 @@ from nbddp.rank.models import Model, Models, Progress
 from nbddp.train.replicas import checksum
 from nbddp.train.world import collective_device, own_device
 
+T = TypeVar("T")
+
 
 class TrainingState:
-    """A model's replicated parameters, and the optimizers, schedulers and scalers that go with them."""
+    """A model's replicated parameters, and the optimizers, schedulers and scalers that go with them.
+
+    Ranks match these by name. One that only some ranks have is left alone.
+    """
 
     def __init__(self, model: Model, models: Models) -> None:
         self._parameters = model.parameters()
-        self._places = {id(parameter): place for place, parameter in enumerate(self._parameters)}
-        newest: dict[Any, Optimizer] = {}  # a cell that was run twice leaves an older twin behind
-        self.has_sharded_optimizer = False
-        for optimizer in models.companions(Optimizer):
-            places = tuple(self._places[id(p)] for p in _parameters_of(optimizer) if id(p) in self._places)
-            if places:
-                self.has_sharded_optimizer |= hasattr(optimizer, "consolidate_state_dict")
-                newest[type(optimizer).__name__, places] = optimizer
-        self.optimizers = [newest[key] for key in sorted(newest)]
-        schedulers = [s for s in models.companions(LRScheduler) if hasattr(s, "optimizer")]
-        self._schedulers = [s for o in self.optimizers for s in schedulers if s.optimizer is o]
-        self.scalers = [s for s in models.companions(torch.amp.GradScaler) if s.is_enabled()]
+        places = {id(parameter): place for place, parameter in enumerate(self._parameters)}
+        shares = {o: [places[id(p)] for p in parameters_of(o) if id(p) in places] for o in models.companions(Optimizer)}
+        optimizers = [optimizer for optimizer, share in shares.items() if share]
+        # Each rank has its own shard of such an optimizer's state, in an inner optimizer that only it has.
+        sharded = [optimizer for optimizer in optimizers if hasattr(optimizer, "consolidate_state_dict")]
+        self.has_sharded_optimizer = bool(sharded)
+        self.optimizers = _named((f"{type(o).__name__} {_crc(shares[o])}", o) for o in sharded or optimizers)
+        self._schedulers = _named(
+            (f"{name} {type(scheduler).__name__}", scheduler)
+            for name, optimizer in self.optimizers.items()
+            for scheduler in models.companions(LRScheduler)
+            if getattr(scheduler, "optimizer", None) is optimizer
+        )
+        self.scalers = _named(("scaler", s) for s in models.companions(torch.amp.GradScaler) if s.is_enabled())
         module = getattr(model.ref(), "module", None)
         self._progress = [progress for progress in models.companions(Progress) if progress.belongs_to(module)][-1:]
-        self._counters = [counter for progress in self._progress for counter in progress.counters()]
-        if self.has_sharded_optimizer:
-            # Each rank has its own shard of the state, in an inner optimizer that only it has.
-            self.optimizers = [o for o in self.optimizers if hasattr(o, "consolidate_state_dict")]
+        counters = _named(("counter", counter) for progress in self._progress for counter in progress.counters())
+        self._others: dict[str, Any] = {**self._schedulers, **self.scalers, **counters}
+        mended = {id(parameter) for other in models.all() for parameter in other.parameters()}
+        self.has_other_parameters = any(id(p) not in mended for o in optimizers for p in parameters_of(o))
 
     def schedule(self) -> int:
-        return sum(getattr(scheduler, "last_epoch", 0) for scheduler in self._schedulers)
+        return max((getattr(scheduler, "last_epoch", 0) for scheduler in self._schedulers.values()), default=0)
 
-    def digest(self) -> int:
-        """Covers what a step or a schedule moves. Other state, a scheduler's best loss say, may differ harmlessly."""
-        rates = [float(group.get("lr") or 0) for optimizer in self.optimizers for group in optimizer.param_groups]
-        scales = [scaler.state_dict() for scaler in self.scalers]
-        places = [self.schedule(), *(progress.place() for progress in self._progress)]
-        return zlib.crc32(repr((list(map(checksum, self._parameters)), rates, places, scales)).encode())
+    def digests(self) -> dict[str, int]:
+        """Of what a step or a schedule moves. Other state, a scheduler's best loss say, may differ harmlessly."""
+        parts: dict[str, Any] = {"parameters": list(map(checksum, self._parameters))}
+        parts |= {name: [float(g.get("lr") or 0) for g in o.param_groups] for name, o in self.optimizers.items()}
+        parts |= {name: getattr(scheduler, "last_epoch", 0) for name, scheduler in self._schedulers.items()}
+        parts |= {name: scaler.state_dict() for name, scaler in self.scalers.items()}
+        parts["progress"] = [progress.place() for progress in self._progress]
+        return {name: _crc(part) for name, part in parts.items()}
 
     def send(self, rank: int, group: dist.ProcessGroup) -> None:
         leaves, layout = _torch.flatten(self._collect())
@@ -62,59 +73,69 @@ class TrainingState:
         message: list[Any] = [None]
         device = collective_device(group)
         dist.recv_object_list(message, rank, group, device)
+        from_gpu = set()
 
         def fill(slot: _Slot) -> torch.Tensor:
             tensor = torch.empty(slot.shape, dtype=slot.dtype, device=device)
             if tensor.numel():
                 dist.recv(tensor.view(-1).view(torch.uint8), rank, group)
-            return tensor.cpu()  # the device may have no room for a second copy of everything
+            tensor = tensor.cpu()  # the device may have no room for a second copy of everything
+            if not slot.on_cpu:
+                from_gpu.add(id(tensor))
+            return tensor
 
-        outline, layout = _torch.flatten(message[0], is_leaf=lambda x: isinstance(x, _Slot))
-        leaves = [fill(x) if isinstance(x, _Slot) else x for x in outline]
-        homes = {id(x): s.on_cpu for x, s in zip(leaves, outline, strict=True) if isinstance(s, _Slot)}
-        self._restore(_torch.unflatten(leaves, layout), homes)
+        outline, layout = _torch.flatten(message[0])
+        self._restore(_torch.unflatten([fill(x) if isinstance(x, _Slot) else x for x in outline], layout), from_gpu)
 
     def _collect(self) -> dict[str, Any]:
-        return {
-            "parameters": self._parameters,
-            "optimizers": [self._collect_optimizer(optimizer) for optimizer in self.optimizers],
-            "schedulers": [scheduler.state_dict() for scheduler in self._schedulers],
-            "others": [other.state_dict() for other in (*self.scalers, *self._counters)],
-        }
-
-    def _collect_optimizer(self, optimizer: Optimizer) -> dict[str, Any]:
-        return {
-            "state": [dict(optimizer.state.get(parameter, {})) for parameter in self._parameters],
-            "settings": [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups],
-        }
+        state: dict[str, Any] = {name: other.state_dict() for name, other in self._others.items()}
+        for name, optimizer in self.optimizers.items():
+            entries = [dict(optimizer.state.get(parameter, {})) for parameter in self._parameters]
+            state[name] = entries, [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+        return {"parameters": self._parameters, **state}
 
     @torch.no_grad()
-    def _restore(self, state: Mapping[str, Any], on_cpu: Mapping[int, bool]) -> None:
+    def _restore(self, state: Mapping[str, Any], from_gpu: set[int]) -> None:
         def placed(tree: Any) -> Any:
             leaves, layout = _torch.flatten(tree)
-            return _torch.unflatten([x if on_cpu.get(id(x), True) else x.to(own_device()) for x in leaves], layout)
+            return _torch.unflatten([x.to(own_device()) if id(x) in from_gpu else x for x in leaves], layout)
 
         for parameter, value in zip(self._parameters, state["parameters"], strict=True):
             parameter.copy_(value)
-        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
-            for parameter, entries in zip(self._parameters, saved["state"], strict=True):
+        for name in self.optimizers.keys() & state.keys():
+            optimizer, (all_entries, all_settings) = self.optimizers[name], state[name]
+            for parameter, entries in zip(self._parameters, all_entries, strict=True):
                 optimizer.state.pop(parameter, None)
                 if entries:
                     optimizer.state[parameter] = {k: _like(v, parameter) for k, v in placed(entries).items()}
-            for group, settings in zip(optimizer.param_groups, saved["settings"], strict=True):
+            for group, settings in zip(optimizer.param_groups, all_settings, strict=False):
                 group.update(placed(settings))
-        for scheduler, saved in zip(self._schedulers, state["schedulers"], strict=True):
-            scheduler.load_state_dict(placed(saved))
-        for other, saved in zip((*self.scalers, *self._counters), state["others"], strict=True):
-            other.load_state_dict(saved)
+        for name, other in self._others.items():
+            if name in state:
+                other.load_state_dict(placed(state[name]))
 
 
-class _Slot(NamedTuple):
+@dataclass(frozen=True)
+class _Slot:
     """Stands for a tensor that follows in a message of its own."""
 
     shape: torch.Size
     dtype: torch.dtype
     on_cpu: bool
+
+
+def _named(oldest_first: Iterable[tuple[str, T]]) -> dict[str, T]:
+    """Twins count from the newest: ranks may have freed different older ones, left by a cell run twice."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for name, value in reversed(list(oldest_first)):
+        seen[name] += 1
+        named[f"{name} #{seen[name]}"] = value
+    return named
+
+
+def _crc(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
 
 
 def _like(value: Any, parameter: torch.Tensor) -> Any:
@@ -124,5 +145,5 @@ def _like(value: Any, parameter: torch.Tensor) -> Any:
     return value
 
 
-def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]

@@ -11,11 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 from nbddp import _torch
 from nbddp.errors import UsageError
 from nbddp.protocol import Fetch, Payload
-from nbddp.rank.models import COMPANIONS, Models
+from nbddp.rank.models import Models
 from nbddp.train.world import own_device
 from nbddp.transfer.pickling import pack, unpack
 
-_TIED = "nbddp: companions"
+_MODELS = "nbddp: models"
 
 
 class Variables:
@@ -42,12 +42,9 @@ class Variables:
         if not keep:
             return ()
         keys = []
-        for value, key, builtin_hook in values.pop(_TIED, ()):
-            if key is None:
-                self._models.add_companion(value)
-            else:
-                self._models.adopt(value, key).builtin_hook = builtin_hook
-                keys.append(key)
+        for model, key, builtin_hook in values.pop(_MODELS, ()):
+            self._models.adopt(model, key).builtin_hook = builtin_hook
+            keys.append(key)
         for name, value in borrowed.items():
             # What a function brings along never replaces a variable that this rank made for itself.
             if name not in self._namespace or self._borrowed_ids.get(name) == id(self._namespace[name]):
@@ -62,7 +59,7 @@ class Variables:
         if not order.for_rank:
             return pack(values, reducer=_unwrap)
         copier = _Copier(self._models)
-        return pack({**values, _TIED: copier}, reducer=copier.reduce, rehome=True)
+        return pack({**values, _MODELS: copier}, reducer=copier.reduce, rehome=True)
 
     def _look_up(self, name: str) -> Any:
         if name not in self._namespace:
@@ -86,29 +83,36 @@ def _unwrap(value: Any) -> Any:
 
 
 class _Copier:
-    """Reduces values for another rank. Pickled last, it becomes the list of the models and optimizers that it met."""
+    """Reduces values for another rank. Pickled last, it becomes the list of the DDP models that it met."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
-        self._met: list[tuple[Any, str | None, Any]] = []
+        self._met: list[tuple[Any, str, Any]] = []
+        self._optimizers: list[torch.optim.Optimizer] = []
 
     def reduce(self, value: Any) -> Any:
         if value is self:
+            copied = {key for _, key, _ in self._met}
+            if any(m.key not in copied for optimizer in self._optimizers for m in self._models.stepped_by(optimizer)):
+                raise UsageError(
+                    "An optimizer or scheduler copied without its model would train a copy of the weights that nobody "
+                    "uses. Name them in one command: %ddp_copy model optimizer scheduler"
+                )
             return list, (self._met,)
         if isinstance(value, torch.Tensor) and hasattr(value, "placements"):
             raise UsageError(
                 "A sharded model cannot be copied: the lost rank's shards went with it. "
                 "Build the model again on all ranks, and load a checkpoint."
             )
-        if hasattr(value, "consolidate_state_dict") and isinstance(value, COMPANIONS):
+        if hasattr(value, "consolidate_state_dict") and isinstance(value, torch.optim.Optimizer):
             raise UsageError("A sharded optimizer cannot be copied. Copy the model, and make a new one on all ranks.")
         if isinstance(value, dist.ProcessGroup):
             return _find_group, (value.group_name,)
         if isinstance(value, DistributedDataParallel) and (model := self._models.of(value)):
             self._met.append((value, model.key, model.builtin_hook))
             return object.__new__, (type(value),), _torch.ddp_state(value), None, None, _revive_ddp
-        if isinstance(value, COMPANIONS):
-            self._met.append((value, None, None))
+        if isinstance(value, torch.optim.Optimizer):
+            self._optimizers.append(value)
         return NotImplemented
 
 

@@ -1,9 +1,11 @@
 """A rank at work: the command thread answers at once, and the main thread does tasks one by one."""
 
+import contextlib
 import gc
 import os
 import queue
 import socket
+import time
 from typing import Any, assert_never
 
 import torch
@@ -40,13 +42,13 @@ class Worker:
         self._stopper = Stopper(self._ledger.issued)
         self._groups = Groups(spec, self._ledger)
         self._models = Models()
-        self._mender = Mender(spec.rank, self._models, self._ledger, self._shell.user_ns)
+        self._mender = Mender(spec.rank, self._models, self._shell.user_ns)
         self._variables = Variables(self._shell.user_ns, self._models)
         self._interceptor = Interceptor(spec.rank, self._groups, self._ledger, self._stopper)
         self._init_process_group = dist.init_process_group
         self._patch()
         self._shell.emit, sink.current = self._reporter.display, self._reporter.metrics
-        self._shell.user_ns.update(
+        self._shell.provide(
             rank=spec.rank,
             local_rank=int(spec.env["LOCAL_RANK"]),
             world_size=spec.world_size,
@@ -73,8 +75,18 @@ class Worker:
         while self._perform(self._tasks.get()):
             pass
 
-    def _state(self) -> p.RankState:
-        return self._ledger.state(self._stopper.delivered)
+    def _state(self, device_idle: bool = False) -> p.RankState:
+        return self._ledger.state(self._stopper.delivered, device_idle)
+
+    def _drains(self, within_s: float) -> bool:
+        deadline = time.monotonic() + within_s
+        with contextlib.suppress(RuntimeError):
+            while time.monotonic() < deadline:
+                with torch.cuda.device(self._spec.device):  # or this thread would make a context on GPU 0
+                    if torch.cuda.default_stream().query():
+                        return True
+                time.sleep(0.002)
+        return False
 
     def _on_command(self, command: p.Command) -> None:
         match command:
@@ -87,7 +99,7 @@ class Worker:
                 info = p.RankInfo(spec.rank, socket.gethostname(), os.getpid(), spec.device, spec.backend)
                 self._reporter.send_alone(p.Ready(info))
             case p.Probe():
-                self._reporter.send_alone(p.StateReport(self._state(), is_answer=True))
+                self._reporter.send_alone(p.StateReport(self._state(self._drains(command.drain_s)), is_answer=True))
             case p.Hold():
                 self._stopper.hold(command.task)
                 self._reporter.send_alone(p.StateReport(self._state(), is_answer=True))
@@ -110,8 +122,12 @@ class Worker:
         value, failure, out_of_memory = self._attempt(task)
         if out_of_memory:
             gc.collect()  # the failed cell's frames sit in reference cycles, and its tensors with them
-        if not (failure and failure.ruined_device):
+        if failure:
+            self._groups.abandon_batches()
+        try:
             self._reporter.await_metrics()
+        except RuntimeError as error:  # CUDA's errors come late
+            failure = failure if failure and failure.ruined_device else failures.describe(error)
         self._groups.drop_destroyed()
         self._reporter.end(p.Finished(task.id, self._state(), failure, value, data.epochs()))
         return True

@@ -24,7 +24,7 @@ class _SumOverRanks(torch.autograd.Function):
 
 
 def _sum_over_ranks(term: torch.Tensor, group: Any) -> torch.Tensor:
-    total: torch.Tensor = _SumOverRanks.apply(term, group)
+    total: torch.Tensor = _SumOverRanks.apply(term, group)  # type: ignore[no-untyped-call]
     return total
 
 

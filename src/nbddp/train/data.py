@@ -94,7 +94,7 @@ def _ddp_forward_alone() -> Iterator[None]:
         due.setdefault(model, model.require_forward_param_sync)
         return False
 
-    DistributedDataParallel.will_sync_module_buffers = only_in_training  # type: ignore[method-assign,assignment]
+    DistributedDataParallel.will_sync_module_buffers = only_in_training  # type: ignore[method-assign,assignment,unused-ignore]
     try:
         yield
     finally:

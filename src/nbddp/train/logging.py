@@ -52,7 +52,11 @@ def _whole(step: Any) -> int:
 def _scalar(name: str, value: Any) -> float | sink.Snapshot:
     if isinstance(value, torch.Tensor):
         if value.numel() == 1 and not value.is_complex():
-            return sink.Snapshot(value) if value.is_cuda else float(value.item())
+            if not value.is_cuda:
+                return float(value.item())
+            if torch.cuda.is_current_stream_capturing():
+                raise UsageError("log cannot be part of a CUDA graph. Call it after graph.replay().")
+            return sink.Snapshot(value)
     elif getattr(value, "size", 1) == 1 and hasattr(value, "__float__"):
         return float(value.item() if hasattr(value, "item") else value)
     if hasattr(value, "shape"):

@@ -10,18 +10,20 @@ class Snapshot:
     """A tensor's values at this point of the program, taken without waiting for the GPU."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._copied: torch.cuda.Event | None = None
+        self._device = tensor.device
         self._tensor = tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True)
+        self._copied: torch.Tensor | None = None
         if tensor.is_cuda:
-            self._copied = torch.cuda.Event()
-            self._copied.record(torch.cuda.current_stream(tensor.device))
+            # A flag that the GPU sets after the copy. Asking an event from another thread would break a graph capture.
+            self._copied = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=True)
+            self._copied.copy_(torch.ones((), dtype=torch.bool, device=tensor.device), non_blocking=True)
 
     def ready(self) -> bool:
-        return self._copied is None or bool(self._copied.query())
+        return self._copied is None or bool(self._copied)
 
     def read(self) -> torch.Tensor:
-        if self._copied is not None:
-            self._copied.synchronize()
+        if not self.ready():
+            torch.cuda.synchronize(self._device)
         return self._tensor
 
 

@@ -1,4 +1,4 @@
-"""Lightning, Accelerate and Transformers: their logs on the dashboard, a second run, and a warning when ranks train alone."""
+"""Lightning, Accelerate and Transformers: charts of their logs, a second run, and a warning if ranks train alone."""
 
 import contextlib
 import sys
@@ -53,6 +53,8 @@ class Frameworks:
 
     def _patch_lightning(self, module: ModuleType) -> None:
         after(module.Trainer, "__init__", self._on_lightning_trainer)
+        # A fit that fails drops its DDP wrapper here, before we have compared the replicas.
+        before(module.Trainer, "_teardown", lambda _: self._models.hold() if sys.exception() else None)
         connector = module._LoggerConnector
         # Loggers see only every 50th step, and nothing at all with logger=False.
         before(connector, "update_train_step_metrics", lambda own: self._on_lightning_log(own, own.metrics["log"]))

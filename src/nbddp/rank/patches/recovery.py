@@ -25,19 +25,24 @@ def watch_collectives(groups: Groups, interceptor: Interceptor) -> object:
     around(dist.distributed_c10d, _torch.GROUP_CREATION, _torch.with_plain_arguments(groups.create))
     wait = _torch.hidden_from_dynamo(interceptor.wait)
     around(dist.Work, "wait", lambda *args, **kwargs: wait(*args, **kwargs))
-    for name in _torch.COALESCING:  # NCCL's batches begin and end on the group itself, and skip the dispatcher
-        around(dist.ProcessGroup, name, lambda method, group, *a, **kw: method(groups.working(group), *a, **kw))
+    for name, wrapper in zip(_torch.COALESCING, (groups.start_batch, groups.end_batch), strict=True):
+        around(dist.ProcessGroup, name, wrapper)
     return _torch.intercept_collectives(interceptor.make_kernel)
 
 
 def watch_models(models: Models) -> None:
     ddp, fsdp = DistributedDataParallel, _torch.fsdp_state_class()
     after(ddp, "__init__", lambda model, *_: models.add(model, model.process_group.group_name))
+    after(ddp, "__setstate__", lambda model, *_: models.add(model, "copied"))
     after(ddp, _torch.DDP_BUILTIN_HOOK, models.on_builtin_hook)
     before(ddp, _torch.DDP_FORWARD_HOOK, models.on_forward)
     after(fsdp, _torch.FSDP_INIT_HOOK, lambda state, *_: models.add(state, "sharded"))
     after(fsdp, _torch.FSDP_FORWARD_HOOK, models.on_forward)
     for cls in (Optimizer, torch.amp.GradScaler, *(getattr(lr_scheduler, name) for name in _SCHEDULERS)):
         after(cls, "__init__", models.add_companion)
+    # Copies, and what was pushed or loaded, never see __init__. Schedulers lack this method.
+    lr_scheduler.LRScheduler.__setstate__ = lambda self, state: vars(self).update(state)  # type: ignore[attr-defined]
+    for cls in (Optimizer, torch.amp.GradScaler, lr_scheduler.LRScheduler):
+        after(cls, "__setstate__", models.add_companion)
     register_optimizer_step_pre_hook(eager_only(models.before_step))
     register_optimizer_step_post_hook(eager_only(models.after_step))

@@ -68,7 +68,7 @@ class _Watch:
             self.problems[name] = problem
 
     def _locals(self, stack: list[FrameType], users: bool) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for frame in reversed(stack):
             code = frame.f_code
             own = [name for name in self._names if name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)]

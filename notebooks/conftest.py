@@ -1,0 +1,15 @@
+"""For nbmake: the tutorial that downloads a model skips where it cannot, but never in CI."""
+
+import os
+
+import pytest
+
+
+def pytest_runtest_setup(item):
+    if "fine-tuning" in item.path.name and not os.environ.get("CI"):
+        from huggingface_hub import hf_hub_download
+
+        try:
+            hf_hub_download("distilbert/distilgpt2", "config.json")
+        except Exception as error:
+            pytest.skip(f"needs to download distilbert/distilgpt2: {error}")
