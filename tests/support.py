@@ -89,6 +89,8 @@ class Cell:
             for output in self.outputs:
                 if output.get("transient") == content["transient"]:
                     output.update(content)
+        elif kind == "clear_output":
+            self.outputs.clear()
         elif kind == "status":
             self.done = content["execution_state"] == "idle"
 
@@ -176,6 +178,26 @@ class Kernel:
     def gather(self, expression):
         self.ok(f"%ddp _value = {expression}")
         return self.value("nbddp.current_cluster().gather('_value')")
+
+    def reply(self, request):
+        """The content of the reply to a request on the shell channel."""
+        while (message := self.client.get_shell_msg(timeout=60))["parent_header"]["msg_id"] != request:
+            pass
+        return message["content"]
+
+    def complete(self, code):
+        """Each way in which Tab would complete the last line."""
+        reply = self.reply(self.client.complete(code))
+        return [(code[: reply["cursor_start"]] + match).rpartition("\n")[2] for match in reply["matches"]]
+
+    def prompt(self):
+        return self.client.get_stdin_msg(timeout=60)["content"]["prompt"]
+
+    def answer(self, text):
+        """Returns the prompt that it answered."""
+        prompt = self.prompt()
+        self.client.input(text)
+        return prompt
 
     def stop(self):
         self.manager.interrupt_kernel()

@@ -288,6 +288,30 @@ def _fsdp_shards(state: Any) -> Iterator[Any]:
             yield from group.fsdp_params
 
 
+def without_fsdp(module: Any) -> tuple[type, dict[str, Any]]:
+    """The class and state that a sharded module would have with no FSDP. Its parameters are still shards."""
+    own = module._get_fsdp_state()
+    state = {
+        key: value
+        for key, value in vars(module).items()
+        if not str(key).startswith(("__composable_api", "_is_fsdp", "_fsdp"))
+    }
+    for table in (
+        "_forward_pre_hooks",
+        "_forward_hooks",
+        "_state_dict_pre_hooks",
+        "_load_state_dict_pre_hooks",
+        "_load_state_dict_post_hooks",
+    ):
+        state[table] = type(state[table])((key, hook) for key, hook in state[table].items() if not _is_fsdps(hook, own))
+    return type(module).__bases__[1], state
+
+
+def _is_fsdps(hook: Any, state: Any) -> bool:
+    function = getattr(hook, "hook", hook)  # torch wraps some hooks
+    return getattr(function, "__self__", None) is state or "distributed.fsdp" in getattr(function, "__module__", "")
+
+
 def reset_fsdp(state: Any, clear_gradients: bool) -> None:
     for member in state._state_ctx.all_states:
         for group in member._fsdp_param_groups:

@@ -28,6 +28,8 @@ class _ErrorOnRanks(NbddpError):
 class RankError(_ErrorOnRanks):
     """Your code raised on the ranks listed in ``ranks``."""
 
+    _missing_names: Iterable[str] = ()
+
 
 class DeadlockError(_ErrorOnRanks):
     """The ranks listed in ``ranks`` issued a collective that could never complete."""

@@ -166,6 +166,9 @@ class ModelRepair:
 
 # --- Work for a rank's main thread
 
+LARGE_BYTES = 50_000_000
+"""A transfer of this size shows its progress."""
+
 
 @dataclass(frozen=True)
 class Payload:
@@ -173,6 +176,10 @@ class Payload:
 
     data: bytes
     buffers: tuple[Any, ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data) + sum(memoryview(buffer).nbytes for buffer in self.buffers)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Payload, (self.data, tuple(map(pickle.PickleBuffer, self.buffers)))
@@ -208,6 +215,14 @@ class Fetch:
     names: tuple[str, ...]
     for_rank: bool = False
     """They go to another rank, so wrappers and devices are kept."""
+    together: bool = False
+    """All ranks have this work, so shards can be gathered. Without it, the result for shards is ``None``."""
+    keep: bool = True
+
+
+@dataclass(frozen=True)
+class Debug:
+    """A post-mortem of the last error."""
 
 
 @dataclass(frozen=True)
@@ -239,7 +254,7 @@ class Repair:
     repairs: tuple[ModelRepair, ...]
 
 
-UserWork = Execute | Call | Stage | Fetch
+UserWork = Execute | Call | Stage | Fetch | Debug
 OwnWork = Commit | Join | ListGroups | Reform | Audit | Repair
 Work = UserWork | OwnWork
 
@@ -299,7 +314,25 @@ class Exit:
     pass
 
 
-Command = Task | Hello | Probe | Hold | Stop | Release | Exit
+@dataclass(frozen=True)
+class Answer:
+    number: int
+    text: str | None
+    """``None`` is the end of input."""
+
+
+@dataclass(frozen=True)
+class LookUp:
+    """Answered with ``Found``, unless an earlier one is still at work."""
+
+    id: int
+    kind: Literal["complete", "inspect", "exists"]
+    code: str
+    cursor: int = 0
+    detail: int = 0
+
+
+Command = Task | Hello | Probe | Hold | Stop | Release | Exit | Answer | LookUp
 
 
 # --- Events
@@ -324,6 +357,38 @@ class Display:
     metadata: Mapping[str, Any]
     display_id: str | None = None
     update: bool = False
+
+
+@dataclass(frozen=True)
+class Clear:
+    wait: bool
+
+
+@dataclass(frozen=True)
+class Ask:
+    number: int
+    prompt: str
+    password: bool
+    debugger: bool
+
+
+@dataclass(frozen=True)
+class Found:
+    id: int
+    value: Any
+
+
+@dataclass(frozen=True)
+class Activity:
+    text: str
+
+
+@dataclass(frozen=True)
+class Vitals:
+    waiting_in: str
+    memory_bytes: int
+    gpu_bytes: int | None
+    gpu_percent: int | None
 
 
 @dataclass(frozen=True)
@@ -359,6 +424,8 @@ class Failure:
     traceback: str = ""
     site: str = ""
     ruined_device: bool = False
+    missing_name: str | None = None
+    """Of a ``NameError``."""
 
 
 @dataclass(frozen=True)
@@ -370,7 +437,7 @@ class Finished:
     epochs: Mapping[str, int] = field(default_factory=dict)
 
 
-Event = Ready | Text | Display | Points | Gathered | StateReport | Finished
+Event = Ready | Text | Display | Clear | Ask | Found | Activity | Vitals | Points | Gathered | StateReport | Finished
 
 
 @dataclass(frozen=True)

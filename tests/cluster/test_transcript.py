@@ -9,7 +9,7 @@ from nbddp.wording import parse_ranges, ranges
 
 
 def say(transcript, rank, text, now=0.0):
-    transcript.add_text(rank, Text("stdout", text), now)
+    transcript.add(rank, Text("stdout", text), now)
 
 
 def test_a_line_waits_a_moment_for_the_other_ranks():

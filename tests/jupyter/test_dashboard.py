@@ -33,9 +33,6 @@ def test_live_widgets_become_a_static_picture_however_the_cell_ends(notebook, th
         "@jupyter-widgets/base",
         "@jupyter-widgets/controls",
     }
-    assert {c["comm_id"] for c in opened} == {
-        m["content"]["comm_id"] for m in cell.messages if m["msg_type"] == "comm_close"
-    }
 
 
 def test_a_panel_that_has_not_changed_is_not_drawn_again(notebook):
@@ -44,6 +41,61 @@ def test_a_panel_that_has_not_changed_is_not_drawn_again(notebook):
     (notebook.folder / "again").touch()
     notebook.finish(cell)
     assert len({m["content"]["comm_id"] for m in cell.messages if m["msg_type"] == "comm_msg" and m["buffers"]}) == 1
+
+
+def test_widgets_do_not_pile_up(notebook):
+    counts = []
+    for _ in range(5):
+        notebook.ok("%%ddp\nimport time\nnbddp.log(loss=1); time.sleep(0.6)")
+        counts.append(notebook.value("len(__import__('ipywidgets').widgets.widget._instances)"))
+    assert counts[-1] <= counts[-2]
+
+
+def widget_ids(cell):
+    opened = [m["content"] for m in cell.messages if m["msg_type"] == "comm_open"]
+    return {content["data"]["state"].get("description"): content["comm_id"] for content in opened}
+
+
+def send(kernel, comm_id, data):
+    kernel.client.shell_channel.send(kernel.client.session.msg("comm_msg", {"comm_id": comm_id, "data": data}))
+
+
+def test_controls_and_the_strip_work_while_the_cell_runs(notebook):
+    cell = notebook.start(
+        "%%ddp\nimport time\nfor i in range(99): nbddp.log(x=(i % 2 + 1) ** rank); time.sleep(0.005)\ntime.sleep(1000) if rank else dist.barrier()"
+    )
+
+    def strip_says(text):
+        return any(text in str(m["content"]) for m in cell.messages if m["msg_type"] == "comm_msg")
+
+    notebook.until(lambda: strip_says("waiting in barrier") and strip_says("steps/s") and strip_says(" MB"))
+    for control, value in [("Smoothing", 0.9), ("Log scale", True), ("Ranks", "1")]:
+        before = len(frames(cell))
+        send(notebook, widget_ids(cell)[control], {"method": "update", "state": {"value": value}})
+        notebook.until(lambda before=before: len(frames(cell)) > before)
+    send(notebook, widget_ids(cell)["Stop"], {"method": "custom", "content": {"event": "click"}})
+    assert notebook.finish(cell).error == "KeyboardInterrupt"
+
+
+def test_named_runs_are_kept_and_overlaid(notebook):
+    assert "--name" in notebook.run("%ddp_plot loss").traceback
+    for name, slope in [("lr=0.1", 1), ("'_$big one$'", 2)]:
+        notebook.ok(f"%%ddp --name {name}\nfor i in range(3): nbddp.log(loss=i * {slope} + rank)")
+    assert "image/png" in notebook.ok("%ddp_plot loss lr=0.1").displays[0]
+    notebook.ok("(axes,) = nbddp.current_cluster().runs.plot('loss').axes")
+    assert notebook.value("[line.get_ydata().tolist() for line in axes.lines]") == [[0.5, 1.5, 2.5], [0.5, 2.5, 4.5]]
+    assert notebook.value("[text.get_text() for text in axes.get_legend().get_texts()]") == ["lr=0.1", "_$big one$"]
+    assert "They logged loss" in notebook.run("%ddp_plot lsos").traceback
+    assert "The kept runs: lr=0.1" in notebook.run("%ddp_plot loss lr=1").traceback
+
+
+def test_tensorboard_gets_every_point(notebook):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    notebook.ok("%%ddp --tensorboard 'my logs'\nfor i in range(3): nbddp.log({'val/acc': i + rank / 2}, step=10 * i)")
+    events = EventAccumulator(str(notebook.folder / "my logs/rank1")).Reload().Scalars("val/acc")
+    assert [(event.step, event.value) for event in events] == [(0, 0.5), (10, 1.5), (20, 2.5)]
+    assert "Name a folder" in notebook.run("%%ddp --tensorboard /dev/null/x\npass").traceback
 
 
 def test_nan_is_flagged_with_its_rank_and_step(notebook):

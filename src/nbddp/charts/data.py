@@ -1,15 +1,29 @@
 """What a panel shows, and the arithmetic on it. This needs NumPy only."""
 
-import warnings
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+T = TypeVar("T")
 Steps = NDArray[np.int64]
 Values = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Look:
+    """What the dashboard's controls ask for."""
+
+    smoothing: float = 0.0
+    log_scale: bool = False
+    ranks: frozenset[int] = frozenset()
+    """Empty for all."""
+
+    def choose(self, by_rank: Mapping[int, T]) -> Mapping[int, T]:
+        return {rank: value for rank, value in by_rank.items() if rank in self.ranks} or by_rank
 
 
 @dataclass(frozen=True)
@@ -19,6 +33,11 @@ class Curves:
     steps_per_s: float | None = None
     first_bad: tuple[int, int, float] | None = None
     """The step, rank and value of the first NaN or infinity."""
+    log_scale: bool = False
+
+    def seen_as(self, look: Look) -> "Curves":
+        by_rank = {rank: (s, smooth(v, look.smoothing)) for rank, (s, v) in look.choose(self.by_rank).items()}
+        return dataclasses.replace(self, by_rank=by_rank, log_scale=look.log_scale)
 
     def table(self, world_size: int) -> tuple[Steps, Values]:
         """All steps, ascending, and a column of values for each rank."""
@@ -30,12 +49,12 @@ class Curves:
     def spread(self) -> tuple[Steps, Values, Values, Values]:
         """Steps, and the mean, least and greatest value at each. It ends where the slowest rank has come to."""
         steps, values = self._aligned(only_shared_prefix=True)
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            mean = np.nanmean(values, axis=0) if np.isnan(values).any() else values.mean(axis=0)
+        with np.errstate(all="ignore"):
+            mean = np.nansum(values, axis=0) / (~np.isnan(values)).sum(axis=0)
             return steps, mean, np.fmin.reduce(values), np.fmax.reduce(values)
 
     def caption(self) -> str:
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        with np.errstate(all="ignore"):
             latest = np.mean([values[-1] for _, values in self.by_rank.values()])
         step = max(steps[-1] for steps, _ in self.by_rank.values())
         rate = self.steps_per_s
@@ -86,6 +105,9 @@ class Gathering:
     by_rank: Mapping[int, float | tuple[float, ...] | str]
     calls: int
 
+    def seen_as(self, look: Look) -> "Gathering":
+        return dataclasses.replace(self, by_rank=look.choose(self.by_rank))
+
     def caption(self) -> str:
         return f"all_gather  ·  call {self.calls:,}"
 
@@ -104,6 +126,16 @@ def brief(value: float | tuple[float, ...] | str) -> str:
     if isinstance(value, tuple):
         return "[" + ", ".join([*map(brief, value[:4]), *["..."] * (len(value) > 4)]) + "]"
     return value if isinstance(value, str) else f"{value:.4g}"
+
+
+def smooth(values: Values, smoothing: float) -> Values:
+    """The mean of the last ``1 / (1 - smoothing)`` values. What is not finite stays in view, and spoils no others."""
+    width = round(1 / (1 - smoothing))
+    if width == 1:
+        return values
+    finite = np.isfinite(values)
+    sums, counts = (np.convolve(part, np.ones(width))[: len(values)] for part in (np.where(finite, values, 0), finite))
+    return np.where(finite, sums / np.maximum(counts, 1), values)
 
 
 def thin(steps: NDArray[Any], values: Values, buckets: int) -> tuple[NDArray[Any], Values]:

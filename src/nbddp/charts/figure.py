@@ -1,8 +1,7 @@
 """Panels as pictures: live ones that redraw only what moves, and a static figure of several."""
 
 import io
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from nbddp.charts.data import Curves, Gathering
-from nbddp.charts.panels import Panel, layout_of
+from nbddp.charts.panels import ComparisonPanel, Panel, layout_of
 
 WIDTH_PX, HEIGHT_PX = 440, 270
 """As shown. The picture has ``SCALE`` times as many pixels, to look sharp on dense screens."""
@@ -36,24 +35,22 @@ class LivePicture:
         self._panel: Panel
 
     def draw(self, data: Curves | Gathering, final: bool = False) -> Pixels:
-        # A name in a script that the font lacks shows as boxes, which needs no warning in the user's output.
-        with warnings.catch_warnings(action="ignore"):
-            if (layout := layout_of(data)) != self._layout:
-                self._figure.clear()
-                self._panel, self._layout, self._background = (
-                    layout[0](self._figure.add_axes(_AXES), data),
-                    layout,
-                    None,
-                )
-                for artist in self._panel.moving:
-                    artist.set_animated(True)
-            if self._panel.update(data, final) or self._background is None:
-                self._canvas.draw()
-                self._background = self._canvas.copy_from_bbox(self._figure.bbox)
-            else:
-                self._canvas.restore_region(self._background)
-            for artist in sorted(self._panel.moving, key=lambda artist: artist.get_zorder()):
-                self._panel.axes.draw_artist(artist)
+        if (layout := layout_of(data)) != self._layout:
+            self._figure.clear()
+            self._panel, self._layout, self._background = (
+                layout[0](self._figure.add_axes(_AXES), data),
+                layout,
+                None,
+            )
+            for artist in self._panel.moving:
+                artist.set_animated(True)
+        if self._panel.update(data, final) or self._background is None:
+            self._canvas.draw()
+            self._background = self._canvas.copy_from_bbox(self._figure.bbox)
+        else:
+            self._canvas.restore_region(self._background)
+        for artist in sorted(self._panel.moving, key=lambda artist: artist.get_zorder()):
+            self._panel.axes.draw_artist(artist)
         return np.array(self._canvas.buffer_rgba())
 
 
@@ -86,4 +83,11 @@ def static_figure(panels: Sequence[Curves | Gathering]) -> Figure:
         row, column = divmod(index, columns)
         place = ((column + left) / columns, (rows - 1 - row + bottom) / rows, width / columns, height / rows)
         layout_of(data)[0](figure.add_axes(place), data).update(data, final=True)
+    return figure
+
+
+def comparison_figure(metric: str, runs: Mapping[str, Curves]) -> Figure:
+    figure = _ShowingFigure((1.7 * WIDTH_PX / _DPI, 1.2 * HEIGHT_PX / _DPI), _DPI, layout=_NO_LAYOUT)
+    means = Curves(metric, {index: curves.spread()[:2] for index, curves in enumerate(runs.values())})
+    ComparisonPanel(figure.add_axes((0.08, 0.1, 0.65, 0.7)), means, list(runs))
     return figure

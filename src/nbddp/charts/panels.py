@@ -8,9 +8,10 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.lines import Line2D
 from matplotlib.patches import Polygon
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator
 
 from nbddp.charts.data import Curves, Gathering, Values, brief, thin
 
@@ -22,16 +23,25 @@ ALARM = "#e5484d"
 MOST_LINES = len(RANK_COLOURS)
 _BUCKETS = 200
 _MOST_TABLE_ROWS = 10
-_LARGEST = 1e300
+_LARGEST = 1e150
 
 
 def rank_colour(rank: int) -> str:
     return RANK_COLOURS[rank % MOST_LINES]
 
 
-def _plain(text: str, longest: int) -> str:
-    text = "".join(character if character.isprintable() else " " for character in text[: longest + 1])
+def plain_text(text: str, longest: int) -> str:
+    # matplotlib warns of each character that its font lacks, and warnings cannot be silenced for one thread.
+    known = get_font(findfont(FontProperties())).get_charmap()
+    text = "".join(" " if not c.isprintable() else c if ord(c) in known else "?" for c in text[: longest + 1])
     return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
+class _LogTicks(LogLocator):
+    """Powers of ten, or ordinary round numbers where the values span too little for those."""
+
+    def tick_values(self, vmin: float, vmax: float) -> Any:
+        return (LogLocator(numticks=5) if vmax > 30 * vmin else MaxNLocator(4)).tick_values(vmin, vmax)
 
 
 class Panel(ABC):
@@ -42,7 +52,7 @@ class Panel(ABC):
         axes.tick_params(colors=INK, labelsize=8, length=0)
         for side, spine in axes.spines.items():
             spine.set(visible=side == "bottom", color=INK, alpha=0.5)
-        self._text(0, 1.17, _plain(data.name, 44), size=11, weight="bold")
+        self._text(0, 1.17, plain_text(data.name, 44), size=11, weight="bold")
         self._caption = self._text(0, 1.055, "", size=8.5)
         self._warning = self._text(0.985, 0.9, "", size=9, weight="bold", color=ALARM, ha="right", zorder=10)
         self.moving: list[Artist] = [self._caption, self._warning]
@@ -69,13 +79,18 @@ class Panel(ABC):
     def _fit_values(self, values: Iterable[Values], tight: bool, shrink: bool = False) -> bool:
         """Move the limits only when the values leave them, or dwindle, and then with room to spare."""
         finite = np.concatenate([v[np.isfinite(v)] for v in values]).clip(-_LARGEST, _LARGEST)
-        low, high = (finite.min(), finite.max()) if len(finite) else (0.0, 1.0)
         bottom, top = self.axes.get_ylim()
+        if logarithmic := self.axes.get_yscale() == "log":
+            finite, bottom, top = np.log10(finite[finite > 0]), np.log10(bottom), np.log10(top)
+        low, high = (finite.min(), finite.max()) if len(finite) else (0.0, 1.0)
         inside = bottom <= low and high <= top and not self.axes.get_autoscaley_on()
         if inside and not tight and not (shrink and 0 < high - low < (top - bottom) / 4):
             return False
         room = max(high - low, abs(high) * 1e-4) * (0.06 if tight else 0.25) or 0.5
-        self.axes.set_ylim(low - (room if low < 0 or low > room else low + room / 8), high + room)
+        if logarithmic:
+            self.axes.set_ylim(10 ** max(low - room, -200), 10 ** min(high + room, 200))
+        else:
+            self.axes.set_ylim(low - (room if low < 0 or low > room else low + room / 8), high + room)
         return True
 
 
@@ -85,6 +100,11 @@ class LinePanel(Panel):
     def __init__(self, axes: Axes, data: Curves) -> None:
         super().__init__(axes, data)
         self._style_value_axis()
+        if data.log_scale:
+            axes.set_yscale("log", nonpositive="mask")
+            axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
+            axes.yaxis.set_major_locator(_LogTicks())
+            axes.minorticks_off()
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,.0f}" if abs(x) < 1e6 else EngFormatter()(x)))
         self._lines: dict[int, Line2D] = {}
@@ -139,6 +159,33 @@ class LinePanel(Panel):
         span = max(last - first, 1) if tight else max(1.6 * (last - first), 10)
         self.axes.set_xlim(first - span / 100, first + span * 1.01)
         return True
+
+
+class ComparisonPanel(LinePanel):
+    """A line for each run. ``data`` has the runs' means in the place of ranks' values."""
+
+    def __init__(self, axes: Axes, data: Curves, names: Sequence[str]) -> None:
+        Panel.__init__(self, axes, data)
+        self._style_value_axis()
+        self._mean = self._band = None
+        self._lines = {}
+        for index in data.by_rank:
+            style = ("-", "--", ":")[index // MOST_LINES % 3]
+            (self._lines[index],) = axes.plot([], [], style, color=rank_colour(index), linewidth=1.4)
+        labels = [plain_text(name, 30) for name in names]
+        legend = axes.legend(
+            self._lines.values(),
+            labels,
+            frameon=False,
+            fontsize=8,
+            labelcolor=INK,
+            loc="upper left",
+            bbox_to_anchor=(1, 1),
+        )
+        for text in legend.get_texts():
+            text.set(parse_math=False, usetex=False)
+        self._caption.set_text("mean over ranks, by step")
+        self._show(data, final=True)
 
 
 class BarPanel(Panel):
@@ -216,7 +263,7 @@ class TablePanel(Panel):
 
     def _show(self, data: Gathering, final: bool) -> bool:
         for rank, cell in self._cells.items():
-            cell.set_text(_plain(brief(data.by_rank[rank]), 46))
+            cell.set_text(plain_text(brief(data.by_rank[rank]), 46))
         return False
 
 
@@ -229,7 +276,7 @@ def layout_of(data: Curves | Gathering) -> tuple[type[Panel], tuple[int, ...], i
     """The kind of panel that ``data`` needs, and whatever else a panel cannot change once it is made."""
     ranks = tuple(data.by_rank)
     if isinstance(data, Curves):
-        return LinePanel, ranks, 0
+        return LinePanel, ranks, data.log_scale
     values = data.by_rank.values()
     if any(isinstance(value, str) for value in values):
         return TablePanel, ranks, 0

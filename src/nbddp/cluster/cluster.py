@@ -7,18 +7,20 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
 from nbddp import protocol as p
-from nbddp.cluster import placement, startup
+from nbddp.cluster import placement, startup, transfers
 from nbddp.cluster.driver import Driver
-from nbddp.cluster.metrics import Board, Metrics
+from nbddp.cluster.metrics import Board, Metrics, Runs
 from nbddp.cluster.options import Options
 from nbddp.cluster.ranks import Ranks
 from nbddp.cluster.run import Run, View
 from nbddp.cluster.status import Status, status_of
+from nbddp.cluster.tensorboard import EventFiles
 from nbddp.cluster.textview import TextView
-from nbddp.errors import LaunchError, UsageError
+from nbddp.errors import LaunchError, RankError, Stopped, UsageError
 from nbddp.launch import machine
 from nbddp.launch.messages import CONTROLLER
 from nbddp.transfer.pickling import pack, unpack
+from nbddp.transfer.scattering import shares
 from nbddp.wording import name_ranks, parse_ranges, ranges
 
 T = TypeVar("T")
@@ -34,8 +36,6 @@ class Cluster:
             cluster.run("x = rank * 2")
             assert cluster.gather("x") == [0, 2, 4, 6]
     """
-
-    _view: Callable[[], View] = TextView
 
     def __init__(
         self,
@@ -57,34 +57,75 @@ class Cluster:
         self._owner_pid = os.getpid()
         self._driver: Driver | None = None
         self._run: Run | None = None
+        self._background: tuple[Run, str] | None = None
+        """The run, and how to describe it."""
         self._starting_run = threading.Lock()
         self.metrics = Metrics()
         """Every point that ``nbddp.log`` has recorded, by name."""
+        self.runs = Runs()
+        """The metrics of each run that was given a name."""
         self._start()
 
     @property
     def world_size(self) -> int:
         return len(self._placement.devices)
 
-    def run(self, code: str, *, ranks: RankList = None) -> None:
-        """Run IPython code on all ranks, or on some. Raises if a rank does."""
+    def run(
+        self,
+        code: str,
+        *,
+        ranks: RankList = None,
+        show: RankList = None,
+        background: bool = False,
+        name: str | None = None,
+        tensorboard: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Run IPython code on all ranks, or on some. Raises if a rank does. The options are those of ``%%ddp``."""
         if not isinstance(code, str):
             raise UsageError(f"run takes source code, not a {type(code).__name__}. For a function, use cluster.call.")
         self._cells += 1
-        self._execute(p.Execute(code, self._cells), ranks)
+        self._execute(p.Execute(code, self._cells), ranks, show, background, name, tensorboard)
+
+    def wait(self) -> None:
+        """Wait for the run in the background, if there is one, and raise its error."""
+        background, self._background = self._background, None
+        if background:
+            background[0].join()
+
+    def stop(self) -> str:
+        """Stop the run in the background, and say how it ended."""
+        if not self._background:
+            return "Nothing is running in the background."
+        self._background[0].stop()
+        try:
+            self.wait()
+        except Stopped as stopped:
+            return str(stopped)
+        return "It had already finished."
+
+    def debug(self, rank: int | None = None) -> None:
+        """Open pdb where the last error was raised: on this rank, or on the first that raised."""
+        chosen = self._choose(self._first_to_raise if rank is None else rank, "--rank")
+        self._follow(chosen, lambda run, driver: self._perform(run, driver, p.Debug()))
 
     def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         """Call ``function`` on every rank, and return the results by rank."""
-        payload = pack({"function": function, "args": args, "kwargs": kwargs})
-        results = self._perform(dict.fromkeys(self._choose(None), p.Call(payload)))
+        work = p.Call(pack({"function": function, "args": args, "kwargs": kwargs}))
+        results = self._follow(self._choose(None), lambda run, driver: self._perform(run, driver, work))
         return [unpack(result)[0]["the result"] for result in results.values()]
 
-    def push(self, variables: Mapping[str, Any], *, ranks: RankList = None) -> None:
-        """Copy values to the ranks, under these names. If any rank cannot take them, none does."""
-        _check_names(variables)
-        chosen, work = self._choose(ranks), p.Stage(pack(variables, rehome=True))
+    def push(self, variables: Mapping[str, Any], *, ranks: RankList = None, scatter: bool = False) -> None:
+        """Copy values to the ranks under these names, whole or split by rank. If a rank cannot take them, none does."""
+        transfers.check_names(variables)
+        chosen = self._choose(ranks)
+        if scatter:
+            split = {name: shares(name, value, len(chosen)) for name, value in variables.items()}
+            own = [{name: parts[place] for name, parts in split.items()} for place in range(len(chosen))]
+            work = {rank: p.Stage(pack(values, rehome=True)) for rank, values in zip(chosen, own, strict=True)}
+        else:
+            work = dict.fromkeys(chosen, p.Stage(pack(variables, rehome=True)))
         self._has_state = True
-        self._follow(chosen, lambda run, driver: _deliver(run, driver, dict.fromkeys(chosen, work)))
+        self._follow(chosen, lambda run, driver: transfers.deliver(run, driver, work))
 
     def pull(self, name: str, rank: int = 0) -> Any:
         """A copy of one rank's variable. Tensors arrive on the CPU, and a wrapped model as its plain module."""
@@ -96,12 +137,14 @@ class Cluster:
 
     def copy(self, *names: str, source: int | None = None, ranks: RankList = None) -> None:
         """Give the ranks that were replaced last, or ``ranks``, these variables of a survivor's."""
-        _check_names(names)
-        self._follow(self._choose(None), lambda run, driver: self._copy(run, driver, names, source, ranks))
+        transfers.check_names(names)
+        origin = None if source is None else self._choose(source, "--from")[0]
+        targets = None if ranks is None else self._choose(ranks, "--to")
+        self._follow(self._choose(None), lambda run, driver: transfers.copy(run, driver, names, origin, targets))
 
     def status(self) -> Status:
         """A table of the ranks. It does not wait for them."""
-        return status_of(self._running(), busy=self._run is not None and not self._run.is_done())
+        return status_of(self._running(), self._in_progress())
 
     def replace(self, ranks: RankList) -> None:
         """End these ranks and start fresh ones in their place. The others keep their variables."""
@@ -124,12 +167,10 @@ class Cluster:
         if driver is None or os.getpid() != self._owner_pid:
             return
         atexit.unregister(self.shutdown)
-        idle = self._run is None or self._run.is_done()
-        if not idle:
+        if run := self._in_progress():
             driver.ranks.launcher.close()
-            assert self._run is not None
-            self._run.is_done(within_s=5)
-        driver.ranks.close(farewell=idle and driver.unsettled is None)
+            run.is_done(within_s=5)
+        driver.ranks.close(farewell=run is None and driver.unsettled is None)
 
     def __enter__(self) -> Self:
         return self
@@ -147,7 +188,7 @@ class Cluster:
         startup.refuse_too_many(self._options)
         ranks = Ranks(startup.keeper_env(self._options))
         try:
-            run = Run((), Board(0, self.metrics), "", ranks.wake)
+            run = Run((), Board(0, []), ranks)
             self._host, self._placement = run.follow(
                 self._view(), lambda run: startup.Startup(ranks, self._options, run).complete()
             )
@@ -155,7 +196,8 @@ class Cluster:
             ranks.close(farewell=False)
             raise
         self._driver, self._run = Driver(ranks, self._options), None
-        self._cells, self._has_state = 0, False
+        self._cells, self._has_state, self._first_to_raise = 0, False, 0
+        self._background = None
         atexit.register(self.shutdown)
 
     def _check(self, options: Options) -> placement.Placement:
@@ -196,58 +238,77 @@ class Cluster:
             raise UsageError(f"{option} {ranges(chosen)}: this cluster has {name_ranks(everyone)}. Try {option} 0")
         return chosen
 
-    def _follow(self, ranks: Collection[int], job: Callable[[Run, Driver], T]) -> T:
+    def _view(self, background: bool = False) -> View:
+        return TextView(redraws=not background)
+
+    def _advice_on_name(self, name: str) -> str:
+        """What to tell a user whose code on the ranks does not find this name."""
+        return ""
+
+    def _in_progress(self) -> Run | None:
+        return self._run if self._run and not self._run.is_done() else None
+
+    def _new_run(self, ranks: Collection[int], board: Board | None = None, shown: list[int] | None = None) -> Run:
         driver = self._running()
         with self._starting_run:
-            if self._run is not None and not self._run.is_done():
-                raise UsageError("The ranks are busy with another run. A cluster does one thing at a time.")
-            logs = f"{driver.ranks.launcher.folder}/rank*.std*"
-            run = self._run = Run(ranks, Board(self.world_size, self.metrics), logs, driver.ranks.wake)
-        result: T = run.follow(self._view(), lambda run: job(run, driver))
+            self._refuse_if_busy()
+            self._run = Run(ranks, board or Board(self.world_size, [self.metrics]), driver.ranks, shown)
+            return self._run
+
+    def _refuse_if_busy(self) -> None:
+        if (run := self._in_progress()) and self._background and self._background[0] is run:
+            raise UsageError(
+                f"{self._background[1]} is running in the background. %ddp_wait joins it, and %ddp_stop stops it."
+            )
+        if run:
+            raise UsageError("The ranks are busy with another run. A cluster does one thing at a time.")
+
+    def _follow(self, ranks: Collection[int], job: Callable[[Run, Driver], T]) -> T:
+        driver = self._running()
+        result: T = self._new_run(ranks).follow(self._view(), lambda run: job(run, driver))
         return result
 
-    def _perform(self, work: Mapping[int, p.UserWork]) -> dict[int, Any]:
-        self._has_state |= not all(isinstance(own, p.Fetch) for own in work.values())
-        return self._follow(work.keys(), lambda run, driver: driver.perform(run, work))
+    def _perform(self, run: Run, driver: Driver, work: p.UserWork) -> dict[int, Any]:
+        self._has_state = True
+        try:
+            return driver.perform(run, dict.fromkeys(run.ranks, work))
+        except RankError as error:
+            self._first_to_raise = error.ranks[0]
+            advice = filter(None, map(self._advice_on_name, error._missing_names))
+            error.args = ("\n".join([error.args[0], *advice]),)
+            raise
 
-    def _execute(self, cell: p.Execute, ranks: RankList) -> None:
-        _check_names(cell.watch)
-        self._perform(dict.fromkeys(self._choose(ranks), cell))
+    def _execute(
+        self,
+        cell: p.Execute,
+        ranks: RankList = None,
+        show: RankList = None,
+        background: bool = False,
+        name: str | None = None,
+        tensorboard: str | os.PathLike[str] | None = None,
+    ) -> None:
+        transfers.check_names(cell.watch)
+        driver, chosen, shown = self._running(), self._choose(ranks), self._choose(show, "--show")
+        self._refuse_if_busy()
+        files, kept = None if tensorboard is None else EventFiles(tensorboard), [self.metrics]
+        if name is not None:
+            self.runs._by_name[name] = Metrics()
+            kept.append(self.runs[name])
+        run = self._new_run(chosen, Board(self.world_size, kept, files), [rank for rank in chosen if rank in shown])
+        if background:
+            self._background = (
+                run,
+                f"Cell In[{cell.cell_number}] ({name or cell.code.strip().partition(chr(10))[0][:60]})",
+            )
+        follow = run.follow_in_background if background else run.follow
+        follow(self._view(background), lambda run: self._perform(run, driver, cell))
 
     def _fetch(self, names: Collection[str], ranks: Collection[int]) -> list[dict[str, Any]]:
-        _check_names(names)
-        return [unpack(payload)[0] for payload in self._perform(dict.fromkeys(ranks, p.Fetch(tuple(names)))).values()]
+        transfers.check_names(names)
+        payloads = self._follow(ranks, lambda run, driver: transfers.fetch(run, driver, tuple(names), ranks))
+        return [unpack(payload)[0] for payload in payloads]
 
-    def _copy(self, run: Run, driver: Driver, names: tuple[str, ...], source: int | None, ranks: RankList) -> None:
-        driver.settle(run)
-        targets = sorted(driver.replaced - {source}) if ranks is None else self._choose(ranks, "--to")
-        if not targets:
-            raise UsageError("No rank has been replaced, so none needs a copy. To copy all the same, add --to RANKS.")
-        survivors = [rank for rank in range(self.world_size) if rank not in targets]
-        origin = next(iter(survivors), None) if source is None else self._choose(source, "--from")[0]
-        if origin is None or origin in targets:
-            advice = f"Try --from {survivors[0]}" if survivors else "Run your set-up cells again."
-            raise UsageError(f"The copy is for {name_ranks(targets)}, and must come from another rank. {advice}")
-        payload = driver.perform(run, {origin: p.Fetch(names, for_rank=True)})[origin]
-        models = _deliver(run, driver, dict.fromkeys(targets, p.Stage(payload)))[targets[0]]
-        # A newcomer has no history of backward passes, so every rank starts again from the same buckets.
-        fresh = tuple(p.ModelRepair(key, rebuild_reducer=True, sync_buffers=True) for key in models)
-        driver.recovery.perform(run, driver.ranks.all, p.Repair(fresh))
-        driver.note_refill()
-        run.notify(f"Copied {', '.join(names)} from rank {origin} to {name_ranks(targets)}.")
-
-
-def _deliver(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> dict[int, Any]:
-    try:
-        driver.perform(run, work)
-    except BaseException:
-        if not driver.ranks.lost:
-            driver.ranks.assign(dict.fromkeys(work, p.Commit(keep=False)), check_collectives=False)
-        raise
-    return driver.recovery.perform(run, [driver.ranks.all[rank] for rank in work], p.Commit(keep=True))
-
-
-def _check_names(names: Collection[str]) -> None:
-    for name in names:
-        if not (isinstance(name, str) and name.isidentifier()):
-            raise UsageError(f"{name!r} is not the name of a variable. Assign it to one first, and use that name.")
+    def _look_up(self, kind: str, code: str, cursor: int = 0, detail: int = 0) -> Any:
+        ranks = self._running().ranks
+        fullest = min(ranks.alive(), key=lambda rank: rank.spec.incarnation, default=None)
+        return fullest and ranks.look_up(fullest.spec.rank, kind, code, cursor, detail)

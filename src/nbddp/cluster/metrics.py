@@ -3,13 +3,14 @@
 import csv
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nbddp.charts.data import Curves, Gathering
+from nbddp.cluster.tensorboard import EventFiles
 from nbddp.errors import UsageError
 from nbddp.protocol import Gathered, Points
 
@@ -64,6 +65,10 @@ class _Trace:
         while len(self.marks) > 2 and time_s - self.marks[1][0] > _RATE_WINDOW_S:
             del self.marks[0]
 
+    def steps_per_s(self) -> float | None:
+        (began_s, first), (ended_s, last) = self.marks[0], self.marks[-1]
+        return (last - first) / (ended_s - began_s) if last > first and ended_s > began_s else None
+
     def steps(self) -> NDArray[np.int64]:
         if self._steps is None:
             return np.arange(self._first_step, self._first_step + self.values.length)
@@ -103,14 +108,17 @@ class Metric:
                 if self._first_bad is None or (steps[at], rank) < self._first_bad[:2]:
                     self._first_bad = int(steps[at]), rank, float(values[at])
 
+    def _rates(self) -> dict[int, float]:
+        with self._adding:
+            return {rank: rate for rank, trace in self._traces.items() if (rate := trace.steps_per_s())}
+
     def _curves(self) -> Curves:
         with self._adding:
             traces = sorted(self._traces.items())
-            (began_s, first), (ended_s, last) = traces[0][1].marks[0], traces[0][1].marks[-1]
             return Curves(
                 self.name,
                 {rank: (trace.steps(), trace.values.view()) for rank, trace in traces},
-                steps_per_s=(last - first) / (ended_s - began_s) if last > first and ended_s > began_s else None,
+                steps_per_s=traces[0][1].steps_per_s(),
                 first_bad=self._first_bad,
             )
 
@@ -170,11 +178,42 @@ class Metrics(Mapping[str, Metric]):
                 yield name, rank, steps, values
 
 
+class Runs(Mapping[str, Metrics]):
+    """The metrics of the runs that were given a name."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, Metrics] = {}
+
+    def __getitem__(self, name: str) -> Metrics:
+        return self._by_name[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._by_name))
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def plot(self, metric: str, *names: str) -> "Figure":
+        """A matplotlib figure of one metric's mean over the ranks, a line for each run named, or for all."""
+        from nbddp.charts.figure import comparison_figure
+
+        if not self:
+            raise UsageError("No run has been kept yet. Start a cell with %%ddp --name NAME")
+        for name in names:
+            if name not in self:
+                raise UsageError(f"No run is named {name}. The kept runs: {', '.join(self)}")
+        chosen = {name: self[name] for name in names or self}
+        if not any(metric in metrics for metrics in chosen.values()):
+            logged = ", ".join(dict.fromkeys(name for metrics in chosen.values() for name in metrics)) or "nothing"
+            raise UsageError(f"These runs have no metric {metric}. They logged {logged}.")
+        return comparison_figure(metric, {n: m[metric]._curves() for n, m in chosen.items() if metric in m})
+
+
 class Board:
     """What one run has logged and gathered, in the order of first appearance."""
 
-    def __init__(self, world_size: int, kept: Metrics) -> None:
-        self._world_size, self._kept = world_size, kept
+    def __init__(self, world_size: int, kept: Sequence[Metrics], files: EventFiles | None = None) -> None:
+        self._world_size, self._kept, self._files = world_size, kept, files
         self._entries: dict[tuple[type, str], Metric | dict[int, Gathered]] = {}
         self._versions: dict[tuple[type, str], int] = {}
 
@@ -186,8 +225,20 @@ class Board:
         else:
             metric = entry if isinstance(entry, Metric) else Metric(event.name, self._world_size)
             metric._add(rank, event)
-            self._entries[key] = self._kept._by_name[event.name] = metric
+            self._entries[key] = metric
+            for metrics in self._kept:
+                metrics._by_name[event.name] = metric
+            if self._files:
+                self._files.write(rank, event)
         self._versions[key] = self._versions.get(key, 0) + 1
+
+    def close(self) -> None:
+        if self._files:
+            self._files.close()
+
+    def steps_per_s(self) -> dict[int, float]:
+        """By rank, going by the first metric."""
+        return next((entry._rates() for entry in list(self._entries.values()) if isinstance(entry, Metric)), {})
 
     def versions(self) -> dict[tuple[type, str], int]:
         """A number for each entry that changes when the entry does."""

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
 import queue
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from nbddp import protocol as p
 from nbddp._ipyparallel import Client
@@ -16,6 +18,7 @@ from nbddp.launch.local import LocalLauncher
 
 N = TypeVar("N")
 _FAREWELL_S = 2.0
+_LOOKUP_S = 1.0
 _LONGEST_PUMP_S = 0.02
 
 
@@ -44,11 +47,14 @@ class Rank:
 
 
 class Ranks:
-    """Only the thread that drives the current run may call this, ``wake`` apart."""
+    """Only the thread that drives the current run may call this, but for ``wake``, ``reply`` and ``look_up``."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self._events: queue.SimpleQueue[p.Batch | m.Notice | None] = queue.SimpleQueue()
         self.launcher = LocalLauncher(env, self._events.put)
+        self.log_pattern = f"{self.launcher.folder}/rank*.std*"
+        self._lookups: dict[int, Future[Any]] = {}
+        self._lookup_ids = itertools.count()
         self._client: Client | None = None
         self._notices: list[m.Notice] = []
         self._unshown: list[tuple[int, p.Event]] = []
@@ -61,7 +67,7 @@ class Ranks:
         """Counts the news that could change a diagnosis."""
 
     def connect(self) -> None:
-        self._client = Client(self.launcher.folder, self._events.put)
+        self._client = Client(self.launcher.folder, self._on_batch)
 
     def start(self, spec: p.RankSpec) -> None:
         rank = self._by_name[spec.name] = Rank(spec)
@@ -112,6 +118,27 @@ class Ranks:
 
     def wake(self) -> None:
         self._events.put(None)
+
+    def reply(self, rank: int, answer: p.Answer) -> None:
+        self.send([self.all[rank]], answer)
+
+    def look_up(self, rank: int, kind: Any, code: str, cursor: int, detail: int) -> Any:
+        """``None`` if the rank does not answer in time."""
+        request = p.LookUp(next(self._lookup_ids), kind, code, cursor, detail)
+        found = self._lookups[request.id] = Future()
+        self.send([self.all[rank]], request)
+        try:
+            return found.result(_LOOKUP_S)
+        except TimeoutError:
+            return None
+        finally:
+            del self._lookups[request.id]
+
+    def _on_batch(self, batch: p.Batch) -> None:
+        if not isinstance(answer := batch.events[0], p.Found):
+            self._events.put(batch)
+        elif found := self._lookups.get(answer.id):
+            found.set_result(answer.value)
 
     def pump(self, run: Run | None, timeout_s: float) -> None:
         """Take in what has arrived, waiting up to ``timeout_s`` for the first of it."""

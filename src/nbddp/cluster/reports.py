@@ -77,6 +77,8 @@ def after_death(dead: Collection[int], world_size: int, recovery: bool) -> str:
 
 
 def lost(exit: Exited) -> str:
+    if exit.status == 0:
+        return "The cluster was shut down during this run."
     output = f"\n{indent(exit.last_output, '  ')}" if exit.last_output else ""
     return (
         f"The cluster's {exit.name} {ending(exit)}, so the ranks are out of reach. %ddp_restart starts afresh.{output}"

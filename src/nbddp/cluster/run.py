@@ -3,111 +3,199 @@
 One thread drives the run and writes here. Views read from another, so Stop and slow drawing never disturb the driver.
 """
 
+import contextlib
+import contextvars
+import getpass
 import signal
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
 from typing import Any, Protocol
 
+from nbddp import protocol as p
 from nbddp.cluster.metrics import Board
+from nbddp.cluster.prompts import Prompts, Question
 from nbddp.cluster.transcript import Output, Transcript
-from nbddp.protocol import Display, Event, Gathered, Points, Text
 
 _REFRESH_S = 0.1
 
 
+class Link(Protocol):
+    """What a run needs of the ranks from outside the driver's thread."""
+
+    log_pattern: str
+
+    def wake(self) -> None: ...
+
+    def reply(self, rank: int, answer: p.Answer) -> None: ...
+
+
+class View(Protocol):
+    def update(self, run: "Run") -> None: ...
+
+    def close(self, run: "Run") -> None:
+        """The run has ended: show what is to stay."""
+
+
 class Run:
-    def __init__(self, ranks: Collection[int], board: Board, log_pattern: str, wake: Callable[[], None]) -> None:
-        self.board = board
-        self._transcript = Transcript(ranks, log_pattern)
+    def __init__(self, ranks: Collection[int], board: Board, link: Link, shown: Collection[int] | None = None) -> None:
+        self.ranks, self.board = ranks, board
+        self._shown = set(ranks if shown is None else shown)
+        self._hidden = set(ranks) - self._shown
+        self._transcript = Transcript(self._shown, link.log_pattern)
         self._using_transcript = threading.Lock()
-        self._wake = wake
+        self._wake = link.wake
+        self._news = threading.Event()
         self._done = threading.Event()
+        self._viewer: threading.Thread | None = None
+        self._asking = False
         self._value: Any = None
-        self._error: BaseException | None = None
+        self.error: BaseException | None = None
+        self.prompts = Prompts(link.reply)
+        self.vitals: dict[int, p.Vitals] = {}
+        self.endings: dict[int, str] = {}
+        """How each rank that is done ended, in a word."""
         self.status = ""
         """What the user should know just now. It is gone when the run ends."""
+        self.activity = ""
+        """What a large transfer is doing."""
         self.stop_times: list[float] = []
 
     # --- For the driver
 
-    def _start(self, job: Callable[["Run"], Any]) -> None:
-        def drive() -> None:
-            try:
-                self._value = job(self)
-            except BaseException as error:
-                self._error = error
-            with self._using_transcript:
-                self._transcript.close()
-            self.status = ""
-            self._done.set()
-
-        threading.Thread(target=drive, name="nbddp-run", daemon=True).start()
-
-    def record(self, rank: int, event: Event) -> None:
-        if isinstance(event, Points | Gathered):
-            self.board.add(rank, event)
-            return
-        with self._using_transcript:
-            if isinstance(event, Text):
-                self._transcript.add_text(rank, event, time.monotonic())
-            elif isinstance(event, Display):
-                self._transcript.add_display(rank, event, time.monotonic())
+    def record(self, rank: int, event: p.Event) -> None:
+        match event:
+            case p.Points() | p.Gathered():
+                self.board.add(rank, event)
+            case p.Vitals():
+                self.vitals[rank] = event
+            case p.Activity():
+                self.activity = event.text
+            case p.Ask():
+                self._hidden.discard(rank)
+                self.prompts.add(rank, event)
+                self._news.set()
+            case p.Text() | p.Display() | p.Clear() if rank not in self._hidden:
+                with self._using_transcript:
+                    self._transcript.add(rank, event, time.monotonic())
 
     def notify(self, text: str) -> None:
         """Add a line of nbddp's own to the output."""
         with self._using_transcript:
             self._transcript.add_notice(text)
 
-    # --- For views and callers
+    # --- For views
 
     def take_output(self) -> tuple[list[Output], list[Output]]:
         """What has become final since the last call, and the lines that are still changing."""
         now = time.monotonic()
         with self._using_transcript:
-            return self._transcript.take(now), self._transcript.live_lines(now)
+            return self._transcript.take(now, hold=not self.prompts.next()), self._transcript.live_lines(now)
+
+    def state_of(self, rank: int) -> str:
+        waiting_in = self.vitals[rank].waiting_in if rank in self.vitals else ""
+        return self.endings.get(rank) or (f"waiting in {waiting_in}" if waiting_in else "running")
 
     def stop(self) -> None:
         """Safe in a signal handler."""
         self.stop_times.append(time.monotonic())
         self._wake()
 
-    def follow(self, view: "View", job: Callable[["Run"], Any]) -> Any:
-        """Do ``job`` and show it, with Ctrl-C or Jupyter's Stop passed on to it. Returns or raises its outcome."""
-        with _interrupts_to(self.stop):
-            self._start(job)
-            try:
-                while not self._done.wait(_REFRESH_S):
-                    view.update(self)
-            except BaseException:
-                self.stop()
-                raise
-            view.close(self)
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
-        value, self._value = self._value, None
-        return value
-
     def is_done(self, within_s: float = 0) -> bool:
         return self._done.wait(within_s)
 
+    # --- For callers
 
-class View(Protocol):
-    def update(self, run: Run) -> None: ...
+    def follow(self, view: View, job: Callable[["Run"], Any]) -> Any:
+        """Do ``job`` and show it, with Ctrl-C or Jupyter's Stop passed on to it. Returns or raises its outcome."""
+        with self._taking_interrupts():
+            self._start(job)
+            self._show(view, may_ask=True)
+        return self._outcome()
 
-    def close(self, run: Run) -> None:
-        """The run has ended: show what is to stay."""
+    def follow_in_background(self, view: View, job: Callable[["Run"], Any]) -> None:
+        self._start(job)
+        # The context tells the kernel which cell this thread's messages belong to.
+        arguments = (self._show, view, False)
+        self._viewer = threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True)
+        self._viewer.start()
 
+    def join(self) -> Any:
+        """Wait for a run in the background, and answer its questions."""
+        assert self._viewer is not None
+        with self._taking_interrupts():
+            while self._viewer.is_alive() or not self.is_done(within_s=_REFRESH_S):
+                self._viewer.join(_REFRESH_S)
+                if question := self.prompts.next():
+                    self._ask(question)
+        return self._outcome()
 
-@contextmanager
-def _interrupts_to(stop: Callable[[], None]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGINT, lambda *_: stop())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler if previous is None else previous)
+    def _start(self, job: Callable[["Run"], Any]) -> None:
+        def drive() -> None:
+            try:
+                try:
+                    self._value = job(self)
+                finally:
+                    self.board.close()
+            except BaseException as error:
+                self.error = error
+            with self._using_transcript:
+                self._transcript.close()
+            self.status = ""
+            self._done.set()
+            self._news.set()
+
+        threading.Thread(target=drive, name="nbddp-run", daemon=True).start()
+
+    def _show(self, view: View, may_ask: bool) -> None:
+        try:
+            while True:
+                self._news.wait(_REFRESH_S)
+                self._news.clear()
+                if self.is_done():
+                    break
+                question = self.prompts.next()
+                view.update(self)
+                if question and may_ask:
+                    self._ask(question)
+        except BaseException:
+            self.stop()
+            raise
+        view.close(self)
+
+    def _ask(self, question: Question) -> None:
+        if self.stop_times:
+            return
+        text = None
+        # The second is what Jupyter raises where nobody can answer, as under nbconvert.
+        with contextlib.suppress(EOFError, NotImplementedError, OSError, KeyboardInterrupt):
+            try:
+                self._asking = True
+                text = (getpass.getpass if question.ask.password else input)(question.prompt)
+            finally:
+                self._asking = False
+        if not self.stop_times:
+            self.prompts.answer(question, text)
+
+    def _outcome(self) -> Any:
+        (error, value), (self.error, self._value) = (self.error, self._value), (None, None)
+        if error is not None:
+            raise error
+        return value
+
+    @contextlib.contextmanager
+    def _taking_interrupts(self) -> Iterator[None]:
+        def on_interrupt(*_: object) -> None:
+            self.stop()
+            if self._asking:
+                self._asking = False
+                raise KeyboardInterrupt
+
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = signal.signal(signal.SIGINT, on_interrupt)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler if previous is None else previous)

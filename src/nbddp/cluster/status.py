@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nbddp.cluster.driver import Driver
 from nbddp.cluster.ranks import Rank
+from nbddp.cluster.run import Run
 
 _COLUMNS = ("rank", "host", "pid", "device", "backend", "state")
 
@@ -43,7 +44,8 @@ class Status(tuple[RankStatus, ...]):
         return f"<table><thead>{row('th', list(_COLUMNS))}</thead><tbody>{body}</tbody></table>"
 
 
-def status_of(driver: Driver, busy: bool) -> Status:
+def status_of(driver: Driver, run: Run | None) -> Status:
+    """``run`` is the one in progress, if any."""
     launcher = driver.ranks.launcher
     left_over = driver.unsettled
 
@@ -54,11 +56,13 @@ def status_of(driver: Driver, busy: bool) -> Status:
             return "unreachable: the controller died"
         if rank.info is None:
             return "starting"
-        if busy or (left_over and rank in left_over.busy() and not rank.has_finished(left_over.id)):
+        if run and rank.spec.rank in run.ranks:
+            return run.state_of(rank.spec.rank)
+        if left_over and rank in left_over.busy() and not rank.has_finished(left_over.id):
             return "busy"
         return "idle, replaced" if rank.spec.incarnation else "idle"
 
-    if not busy:
+    if run is None:
         driver.refresh()
     return Status(
         RankStatus(

@@ -28,6 +28,7 @@ class Stopping:
 
     def advance(self, run: Run, busy: list[Rank]) -> bool:
         """Take the next step that is due. Returns whether the user has given up waiting."""
+        run.prompts.close()
         if self._interrupted_at is None:
             self._begin(run, busy)
             return False

@@ -36,7 +36,7 @@ class Task:
         self._trouble_at: float | None = None
         self._death_at: float | None = None
         self._waits_since: dict[tuple[int, p.Op], float] = {}
-        self._probed_at = 0.0
+        self._probed_at, self._began = 0.0, time.monotonic()
         self._already_dead = {rank.spec.rank for rank in ranks.all if rank.exit}
         self.released: set[str] = set()
         self.tainted: set[int] = set()
@@ -64,7 +64,7 @@ class Task:
             elif self._death_at is not None and time.monotonic() > self._death_at + _SURVIVORS_S:
                 break
             else:
-                run.status = self._status()
+                run.status = self._status() or self._progress(run)
             self.pause(run)
         run.status = ""
 
@@ -73,7 +73,9 @@ class Task:
         for number, rank in self.chosen.items():
             if rank.finished and rank.has_finished(self.id) and number not in self._results:
                 self._results[number], rank.finished = rank.finished, None
-                if failure := self._results[number].failure:
+                failure = self._results[number].failure
+                run.endings[number] = "done" if not failure else "failed" if failure.kind == "error" else "stopped"
+                if failure:
                     self._trouble_at = time.monotonic()
                     if failure.ruined_device:
                         self._end_ruined(run, rank)
@@ -154,6 +156,10 @@ class Task:
 
     # --- What to tell the user
 
+    def _progress(self, run: Run) -> str:
+        done = f"{len(self._results)} of {len(self.chosen)} ranks done, " * (len(self.chosen) > 1)
+        return run.activity and f"{run.activity} ({done}{time.monotonic() - self._began:.0f} s)"
+
     def _status(self) -> str:
         now = time.monotonic()
         if self._trouble_at is not None and (error := self._fault(certain_only=True)):
@@ -200,13 +206,15 @@ class Task:
     def _fault(self, certain_only: bool) -> NbddpError | None:
         errors = {n: f for n, f in self._failures("error").items() if not f.ruined_device}
         if dead := self.dead():
-            error = death_error(dead, self._failures(), len(self._everyone))
-            return RankDiedError(f"{error}\n\nAlso, {reports.rank_error(errors)}", error.ranks) if errors else error
+            death = death_error(dead, self._failures(), len(self._everyone))
+            return RankDiedError(f"{death}\n\nAlso, {reports.rank_error(errors)}", death.ranks) if errors else death
         if refusals := self._failures("refusal"):
             grouped = reports.by_ranks({number: failure.message for number, failure in refusals.items()})
             return UsageError("\n".join(f"On {name_ranks(ranks)}: {text}" for text, ranks in grouped.items()))
         if errors:
-            return RankError(reports.rank_error(errors), errors)
+            error = RankError(reports.rank_error(errors), errors)
+            error._missing_names = sorted({failure.missing_name or "" for failure in errors.values()} - {""})
+            return error
         if self._deadlock or certain_only:
             return self._deadlock
         # With no other cause in sight, a collective's own failure is the error: a timeout that the user set, say.

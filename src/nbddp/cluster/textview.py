@@ -8,6 +8,7 @@ from itertools import groupby
 
 from nbddp.cluster.run import Run
 from nbddp.cluster.transcript import Line, Output
+from nbddp.protocol import Clear
 from nbddp.wording import ranges
 
 _REPORT_EVERY_S = 10.0
@@ -20,11 +21,13 @@ def label(ranks: Iterable[int]) -> str:
 
 def as_text(output: Output) -> str:
     item = output.item
+    assert not isinstance(item, Clear)
     text = item.text if isinstance(item, Line) else item.display.data.get("text/plain", "<rich output>")
     return "\n".join(label(output.ranks) + line for line in text.split("\n"))
 
 
 def print_outputs(outputs: Iterable[Output]) -> None:
+    outputs = (output for output in outputs if not isinstance(output.item, Clear))
     for stream, group in groupby(outputs, lambda output: getattr(output.item, "stream", "stdout")):
         print("\n".join(map(as_text, group)), file=getattr(sys, stream), flush=True)
 
@@ -36,7 +39,8 @@ def summaries(run: Run) -> list[str]:
 class TextView:
     """On a terminal, bars and metrics are redrawn in place. Elsewhere they are printed now and then."""
 
-    def __init__(self) -> None:
+    def __init__(self, redraws: bool = True) -> None:
+        self._redraws = redraws
         self._live_rows = 0
         self._status = ""
         self._reported_at = time.monotonic()
@@ -46,7 +50,7 @@ class TextView:
         self._erase()
         print_outputs(final)
         due = time.monotonic() - self._reported_at >= _REPORT_EVERY_S
-        if sys.stderr.isatty():
+        if self._redraws and sys.stderr.isatty() and not run.prompts.next():
             self._draw([*map(as_text, changing), *summaries(run), *run.status.splitlines()])
         elif due or _gist(run.status) not in ("", _gist(self._status)):
             progress = [*map(as_text, changing), *summaries(run)] if due else []

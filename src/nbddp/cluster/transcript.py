@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nbddp.cluster.terminal import Screen
-from nbddp.protocol import Display, Text
+from nbddp.protocol import Clear, Display, Text
 from nbddp.wording import name_ranks
 
 HOLD_S = 0.8
@@ -37,7 +37,7 @@ class Shown:
 class Output(NamedTuple):
     ranks: tuple[int, ...]
     """Empty for a line of nbddp's own."""
-    item: Line | Shown
+    item: Line | Shown | Clear
 
 
 class Transcript:
@@ -51,10 +51,37 @@ class Transcript:
         self._characters: Counter[int] = Counter()
         self._displays: Counter[int] = Counter()
         self._tails: dict[int, deque[Line]] = {}
+        self._clearing: set[int] = set()
+        self._has_cleared: set[int] = set()
         self._ready: list[Output] = []
         self._shown_lines = self._shown_characters = 0
 
-    def add_text(self, rank: int, text: Text, now: float) -> None:
+    def add(self, rank: int, event: Text | Display | Clear, now: float) -> None:
+        if isinstance(event, Clear):
+            self._clearing.add(rank)
+        if rank in self._clearing and not (isinstance(event, Clear) and event.wait):
+            self._clear(rank)
+        if rank in self._has_cleared:
+            now -= HOLD_S  # or a loop that clears and prints would never show anything
+        if isinstance(event, Text):
+            self._add_text(rank, event, now)
+        elif isinstance(event, Display):
+            self._add_display(rank, event, now)
+
+    def _clear(self, rank: int) -> None:
+        self._clearing.discard(rank)
+        self._has_cleared.add(rank)
+        self._release(rank)
+        self._shown_lines = max(0, self._shown_lines - self._lines.pop(rank, 0))
+        self._shown_characters = max(0, self._shown_characters - self._characters.pop(rank, 0))
+        self._displays.pop(rank, None)
+        self._tails.pop(rank, None)
+        for stream in ("stdout", "stderr"):
+            self._screens.pop((rank, stream), None)
+            self._opened_at.pop((rank, stream), None)
+        self._ready.append(Output((rank,), Clear(wait=False)))
+
+    def _add_text(self, rank: int, text: Text, now: float) -> None:
         key, content = (rank, text.stream), text.text
         screen = self._screens[key]
         if text.skipped_bytes or (rank in self._tails and len(content) > _TAIL_CHARACTERS):
@@ -71,7 +98,7 @@ class Transcript:
         else:
             self._opened_at.setdefault(key, now)
 
-    def add_display(self, rank: int, display: Display, now: float) -> None:
+    def _add_display(self, rank: int, display: Display, now: float) -> None:
         if display.data.keys() == {"text/plain"} and display.display_id is None:
             # One item, so that the rows of different ranks' tensors are neither merged nor interleaved.
             rows = Screen().write(display.data["text/plain"][:MOST_CHARACTERS] + "\n")
@@ -96,9 +123,9 @@ class Transcript:
         self._merge(None)
         self._ready.append(Output((), Line("stdout", text)))
 
-    def take(self, now: float) -> list[Output]:
+    def take(self, now: float, hold: bool = True) -> list[Output]:
         """What is ready to show for good."""
-        self._merge(now)
+        self._merge(now if hold else None)
         ready, self._ready = self._ready, []
         return ready
 

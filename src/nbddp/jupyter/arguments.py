@@ -89,7 +89,9 @@ def split_names(words: list[str]) -> list[str]:
 
 def split_statement(line: str) -> tuple[str, str]:
     """The options at the start of ``%ddp --ranks 0 x = 1``, and the statement after them."""
-    options = re.match(r"(\s*(--\w[\w-]*(=|\s+)|-r[=\s]*(?=[0-9$]))(,\s+|\S)+)*\s*", line)
+    flags = r"--(background|also[-_]local)\b"
+    valued = r"""(--\w[\w-]*(=|\s+)|-r[=\s]*(?=[0-9$]))("[^"]*"|'[^']*'|,\s+|\S)+"""
+    options = re.match(rf"(\s*({flags}|{valued}))*\s*", line)
     assert options is not None
     if not line[options.end() :]:
         raise UsageError(

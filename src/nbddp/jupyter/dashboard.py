@@ -2,20 +2,25 @@
 
 import base64
 import time
+from collections import deque
 from typing import Any
 
 import ipywidgets
 import numpy as np
-from IPython.display import DisplayHandle
 
 from nbddp.charts import figure
-from nbddp.charts.data import Curves
-from nbddp.cluster.metrics import Board
+from nbddp.charts.data import Curves, Look
+from nbddp.cluster.run import Run
+from nbddp.jupyter.controls import Controls, close_widget, strip
+from nbddp.jupyter.slot import Slot
 
 MOST_PANELS = 12
 _FRAME_S = 0.4
 _CORE_SHARE = 0.06  # under a tenth, which leaves some for taking in the points and sending the pictures
 _MOST_CREDIT_S = 0.25
+_MOST_LEFT_OPEN = 3
+_left_open: deque[list[ipywidgets.Widget]] = deque()
+"""The latest dashboards' widgets. A page that was reloaded during a run still shows these, and not the image."""
 
 
 def warm_up() -> None:
@@ -26,15 +31,13 @@ def warm_up() -> None:
 class Dashboard:
     """Shown as widgets, or as one updating image. Either way it ends as a plain image, which the .ipynb keeps."""
 
-    def __init__(self, board: Board, widgets: bool) -> None:
-        self._board = board
-        self._box = ipywidgets.Box(layout={"flex_flow": "row wrap"}) if widgets else None
-        self._handle: DisplayHandle | None = None
+    def __init__(self, run: Run, slot: Slot, widgets: bool) -> None:
+        self._run, self._slot = run, slot
+        self._widgets = _Widgets(run) if widgets else None
         self._pictures: dict[Any, figure.LivePicture] = {}
         self._pixels: dict[Any, figure.Pixels] = {}
-        self._images: dict[Any, ipywidgets.Image] = {}
-        self._drawn: dict[Any, int] = {}
-        """Each panel's version on screen, the one that was drawn longest ago first."""
+        self._drawn: dict[Any, tuple[int, Look]] = {}
+        """What each panel shows, the one that was drawn longest ago first."""
         self._credit_s, self._frame_at = _MOST_CREDIT_S, time.monotonic() - _FRAME_S
 
     def update(self) -> None:
@@ -42,56 +45,76 @@ class Dashboard:
         if now < self._frame_at + _FRAME_S:
             return
         self._credit_s = min(_MOST_CREDIT_S, self._credit_s + (now - self._frame_at) * _CORE_SHARE)
-        self._frame_at = now
-        versions = dict(list(self._board.versions().items())[:MOST_PANELS])
-        order = [*(key for key in versions if key not in self._drawn), *self._drawn]
-        for key in (key for key in order if self._drawn.get(key) != versions[key]):
+        self._frame_at, look = now, self._look()
+        wanted = {key: (version, look) for key, version in list(self._run.board.versions().items())[:MOST_PANELS]}
+        order = [*(key for key in wanted if key not in self._drawn), *self._drawn]
+        for key in (key for key in order if self._drawn.get(key) != wanted[key]):
             if self._credit_s <= 0:
                 break
             began_s = time.thread_time()
             self._drawn.pop(key, None)
-            self._drawn[key] = versions[key]
-            self._draw(key)
+            self._drawn[key] = wanted[key]
+            self._draw(key, look, final=False)
+            self._slot.show(*(self._widgets.bundle if self._widgets else self._image(quickly=True)))
             self._credit_s -= time.thread_time() - began_s
+        if self._widgets:
+            self._widgets.strip.value = strip(self._run)
 
-    def close(self) -> None:
-        keys = list(self._board.versions())
+    def close(self) -> str:
+        """Returns what the user should know of charts that were left out."""
+        keys, look = list(self._run.board.versions()), self._look()
+        if self._widgets and not self._drawn:
+            self._widgets.close()
+            self._widgets = None
         for key in keys[:MOST_PANELS]:
-            self._pixels[key] = self._picture(key).draw(self._board.data(key), final=True)
-        self._show_image(quickly=False)
-        for widget in filter(None, [self._box, *self._images.values()]):
-            widget.layout.close()
-            widget.close()
-        if len(keys) > MOST_PANELS:
-            print(f"The first {MOST_PANELS} of {len(keys):,} charts. Draw others with cluster.metrics.plot(name).")
+            self._draw(key, look, final=True)
+        self._slot.show(*self._image(quickly=False))
+        if self._widgets:
+            self._widgets.close()
+        if len(keys) <= MOST_PANELS:
+            return ""
+        return f"The first {MOST_PANELS} of {len(keys):,} charts. Draw others with cluster.metrics.plot(name)."
 
-    def _picture(self, key: Any) -> figure.LivePicture:
-        return self._pictures.get(key) or self._pictures.setdefault(key, figure.LivePicture())
+    def _look(self) -> Look:
+        return self._widgets.controls.look() if self._widgets else Look()
 
-    def _draw(self, key: Any) -> None:
-        pixels = self._pixels[key] = self._picture(key).draw(self._board.data(key))
-        if self._box is None:
-            self._show_image(quickly=True)
-        elif key in self._images:
-            self._images[key].value = figure.png(pixels, quickly=True)
-        else:
-            # A fixed size keeps the page still while a new picture loads.
-            size = {"width": f"{figure.WIDTH_PX}px", "height": f"{figure.HEIGHT_PX}px", "margin": "0"}
-            self._images[key] = ipywidgets.Image(value=figure.png(pixels, quickly=True), format="png", layout=size)
-            self._box.children = list(self._images.values())
-            if self._handle is None:
-                self._publish({**self._box._repr_mimebundle_(), "text/plain": "nbddp dashboard"}, {})
+    def _draw(self, key: Any, look: Look, final: bool) -> None:
+        picture = self._pictures.get(key) or self._pictures.setdefault(key, figure.LivePicture())
+        self._pixels[key] = picture.draw(self._run.board.data(key).seen_as(look), final)
+        if self._widgets:
+            self._widgets.show(key, figure.png(self._pixels[key], quickly=True))
 
-    def _show_image(self, quickly: bool) -> None:
+    def _image(self, quickly: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         pixels = figure.tile(list(self._pixels.values()))
         height, width = (round(length / figure.SCALE) for length in pixels.shape[:2])
-        text = "\n".join(self._board.data(key).summary() for key in self._pixels)
+        text = "\n".join(self._run.board.data(key).summary() for key in self._pixels)
         bundle = {"image/png": base64.b64encode(figure.png(pixels, quickly)).decode(), "text/plain": text}
-        self._publish(bundle, {"image/png": {"width": width, "height": height}})
+        return bundle, {"image/png": {"width": width, "height": height}}
 
-    def _publish(self, bundle: dict[str, Any], metadata: dict[str, Any]) -> None:
-        if self._handle is None:
-            self._handle = DisplayHandle()
-            self._handle.display(bundle, raw=True, metadata=metadata)
-        else:
-            self._handle.update(bundle, raw=True, metadata=metadata)
+
+class _Widgets:
+    def __init__(self, run: Run) -> None:
+        self.controls = Controls(run.stop)
+        self.strip = ipywidgets.HTML()
+        self._images: dict[Any, ipywidgets.Image] = {}
+        self._charts = ipywidgets.Box(layout={"flex_flow": "row wrap"})
+        self._whole = ipywidgets.VBox([self.controls.box, self._charts, self.strip])
+        self.bundle = {**self._whole._repr_mimebundle_(), "text/plain": "nbddp dashboard"}, dict[str, Any]()
+
+    def show(self, key: Any, png: bytes) -> None:
+        if key in self._images:
+            self._images[key].value = png
+            return
+        # A fixed size keeps the page still while a new picture loads.
+        size = {"width": f"{figure.WIDTH_PX}px", "height": f"{figure.HEIGHT_PX}px", "margin": "0"}
+        self._images[key] = ipywidgets.Image(value=png, format="png", layout=size)
+        self._charts.children = list(self._images.values())
+
+    def close(self) -> None:
+        self._whole.children = [self._charts]
+        self.controls.close()
+        close_widget(self.strip)
+        _left_open.append([self._whole, self._charts, *self._images.values()])
+        if len(_left_open) > _MOST_LEFT_OPEN:
+            for widget in _left_open.popleft():
+                close_widget(widget)

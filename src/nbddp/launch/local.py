@@ -60,6 +60,8 @@ class LocalLauncher:
 
     def close(self) -> None:
         """End every process and remove the folder."""
+        if self._requests.closed:
+            return
         self._requests.close()
         self._keeper.terminate()
         self._listener.join(_ENDING_S)

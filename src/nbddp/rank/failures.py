@@ -1,8 +1,10 @@
 """Turning an exception into a ``Failure`` that the notebook can show."""
 
+import bdb
 import re
 import traceback
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -33,11 +35,14 @@ def describe(error: BaseException) -> Failure | None:
     users = [f for f in traceback.extract_tb(error.__traceback__) if frames.is_users(f.filename)]
     site = frames.site(users[-1].filename, users[-1].lineno) if users else ""
     # Lightning answers an interrupt with sys.exit(1).
-    if isinstance(error, KeyboardInterrupt | SystemExit) and any(isinstance(e, KeyboardInterrupt) for e in chain):
+    stopped = isinstance(error, KeyboardInterrupt | SystemExit) and any(isinstance(e, KeyboardInterrupt) for e in chain)
+    if stopped or isinstance(error, bdb.BdbQuit):
         return Failure("interrupt", name, message, _format(error), site)
     ruined = any(_DEVICE_WORDS.search(_message(e)) for e in chain) and _device_is_ruined()
-    kind = "group" if not ruined and any(map(_comes_from_group, chain)) else "error"
-    return Failure(kind, name, message, _format(error), site, ruined)  # type: ignore[arg-type]
+    kind: Literal["group", "error"] = "group" if not ruined and any(map(_comes_from_group, chain)) else "error"
+    return Failure(
+        kind, name, message, _format(error), site, ruined, error.name if isinstance(error, NameError) else None
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -109,7 +109,7 @@ class Ledger:
                 serial=next(self._serials),
                 tallies=dict(self._tallies),
                 recent=tuple(self._recent),
-                waiting=self._find_waiting(),
+                waiting=self.waiting(),
                 site=frames.users_site(frames.main_frame()),
                 failed_groups=frozenset(self.failed_groups),
                 threaded_groups=frozenset().union(*self._threads.values()),
@@ -120,14 +120,14 @@ class Ledger:
 
     def has_newly_stalled(self) -> bool:
         """Asked once a tick: true, once, when nothing has been issued or completed since the tick before."""
-        now = self._ops, self._find_waiting()
+        now = self._ops, self.waiting()
         stalled = now == self._seen and now != self._reported and bool(self._recent)
         self._seen = now
         if stalled:
             self._reported = now
         return stalled
 
-    def _find_waiting(self) -> Op | None:
+    def waiting(self) -> Op | None:
         self._drop_completed()
         if self._waiting is not None or not self._pending:
             return self._waiting

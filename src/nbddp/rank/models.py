@@ -77,6 +77,7 @@ class Models:
         self._backward_mark: int | None = None
         self._ran_backward = False
         self.task = -1
+        self.on_use: Callable[[], None] = lambda: None
         self.on_broken_step: Callable[[], None] = lambda: None
 
     def begin(self, task: int) -> None:
@@ -123,6 +124,7 @@ class Models:
 
     def add(self, target: object, scope: str) -> None:
         # Ranks of one group make their models in the same order, so this key names the same model on each.
+        self.on_use()
         self._made[scope] += 1
         self.adopt(target, f"{self.task}/{scope}/{self._made[scope]}")
 
@@ -135,6 +137,8 @@ class Models:
         if model is None:
             return
         activity = model.activity
+        if not activity.forwards:
+            self.on_use()
         activity.forwards += 1
         if torch.is_grad_enabled():
             if not activity.trained:

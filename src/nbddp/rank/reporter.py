@@ -3,11 +3,11 @@
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
-from nbddp.protocol import Batch, Display, Event, RankSpec
+from nbddp.protocol import Batch, Clear, Display, Event, RankSpec
 from nbddp.rank.capture import Capture
 from nbddp.rank.metrics import MetricBuffer
 
@@ -25,7 +25,7 @@ class Reporter:
         self.metrics = MetricBuffer()
         self._capture = Capture(spec, self._outbox.append)
 
-    def start(self, on_tick: Callable[[], Event | None]) -> None:
+    def start(self, on_tick: Callable[[], Iterable[Event | None]]) -> None:
         threading.Thread(target=self._tick, args=(on_tick,), name="nbddp-reporter", daemon=True).start()
 
     def begin(self) -> None:
@@ -45,7 +45,7 @@ class Reporter:
         self._busy.clear()
         self.flush(last)
 
-    def display(self, display: Display) -> None:
+    def display(self, display: Display | Clear) -> None:
         if os.getpid() == self._pid:
             self._capture.drain()
             self._outbox.append(display)
@@ -64,10 +64,10 @@ class Reporter:
             if events:
                 self._send(Batch(self._spec.rank, self._spec.incarnation, tuple(events)))
 
-    def _tick(self, on_tick: Callable[[], Event | None]) -> None:
+    def _tick(self, on_tick: Callable[[], Iterable[Event | None]]) -> None:
         while self._busy.wait():
             time.sleep(TICK_S)
             if self._busy.is_set():
                 self.flush()
-                if event := on_tick():
+                for event in filter(None, on_tick()):
                     self.send_alone(event)

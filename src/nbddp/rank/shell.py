@@ -1,6 +1,7 @@
 """The IPython shell in which a rank runs cells."""
 
 import asyncio
+import bdb
 import contextlib
 import sys
 import warnings
@@ -13,9 +14,10 @@ from IPython.core.async_helpers import get_asyncio_loop
 from IPython.core.compilerop import CachingCompiler
 from traitlets import Type
 
-from nbddp.protocol import Display, Execute
+from nbddp.protocol import Clear, Display, Execute
 from nbddp.rank.failures import describe
 
+_WIDGET = "application/vnd.jupyter.widget-view+json"
 _CELL_RUNNERS = ("run_code", "run_ast_nodes", "run_cell_async", "_run_cell", "safe_execfile")
 
 
@@ -23,11 +25,13 @@ class _DisplayPublisher(ZMQDisplayPublisher):
     shell: "RankShell"
 
     def publish(self, data: Any, metadata: Any = None, *args: Any, **options: Any) -> None:
+        if _WIDGET in data:
+            data = {"text/plain": f"A widget made on a rank cannot be shown: {data.get('text/plain', '')[:60]}"}
         display_id = (options.get("transient") or {}).get("display_id")
         self.shell.emit(Display(data, metadata or {}, display_id, options.get("update", False)))
 
     def clear_output(self, wait: bool = False) -> None:
-        pass
+        self.shell.emit(Clear(wait))
 
 
 class _DisplayHook(ZMQShellDisplayHook):
@@ -45,7 +49,7 @@ class RankShell(ZMQInteractiveShell):
     displayhook_class = Type(_DisplayHook)
     display_pub_class = Type(_DisplayPublisher)
 
-    emit: Callable[[Display], None]
+    emit: Callable[[Display | Clear], None]
     current_source = ""
     _lines_above = 0
     _error: BaseException | None = None
@@ -53,6 +57,10 @@ class RankShell(ZMQInteractiveShell):
     def init_instance_attrs(self) -> None:
         self.compiler_class = CachingCompiler  # its file names hold the cell's number
         super().init_instance_attrs()
+
+    def init_hooks(self) -> None:
+        super().init_hooks()
+        self.set_hook("show_in_pager", _page, 0)  # for `obj?`
 
     def provide(self, **names: Any) -> None:
         """Define names that even ``%reset`` leaves."""
@@ -68,6 +76,8 @@ class RankShell(ZMQInteractiveShell):
         self.execution_count, self._lines_above, self._error = cell.cell_number, cell.first_line - 1, None
         warnings.filterwarnings("ignore", message="To exit: use")
         result = self.run_cell(cell.code, store_history=False)
+        if isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
+            sys.settrace(None)  # the user has stepped off the end of the cell
         error = result.error_before_exec or result.error_in_exec or self._error
         self.last_execution_result = self._error = result.error_before_exec = result.error_in_exec = None
         getattr(self.history_manager, "outputs", {}).clear()
@@ -104,6 +114,10 @@ class RankShell(ZMQInteractiveShell):
 
     def _tee(self, channel: str) -> Any:
         return contextlib.nullcontext()  # IPython would keep a copy of everything that is printed
+
+
+def _page(_shell: RankShell, data: Any, start: int = 0, screen_lines: int = 0) -> None:
+    _shell.emit(Display({"text/plain": data["text/plain"] if isinstance(data, dict) else data}, {}))
 
 
 def _cancel_abandoned_await() -> None:

@@ -12,6 +12,7 @@ from nbddp import _torch
 from nbddp.errors import UsageError
 from nbddp.protocol import Fetch, Payload
 from nbddp.rank.models import Models
+from nbddp.rank.unwrapping import NeedsAllRanks, Unwrapper
 from nbddp.train.world import own_device
 from nbddp.transfer.pickling import pack, unpack
 
@@ -31,7 +32,7 @@ class Variables:
         if scope is not None and scope is not getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", None):
             # It came by value, with the globals that the notebook has. Any others, such as `rank`, are ours.
             scope.update(self._namespace | scope)
-        return pack({"the result": function(*values["args"], **values["kwargs"])}, reducer=_unwrap)
+        return pack({"the result": function(*values["args"], **values["kwargs"])}, reducer=Unwrapper(together=True))
 
     def stage(self, payload: Payload) -> None:
         self._staged = unpack(payload)
@@ -54,10 +55,14 @@ class Variables:
             self._borrowed_ids.pop(name, None)
         return tuple(keys)
 
-    def fetch(self, order: Fetch) -> Payload:
+    def fetch(self, order: Fetch) -> Payload | None:
         values = {name: self._look_up(name) for name in order.names}
         if not order.for_rank:
-            return pack(values, reducer=_unwrap)
+            try:
+                payload = pack(values, reducer=Unwrapper(order.together, order.keep))
+            except NeedsAllRanks:
+                return None
+            return payload if order.keep else None
         copier = _Copier(self._models)
         return pack({**values, _MODELS: copier}, reducer=copier.reduce, rehome=True)
 
@@ -67,19 +72,6 @@ class Variables:
             hint = f"Did you mean {similar[0]}?" if similar else "%ddp %who lists the ranks' variables."
             raise UsageError(f"There is no variable {name}. {hint}")
         return self._namespace[name]
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-def _unwrap(value: Any) -> Any:
-    """For the notebook, which has no process group, a wrapped model is its plain module."""
-    if isinstance(value, DistributedDataParallel):
-        return _same, (value.module,)
-    if (original := _torch.compiled_original(value)) is not None:
-        return _same, (original,)
-    return NotImplemented
 
 
 class _Copier:

@@ -20,16 +20,20 @@ from nbddp.rank import failures
 from nbddp.rank.collectives import Interceptor
 from nbddp.rank.groups import Groups
 from nbddp.rank.ledger import Ledger
+from nbddp.rank.lookup import Lookups
 from nbddp.rank.mending import Mender
 from nbddp.rank.models import Models
 from nbddp.rank.patches import batchnorm, cells, recovery, scripts
 from nbddp.rank.patches.frameworks import Frameworks
+from nbddp.rank.patches.prompts import Prompter, post_mortem
 from nbddp.rank.patches.watch import watching
 from nbddp.rank.reporter import Reporter
 from nbddp.rank.shell import RankShell
 from nbddp.rank.stop import Stopper
 from nbddp.rank.variables import Variables
+from nbddp.rank.vitals import VitalsMeter
 from nbddp.train import data, sink
+from nbddp.wording import size
 
 
 class Worker:
@@ -46,6 +50,11 @@ class Worker:
         self._variables = Variables(self._shell.user_ns, self._models)
         self._interceptor = Interceptor(spec.rank, self._groups, self._ledger, self._stopper)
         self._init_process_group = dist.init_process_group
+        self._lookups = Lookups(self._shell, self._reporter.send_alone)
+        self._vitals = VitalsMeter(spec.device)
+        self._last_error: BaseException | None = None
+        # Its traceback holds activations, and perhaps an old wrapper, which must not meet the next step.
+        self._models.on_use = lambda: setattr(self, "_last_error", None)
         self._patch()
         self._shell.emit, sink.current = self._reporter.display, self._reporter.metrics
         self._shell.provide(
@@ -67,13 +76,18 @@ class Worker:
             batchnorm.allow_on_cpu()
         scripts.adopt_running_group(self._spec, self._groups)
         cells.treat_cells_as_files()
+        self._prompter = Prompter(self._reporter.flush)
         self._frameworks = Frameworks(self._spec.world_size, self._models)
 
     def serve(self) -> None:
-        self._reporter.start(lambda: p.StateReport(self._state()) if self._ledger.has_newly_stalled() else None)
+        self._reporter.start(self._on_tick)
         self._engine.serve(self._on_command)
         while self._perform(self._tasks.get()):
             pass
+
+    def _on_tick(self) -> list[p.Event | None]:
+        stall = p.StateReport(self._state()) if self._ledger.has_newly_stalled() else None
+        return [stall, self._vitals.read_if_due(self._ledger.waiting())]
 
     def _state(self, device_idle: bool = False) -> p.RankState:
         return self._ledger.state(self._stopper.delivered, device_idle)
@@ -106,6 +120,10 @@ class Worker:
             case p.Stop():
                 own = {c: issued for c, issued in command.issued.items() if self._spec.rank in c.members}
                 self._stopper.stop(command.task, own, command.grace_s)
+            case p.Answer():
+                self._prompter.answer(command)
+            case p.LookUp():
+                self._lookups.start(command)
             case p.Release():
                 self._groups.cut(command.groups)
             case _:
@@ -142,11 +160,14 @@ class Worker:
             with self._stopper.stoppable():
                 return self._run_user_work(task.work), None, False
         except BaseException as error:
-            if not failures.is_out_of_memory(error):
-                self._models.hold()
-            if isinstance(error, UsageError) and isinstance(task.work, p.Fetch | p.Stage):
+            if isinstance(error, UsageError) and isinstance(task.work, p.Fetch | p.Stage | p.Debug):
                 return None, p.Failure("refusal", "UsageError", str(error)), False
-            return None, failures.describe(error), failures.is_out_of_memory(error)
+            failure, out_of_memory = failures.describe(error), failures.is_out_of_memory(error)
+            if failure and not out_of_memory:
+                self._models.hold()
+            if failure and not isinstance(task.work, p.Debug):
+                self._last_error = error if failure.kind == "error" and not out_of_memory else None
+            return None, failure, out_of_memory
 
     def _run_user_work(self, work: p.UserWork) -> Any:
         match work:
@@ -158,7 +179,12 @@ class Worker:
             case p.Stage():
                 return self._variables.stage(work.payload)
             case p.Fetch():
-                return self._variables.fetch(work)
+                payload = self._variables.fetch(work)
+                if payload and payload.nbytes >= p.LARGE_BYTES:
+                    self._reporter.flush(p.Activity(f"Receiving {size(payload.nbytes)} from rank {self._spec.rank}"))
+                return payload
+            case p.Debug():
+                return post_mortem(self._last_error)
             case _:
                 assert_never(work)
 

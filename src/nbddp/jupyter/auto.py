@@ -1,0 +1,51 @@
+"""Auto mode and ``%%local``: deciding, before IPython reads a cell, where it runs."""
+
+import re
+import sys
+from collections.abc import Iterator
+from itertools import groupby
+
+from nbddp.jupyter.session import Session
+
+_OWN_MAGIC = re.compile(r"\?{0,2}(%%?ddp\w*|%%local|%(load|reload|unload)_ext\s+nbddp|%config\s+DDPMagics)\b")
+
+
+def stays_local(line: str) -> bool:
+    return bool(_OWN_MAGIC.match(line)) or line.strip() in ("exit", "quit")
+
+
+def segments(cell: str) -> Iterator[tuple[bool, int, str]]:
+    """Runs of lines: whether they stay in the notebook, the first one's number, and their text."""
+    numbered = enumerate(cell.splitlines(keepends=True), 1)
+    for local, group in groupby(numbered, lambda pair: stays_local(pair[1])):
+        numbers, lines = zip(*group, strict=True)
+        code = [place for place, line in enumerate(lines) if line.strip() and not line.lstrip().startswith("#")]
+        if code:
+            yield local, numbers[code[0]], "".join(lines[code[0] :])
+
+
+class Router:
+    has_side_effects = True  # so IPython leaves it out when it only asks whether a cell is complete
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def __call__(self, lines: list[str]) -> list[str]:
+        if not lines:
+            return lines
+        if re.fullmatch(r"%%local\s*(#.*)?\s*", lines[0]):
+            rest = lines[1:]
+            return rest if "".join(rest).startswith("%%") else ["\n", *rest]  # the blank keeps the line numbers
+        if not self._session.auto or lines[0].startswith("%%ddp") or not self._is_users_own_cell():
+            return lines
+        return [f"get_ipython().magics_manager.registry['DDPMagics'].route({''.join(lines)!r})\n"]
+
+    def _is_users_own_cell(self) -> bool:
+        """Not code that a magic is running, nor a front end's own hidden request."""
+        frame = sys._getframe()
+        while frame.f_back is not None:
+            frame = frame.f_back
+            if frame.f_code.co_name == "run_code" and "IPython" in frame.f_code.co_filename:
+                return False
+        kernel = getattr(self._session.shell, "kernel", None)
+        return not (kernel and kernel.get_parent("shell").get("content", {}).get("silent"))

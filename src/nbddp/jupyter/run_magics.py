@@ -1,0 +1,141 @@
+"""The magics that run code on the ranks, and that look back at runs."""
+
+from typing import Any
+
+from IPython.core.magic import cell_magic, line_cell_magic, line_magic, no_var_expand
+from IPython.display import display
+
+from nbddp.errors import UsageError
+from nbddp.jupyter import auto
+from nbddp.jupyter.arguments import Parser, split_names, split_statement
+from nbddp.jupyter.session import Session
+from nbddp.protocol import Execute
+
+
+class RunMagics(Session):
+    @no_var_expand
+    @line_cell_magic
+    def ddp(self, line: str, cell: str | None = None) -> None:
+        """Run a cell, or one statement, on the ranks.
+
+            %%ddp --ranks 0,2-3
+            print(rank, device)
+
+            %ddp x = rank * 2
+
+        --ranks 0,2-3       only on these ranks
+        --show 0            show only these ranks' output; errors always show
+        --also-local        run it in the notebook too, as for imports and definitions
+        --background        return at once; see %ddp_wait and %ddp_stop
+        --watch loss        plot this variable at each optimizer step
+        --name lr=0.1       keep this run's metrics, for %ddp_plot
+        --tensorboard DIR   also write the metrics as TensorBoard events
+
+        Each rank starts with rank, local_rank, world_size, device, torch, dist and nbddp.
+        """
+        parser = Parser("%%ddp")
+        parser.add_argument("--ranks", "--rank", "-r")
+        parser.add_argument("--watch", action="append")
+        for option in ("--show", "--name", "--tensorboard"):
+            parser.add_argument(option)
+        for flag in ("--also-local", "--background"):
+            parser.add_argument(flag, action="store_true")
+        line, code = split_statement(line) if cell is None else (line, cell)
+        options, cluster = self._parse(parser, line), self._cluster()
+        work = self._cell(code, 1 if cell is None else 2, tuple(split_names(options.pop("watch", []))))
+        if options.pop("also_local", False):
+            self._run_locally(work)
+        cluster._execute(work, **options)
+
+    @no_var_expand
+    @line_magic
+    def ddp_auto(self, line: str) -> None:
+        """Have plain cells run on the ranks. %%local cells and nbddp's own magics stay in the notebook.
+
+        %ddp_auto on
+        %ddp_auto off
+        """
+        parser = Parser("%ddp_auto")
+        parser.add_argument("state", nargs="?", type=str.lower, choices=["on", "off"], default=None)
+        if state := self._parse(parser, line)["state"]:
+            self.auto = state == "on" and bool(self._cluster())
+        print(
+            "Plain cells run on the ranks; %%local keeps one here." if self.auto else "Plain cells run in the notebook."
+        )
+
+    @cell_magic
+    def local(self, line: str, cell: str) -> None:
+        """Run this cell in the notebook, even after %ddp_auto on.
+
+        %%local
+        print("only once")
+        """
+        Parser("%%local").parse(line, {})  # the router has dealt with every %%local that has nothing after it
+        self._run_locally(self._cell(cell, first_line=2))
+
+    def route(self, cell: str) -> None:
+        """Run a plain cell in auto mode."""
+        for local, first_line, code in auto.segments(cell):
+            work = self._cell(code, first_line)
+            if local or not self.auto:
+                self._run_locally(work)
+            else:
+                self._cluster()._execute(work)
+
+    @no_var_expand
+    @line_magic
+    def ddp_wait(self, line: str) -> None:
+        """Wait for the run in the background, and raise its error if it has one.
+
+        %ddp_wait
+        """
+        self._parse(Parser("%ddp_wait"), line)
+        self._cluster().wait()
+
+    @no_var_expand
+    @line_magic
+    def ddp_stop(self, line: str) -> None:
+        """Stop the run in the background.
+
+        %ddp_stop
+        """
+        self._parse(Parser("%ddp_stop"), line)
+        print(self._cluster().stop())
+
+    @no_var_expand
+    @line_magic
+    def ddp_debug(self, line: str) -> None:
+        """Open pdb where the last error was raised.
+
+            %ddp_debug --rank 1
+
+        --rank R   on this rank; by default the first that raised
+        """
+        parser = Parser("%ddp_debug")
+        parser.add_argument("--rank", "-r", type=int)
+        self._cluster().debug(**self._parse(parser, line))
+
+    @no_var_expand
+    @line_magic
+    def ddp_plot(self, line: str) -> None:
+        """Overlay a metric, as the mean over ranks, from the runs that %%ddp --name has kept.
+
+        %ddp_plot loss
+        %ddp_plot loss lr=0.1 lr=0.01
+        """
+        parser = Parser("%ddp_plot")
+        parser.add_argument("metric")
+        parser.add_argument("names", nargs="*", default=[])
+        options = self._parse(parser, line)
+        if self.cluster is None:
+            raise UsageError("No run has been kept yet. Start a cell with %%ddp --name NAME")
+        display(self.cluster.runs.plot(options["metric"], *options["names"]))
+
+    def _cell(self, code: str, first_line: int, watch: tuple[str, ...] = ()) -> Execute:
+        # The count has already moved on to the next cell in newer IPythons, so ask the history.
+        history: Any = self.shell.history_manager
+        return Execute(code, len(history.input_hist_raw) - 1, first_line, watch)
+
+    def _run_locally(self, cell: Execute) -> None:
+        source = "\n" * (cell.first_line - 1) + self.shell.transform_cell(cell.code)
+        exec(compile(source, self.shell.compile.cache(source, cell.cell_number), "exec"), self.shell.user_ns)

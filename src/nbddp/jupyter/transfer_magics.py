@@ -1,0 +1,67 @@
+"""The magics that move variables."""
+
+from IPython.core.magic import line_magic, no_var_expand
+
+from nbddp.errors import UsageError
+from nbddp.jupyter.arguments import names_parser, split_names
+from nbddp.jupyter.session import Session
+
+
+class TransferMagics(Session):
+    @no_var_expand
+    @line_magic
+    def ddp_push(self, line: str) -> None:
+        """Copy variables from the notebook to the ranks.
+
+            %ddp_push learning_rate dataset
+
+        --ranks 0,2-3   only to these ranks
+        --scatter       split each by rank, along its first axis
+        """
+        parser = names_parser("%ddp_push")
+        parser.add_argument("--ranks", "--rank", "-r")
+        parser.add_argument("--scatter", action="store_true")
+        options, cluster = self._parse(parser, line), self._cluster()
+        names = split_names(options["names"])
+        for name in names:
+            if name not in self.shell.user_ns:
+                raise UsageError(f"The notebook has no variable {name}. To copy from the ranks: %ddp_pull {name}")
+        cluster.push(
+            {name: self.shell.user_ns[name] for name in names}, ranks=options.get("ranks"), scatter="scatter" in options
+        )
+
+    @no_var_expand
+    @line_magic
+    def ddp_pull(self, line: str) -> None:
+        """Copy variables from a rank to the notebook. A wrapped model arrives as its plain module, on the CPU.
+
+            %ddp_pull model accuracy
+
+        --rank R   from this rank (0)
+        --all      from every rank, as a list by rank
+        """
+        parser = names_parser("%ddp_pull")
+        choice = parser.add_mutually_exclusive_group()
+        choice.add_argument("--rank", "-r", type=int)
+        choice.add_argument("--all", action="store_true")
+        options, cluster = self._parse(parser, line), self._cluster()
+        names = split_names(options["names"])
+        by_rank = cluster._fetch(names, cluster._choose(None if "all" in options else options.get("rank", 0), "--rank"))
+        for name in names:
+            self.shell.user_ns[name] = [values[name] for values in by_rank] if "all" in options else by_rank[0][name]
+
+    @no_var_expand
+    @line_magic
+    def ddp_copy(self, line: str) -> None:
+        """Give a rank that was replaced a survivor's variables. Name together all that belong together.
+
+            %ddp_copy model optimizer scheduler
+
+        --from R     from this rank; by default the first survivor
+        --to 1,3     to these ranks; by default those that were replaced last
+        """
+        parser = names_parser("%ddp_copy")
+        parser.add_argument("--from", type=int)
+        parser.add_argument("--to")
+        options = self._parse(parser, line)
+        self._cluster().copy(*split_names(options["names"]), source=options.get("from"), ranks=options.get("to"))

@@ -1,0 +1,44 @@
+"""Reducing distributed objects to what they are in a process that has no process group."""
+
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from nbddp import _torch
+from nbddp.errors import UsageError
+
+
+class NeedsAllRanks(UsageError):
+    """It holds shards."""
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+class Unwrapper:
+    """With ``together``, all ranks are pickling the same value, and so can gather its shards as they meet them."""
+
+    def __init__(self, together: bool, keep: bool = True) -> None:
+        self._together, self._keep = together, keep
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, DistributedDataParallel):
+            return _same, (value.module,)
+        if (original := _torch.compiled_original(value)) is not None:
+            return _same, (original,)
+        if isinstance(value, FSDPModule):
+            cls, state = _torch.without_fsdp(value)
+            return object.__new__, (cls,), state
+        if isinstance(value, DTensor):
+            if not self._together:
+                raise NeedsAllRanks
+            whole = value.full_tensor().detach()
+            whole = whole.cpu() if self._keep else torch.empty(0)
+            if isinstance(value, torch.nn.Parameter):
+                return torch.nn.Parameter, (whole, value.requires_grad)
+            return _same, (whole,)
+        return NotImplemented

@@ -1,0 +1,61 @@
+import pytest
+
+from support import plain, wait_until
+
+
+@pytest.fixture(scope="module")
+def kernel(notebook):
+    notebook.ok(
+        "only_local = 1\n%ddp only_on_ranks = {'some key': 1}; model = nbddp.parallelize(torch.nn.Linear(2, 1))"
+    )
+    return notebook
+
+
+@pytest.mark.parametrize(
+    ("code", "completions"),
+    [
+        ("%%ddp\nonly_", ["only_on_ranks"]),
+        ("%%ddp --ranks 0\nx = 1\nprint(model.module.wei", ["print(model.module.weight"]),
+        ("%%ddp\nonly_on_ranks['so", ["only_on_ranks['some key"]),
+        ("%%ddp\nimport itertoo", ["import itertools"]),
+        ("%ddp print(only_", ["%ddp print(only_on_ranks"]),
+        ("%ddp_pull only_", ["%ddp_pull only_on_ranks"]),
+        ("only_", ["only_local"]),
+    ],
+)
+def test_completion_answers_from_where_the_code_would_run(kernel, code, completions):
+    assert [text.removesuffix("']") for text in kernel.complete(code)] == completions
+
+
+def inspect(kernel, code):
+    return plain(kernel.reply(kernel.client.inspect(code))["data"].get("text/plain", ""))
+
+
+def test_inspection_and_question_marks(kernel):
+    assert "{'some key': 1}" in inspect(kernel, "%%ddp\nonly_on_ranks")
+    assert (inspect(kernel, "%%ddp\nonly_local"), "int" in inspect(kernel, "only_local")) == ("", True)
+    assert "[0-1] String form: {'some key': 1}" in plain(kernel.ok("%%ddp\nonly_on_ranks?").text)
+
+
+def test_in_auto_mode_too(kernel):
+    kernel.ok("%ddp_auto on")
+    assert kernel.complete("only_") == ["only_on_ranks"]
+    assert kernel.complete("%%local\nonly_") == ["only_local"]
+    assert "%ddp_status" in kernel.complete("%ddp_sta")
+    assert "some key" in inspect(kernel, "only_on_ranks") and "some key" in kernel.ok("only_on_ranks?").text
+    kernel.ok("%ddp_auto off")
+
+
+def test_a_busy_rank_answers_and_one_that_cannot_is_not_waited_for(kernel):
+    kernel.ok("%%ddp --background\nimport time\ntime.sleep(1000)")
+    assert kernel.complete("%%ddp\nonly_") == ["only_on_ranks"]
+    kernel.ok("%ddp_stop")
+    kernel.ok("%%ddp --background\nimport re\nopen(f'held{rank}', 'w')\nre.match('(a+)+b', 'a' * 99)")
+    wait_until(lambda: "only_on_ranks" not in kernel.complete("%%ddp\nonly_"))
+    kernel.ok("%ddp_stop")
+
+
+def test_a_name_error_suggests_the_push_or_the_pull(kernel):
+    assert "%ddp_push only_local" in kernel.run("%ddp only_local").traceback
+    assert "%ddp_pull only_on_ranks" in kernel.run("only_on_ranks").text
+    assert "%ddp_p" not in kernel.run("%ddp nowhere").traceback + kernel.run("nowhere").text

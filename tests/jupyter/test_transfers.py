@@ -1,0 +1,84 @@
+import pytest
+
+from training import DEFINITIONS
+
+
+def test_functions_classes_and_frames_from_cells_go_both_ways(notebook):
+    notebook.ok(
+        """
+import dataclasses, pandas
+offset, device = 100, "the notebook's"
+@dataclasses.dataclass
+class Point:
+    x: int
+    def shifted(self): return self.x + offset + rank
+point, where, frame = Point(1), lambda: str(device), pandas.DataFrame({"a": [1.0, 2.0]})
+%ddp_push point where frame
+%ddp frame.loc[0, "a"] = 5.0; made = Point(2); torch.save(made, f"point{rank}.pt")
+"""
+    )
+    assert notebook.gather("point.shifted(), where()") == [(101, "cpu"), (102, "cpu")]
+    notebook.ok("offset = 200\n%ddp_push point\n%ddp_pull made frame\nframe.loc[1, 'a'] = 6.0")
+    assert notebook.gather("point.shifted()") == [201, 202]
+    assert notebook.value("made == Point(2), frame.a.tolist()") == (True, [5, 6])
+
+
+def test_every_dtype(notebook):
+    notebook.ok(
+        """
+import torch
+dtypes = {d for d in vars(torch).values() if isinstance(d, torch.dtype) and not str(d).startswith("torch.q")}
+sent = [torch.arange(32, dtype=torch.uint8).view(dtype) for dtype in dtypes if dtype != torch.bool]
+tensors = [*sent, torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)]
+%ddp_push tensors
+%ddp_pull tensors --rank 1
+assert len(sent) > 20 and tensors.pop().dequantize().tolist() == [1, 1]
+assert all(a.dtype == b.dtype and torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in zip(sent, tensors))
+"""
+    )
+
+
+def test_a_sharded_model_arrives_whole_and_works(notebook):
+    notebook.ok(f"%%ddp\n{DEFINITIONS}build('fsdp2'); train(2); flat = weights(); state = model.state_dict()")
+    notebook.ok(
+        "%%ddp\nwith torch.no_grad(): expected = model.eval()(torch.ones(2, 8))\nmodel.reshard(); model.train();"
+    )
+    notebook.ok(
+        """
+%ddp_pull model state flat expected --rank 1
+import torch
+assert type(model).__name__ == "Net" and type(model.first) is torch.nn.Linear
+assert torch.equal(torch.cat([p.flatten() for p in model.parameters()]), flat)
+torch.testing.assert_close(state, model.state_dict())
+torch.testing.assert_close(model.eval()(torch.ones(2, 8)), expected)
+%ddp train(3)
+"""
+    )
+
+
+@pytest.mark.parametrize(
+    ("value", "as_list"),
+    [
+        ("list(range(5))", "data"),
+        ("torch.arange(5)", "data.tolist() if data.untyped_storage().nbytes() < 40 else None"),
+        ("pandas.DataFrame({'a': range(5)}, index=list('edcba'))", "data.a.tolist()"),
+        ("{'x': torch.arange(5).numpy()}", "data['x'].tolist()"),
+        ("torch.utils.data.TensorDataset(torch.arange(5))", "[x.item() for x, in data]"),
+    ],
+)
+def test_scatter_splits_by_rank(notebook, value, as_list):
+    notebook.ok(f"import pandas, torch; data = {value}\n%ddp_push --scatter data")
+    assert notebook.gather(as_list) == [[0, 1, 2], [3, 4]]
+
+
+def test_scatter_refuses_what_cannot_be_split(notebook):
+    assert "n is a int" in notebook.run("n = 5\n%ddp_push --scatter n").traceback
+
+
+def test_a_large_transfer_shows_progress(notebook):
+    notebook.ok(
+        "import time\nclass Slow:\n    def __reduce__(self): return time.sleep, (0.6,)\nbig = bytearray(60_000_000), Slow()"
+    )
+    cell = notebook.ok("%ddp_push big")
+    assert any("Sending 60 MB to ranks 0-1 (" in str(message["content"]) for message in cell.messages)
+    assert cell.shown == ""
