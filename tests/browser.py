@@ -13,14 +13,15 @@ from pathlib import Path
 import nbformat
 import psutil
 from playwright.sync_api import expect, sync_playwright
+
 from support import ROOT, has_ended, require, wait_until
 
-expect.set_options(timeout=90_000)
+expect.set_options(timeout=int(os.environ.get("TMO", 90_000)))
 
 
 @contextlib.contextmanager
-def jupyterlab(folder, cells, theme="JupyterLab Light"):
-    """A page that shows a notebook of these cells, with its kernel ready."""
+def jupyterlab(folder, cells, theme="JupyterLab Light", route="doc/tree"):
+    """A page that shows a notebook of these cells, with its kernel ready. The route "notebooks" is Notebook 7."""
     chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
     require(chromium, "needs chromium on the PATH")
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
@@ -38,7 +39,7 @@ def jupyterlab(folder, cells, theme="JupyterLab Light"):
     private = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     env = os.environ | dict.fromkeys(private, str(folder / ".jupyter")) | {"JUPYTER_TOKEN": secrets.token_hex()}
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--LabApp.extension_manager=readonly"]
-    options += ["--LabApp.expose_app_in_browser=True"]
+    options += ["--LabApp.expose_app_in_browser=True", "--JupyterNotebookApp.expose_app_in_browser=True"]
     with open(folder / ".server.log", "w") as log:
         server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=folder, env=env, stderr=log)
     try:
@@ -48,7 +49,7 @@ def jupyterlab(folder, cells, theme="JupyterLab Light"):
         with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
             page = browser.new_page(viewport={"width": 1120, "height": 1000}, device_scale_factor=1.5)
             page.set_default_timeout(90_000)
-            page.goto(f"http://127.0.0.1:{port}/doc/tree/train.ipynb?token={env['JUPYTER_TOKEN']}")
+            page.goto(f"http://127.0.0.1:{port}/{route}/train.ipynb?token={env['JUPYTER_TOKEN']}")
             await_idle_kernel(page)
             yield page
     finally:

@@ -14,6 +14,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import psutil
+
 from support import Kernel, wait_until
 from training import DEFINITIONS
 

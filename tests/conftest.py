@@ -1,9 +1,9 @@
 import psutil
 import pytest
 from hypothesis import settings
-from support import Kernel, wait_until
 
 import nbddp
+from support import Kernel, wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")

@@ -149,7 +149,7 @@ class Kernel:
         self._cells[cell.id] = cell
         return cell
 
-    def until(self, condition, timeout_s=120):
+    def until(self, condition, timeout_s=90):
         deadline = time.monotonic() + timeout_s
         while not condition():
             assert time.monotonic() < deadline, (

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 import torch
-from support import stop_when
-from training import DEFINITIONS
 
 import nbddp
+from support import stop_when
+from training import DEFINITIONS
 
 GPUS = torch.cuda.device_count()
 pytestmark = pytest.mark.skipif(GPUS == 0, reason="needs a GPU")

@@ -290,7 +290,6 @@ def _fsdp_shards(state: Any) -> Iterator[Any]:
 
 def without_fsdp(module: Any) -> tuple[type, dict[str, Any]]:
     """The class and state that a sharded module would have with no FSDP. Its parameters are still shards."""
-    own = module._get_fsdp_state()
     state = {
         key: value
         for key, value in vars(module).items()
@@ -303,13 +302,16 @@ def without_fsdp(module: Any) -> tuple[type, dict[str, Any]]:
         "_load_state_dict_pre_hooks",
         "_load_state_dict_post_hooks",
     ):
-        state[table] = type(state[table])((key, hook) for key, hook in state[table].items() if not _is_fsdps(hook, own))
-    return type(module).__bases__[1], state
+        state[table] = type(state[table])((key, hook) for key, hook in state[table].items() if not _is_fsdps(hook))
+    return type(module).__bases__[1] if hasattr(module, "_get_fsdp_state") else type(module), state
 
 
-def _is_fsdps(hook: Any, state: Any) -> bool:
-    function = getattr(hook, "hook", hook)  # torch wraps some hooks
-    return getattr(function, "__self__", None) is state or "distributed.fsdp" in getattr(function, "__module__", "")
+def _is_fsdps(hook: Any) -> bool:
+    return "distributed.fsdp" in (getattr(getattr(hook, "hook", hook), "__module__", None) or "")  # some are wrapped
+
+
+def is_under_fsdp(value: object) -> bool:
+    return isinstance(value, torch.nn.Module) and "_is_fsdp_managed_module" in vars(value)
 
 
 def reset_fsdp(state: Any, clear_gradients: bool) -> None:

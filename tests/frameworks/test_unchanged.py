@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from support import ROOT, torchrun, wait_until
 
 SCRIPTS = Path(__file__).parent / "scripts"

@@ -1,29 +1,91 @@
-import browser
+"""Real JupyterLab and Notebook 7, in Chromium."""
+
+import pytest
 from playwright.sync_api import expect
+
+import browser
 from support import wait_until
 
-TRAIN = """%%ddp
+INIT = "%load_ext nbddp\n%ddp_init --nprocs 2\n%ddp only_on_the_ranks = 41 + rank"
+TRAIN = """
 import itertools, math, time
-for step in itertools.count():
+from tqdm.auto import tqdm
+for step in tqdm(itertools.count(), "training"):
     nbddp.log(loss=math.exp(-step / 200) + rank)
     time.sleep(0.01)
 """
+STILL = "%%ddp\nimport time\nfor step in range(50): nbddp.log(loss=0.8**step)\ntime.sleep(1000)"
 
 
-def test_the_chart_moves_while_the_cell_runs_and_stays_after_stop_and_a_reload(tmp_path):
-    with browser.jupyterlab(tmp_path, ["%load_ext nbddp\n%ddp_init --nprocs 2", TRAIN]) as page:
-        expect(browser.run(page, 0).locator("table tbody tr")).to_have_count(2)
+def start(page):
+    browser.run(page, 0)
+    expect(browser.finish(page, 0).locator("table tbody tr")).to_have_count(2)
+
+
+def await_pictures(cell, count):
+    chart, seen = cell.locator("img.widget-image"), set()
+    expect(chart).to_have_js_property("naturalWidth", 660)
+    wait_until(lambda: seen.add(chart.screenshot()) or len(seen) >= count, what=f"{count} different pictures")
+
+
+def save_and_reload(page, path, until_saved):
+    page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+    wait_until(lambda: until_saved in path.read_text())
+    page.reload()
+
+
+@pytest.mark.parametrize("route", ["doc/tree", "notebooks"], ids=["JupyterLab", "Notebook 7"])
+def test_chart_and_bars_move_while_the_cell_runs_and_the_picture_stays(tmp_path, route):
+    with browser.jupyterlab(tmp_path, [INIT, "%%ddp" + TRAIN], route=route) as page:
+        start(page)
         training = browser.run(page, 1)
-        chart = training.locator("img.widget-image")
-        expect(chart).to_have_js_property("naturalWidth", 660)
-        seen = set()
-        wait_until(lambda: seen.add(chart.screenshot()) or len(seen) >= 3, what="three different pictures")
+        await_pictures(training, 3)
+        expect(training).to_contain_text("[1] training: ")
         expect(training.locator(".jp-InputPrompt")).to_have_text("[*]:")
 
-        page.locator("[data-command='notebook:interrupt-kernel']").click()
+        training.get_by_role("button", name="Stop").click()
         expect(training).to_contain_text("KeyboardInterrupt")
         browser.finish(page, 1)
-        page.keyboard.press("ControlOrMeta+s")
-        wait_until(lambda: page.wait_for_timeout(10) or "image/png" in (tmp_path / "train.ipynb").read_text())
-        page.reload()
+        save_and_reload(page, tmp_path / "train.ipynb", "image/png")
         expect(training.locator(".jp-RenderedImage img")).to_have_js_property("naturalWidth", 660)
+
+
+def test_completion_a_control_pdb_and_a_reload_in_the_middle_of_a_run(tmp_path):
+    cells = [
+        INIT,
+        "%%ddp\nonly_on",
+        STILL,
+        "%%ddp --ranks 1\nbreakpoint()\npass",
+        "%%ddp --background" + TRAIN,
+        "%ddp_stop",
+    ]
+    with browser.jupyterlab(tmp_path, cells) as page:
+        start(page)
+        browser.cell(page, 1).locator(".cm-content").click()
+        page.keyboard.press("ControlOrMeta+End")
+        page.keyboard.press("Tab")
+        expect(page.locator(".jp-Completer")).to_contain_text("only_on_the_ranks")
+        page.keyboard.press("Escape")
+
+        still = browser.run(page, 2)
+        chart = still.locator("img.widget-image")
+        expect(still).to_contain_text("running")
+        linear = chart.get_attribute("src")
+        still.get_by_label("Log scale").check()
+        expect(chart).not_to_have_attribute("src", linear)
+        page.locator("[data-command='notebook:interrupt-kernel']").click()
+        expect(still).to_contain_text("KeyboardInterrupt")
+
+        debugging = browser.run(page, 3)
+        for command, then in [("p only_on_the_ranks", "[1] 42"), ("continue", "continue")]:
+            debugging.locator("input.jp-Stdin-input").fill(command)
+            debugging.locator("input.jp-Stdin-input").press("Enter")
+            expect(debugging).to_contain_text(then)
+        browser.finish(page, 3)
+
+        background = browser.run(page, 4)
+        await_pictures(background, 2)
+        save_and_reload(page, tmp_path / "train.ipynb", "nbddp dashboard")
+        browser.await_idle_kernel(page)
+        await_pictures(background, 3)
+        expect(browser.run(page, 5)).to_contain_text("Every rank keeps its variables")

@@ -3,6 +3,7 @@ import tempfile
 
 import psutil
 import pytest
+
 from support import Kernel, has_ended, wait_until
 
 BLOCKED = """%%ddp

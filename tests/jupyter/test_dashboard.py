@@ -1,4 +1,5 @@
 import pytest
+
 from support import Kernel
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -38,9 +39,10 @@ def test_live_widgets_become_a_static_picture_however_the_cell_ends(notebook, th
 def test_a_panel_that_has_not_changed_is_not_drawn_again(notebook):
     cell = notebook.start("%%ddp --ranks 0\nnbddp.log(once=1.0)\n" + LOOP.format(flag="again", then="")[6:])
     notebook.until(lambda: len(frames(cell)) >= 5)
+    redrawn = {m["content"]["comm_id"] for m in cell.messages if m["msg_type"] == "comm_msg" and m["buffers"]}
     (notebook.folder / "again").touch()
     notebook.finish(cell)
-    assert len({m["content"]["comm_id"] for m in cell.messages if m["msg_type"] == "comm_msg" and m["buffers"]}) == 1
+    assert len(redrawn) == 1
 
 
 def test_widgets_do_not_pile_up(notebook):

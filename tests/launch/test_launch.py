@@ -7,10 +7,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import has_ended, wait_until
 
 import nbddp
 from nbddp.launch import machine
+from support import has_ended, wait_until
 
 SUM = "total = torch.ones(1); dist.all_reduce(total); total = total.item()"
 

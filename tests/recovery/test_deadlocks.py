@@ -2,9 +2,9 @@ import os
 import signal
 
 import pytest
-from training import DEFINITIONS
 
 import nbddp
+from training import DEFINITIONS
 
 CLEAN = "total = torch.tensor([1.0]); dist.all_reduce(total); assert total == world_size"
 

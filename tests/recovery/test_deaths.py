@@ -3,10 +3,10 @@ import signal
 
 import pytest
 import torch
-from support import wait_until
-from training import DEFINITIONS
 
 import nbddp
+from support import wait_until
+from training import DEFINITIONS
 
 CLEAN = "total = torch.ones(1); dist.all_reduce(total); assert total == world_size"
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from support import wait_until
-from training import DEFINITIONS
 
 import nbddp
+from support import wait_until
+from training import DEFINITIONS
 
 KINDS = ["ddp", "find_unused_parameters", "no_sync", "comm_hook", "static_graph", "gradient_as_bucket_view", "fsdp2"]
 PLACES = ["before forward", "after forward", "in backward", "in collective", "after backward"]

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import torchrun
 
 import nbddp
+from support import torchrun
 
 SCRIPT = """
 import sys, torch, torch.distributed as dist

@@ -1,4 +1,5 @@
 import pytest
+
 from support import wait_until
 from training import DEFINITIONS
 

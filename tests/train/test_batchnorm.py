@@ -2,8 +2,9 @@ import copy
 
 import pytest
 import torch
-from support import torchrun
 from torch import nn
+
+from support import torchrun
 
 WRAPS = {
     "parallelize": "nbddp.parallelize(net, sync_batchnorm=True)",

@@ -4,9 +4,9 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import torchrun
 
 import nbddp
+from support import torchrun
 
 SCRIPT = """
 import torch, nbddp

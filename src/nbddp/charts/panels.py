@@ -73,7 +73,7 @@ class Panel(ABC):
     def _style_value_axis(self) -> None:
         self.axes.grid(True, axis="y", color=INK, alpha=0.18, linewidth=0.7)
         self.axes.set_axisbelow(True)
-        self.axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+        self.axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
         self.axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.6g}"))
 
     def _fit_values(self, values: Iterable[Values], tight: bool, shrink: bool = False) -> bool:

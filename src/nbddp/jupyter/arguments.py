@@ -26,13 +26,14 @@ class Parser(argparse.ArgumentParser):
 
     def parse(self, line: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
         line = re.sub(r"(?<!\S)[\u2013\u2014](?=\w)", "--", line.translate(_TYPOGRAPHY)).replace("\u2013", "-")
+        line = re.sub("'[^']*'", lambda quoted: quoted[0].replace("$", "\0"), line)  # as in a shell, that $ is text
         try:
             words = shlex.split(re.sub(r",\s+(?=[0-9])", ",", line), comments=True)
         except ValueError as error:
             self.error(str(error).lower())
         # Variables are filled in after the split, so that a value with spaces or quotes stays one value.
         words = [_VARIABLE.sub(lambda match: self._value(match, namespace), _dashed(word)) for word in words]
-        options, unknown = self.parse_known_args(words)
+        options, unknown = self.parse_known_args([word.replace("\0", "$") for word in words])
         if unknown:
             known = [flag for action in self._actions for flag in action.option_strings]
             similar = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1)

@@ -44,7 +44,11 @@ class Editor:
         if place is None or cluster is None:
             return {"completions": []}
         fragment, texts = cluster._look_up("complete", *place) or ("", [])
-        return {"completions": list(map(SimpleCompletion, texts)), "matched_fragment": fragment, "suppress": True}
+        return {
+            "completions": [SimpleCompletion(text, type="ranks") for text in texts],
+            "matched_fragment": fragment,
+            "suppress": True,
+        }
 
     def _inspect(self, code: str, cursor_pos: int, detail_level: int = 0, *args: Any, **kwargs: Any) -> Any:
         place, cluster = self._code_for_ranks(code, cursor_pos), self._session.live_cluster()

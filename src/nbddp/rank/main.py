@@ -54,7 +54,7 @@ def _set_up_torch(spec: RankSpec) -> None:
 
 
 def _look_like_a_script(shell: RankShell) -> None:
-    """Libraries that sense a notebook refuse DDP (Lightning) or draw widgets that nobody sees (tqdm, Transformers)."""
+    """Libraries that sense a notebook refuse DDP (Lightning) or draw their own progress display (Transformers)."""
     for prompt in ("ps1", "ps2", "ps3"):
         vars(sys).pop(prompt, None)
     shell.config.pop("IPKernelApp", None)

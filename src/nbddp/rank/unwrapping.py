@@ -30,7 +30,7 @@ class Unwrapper:
             return _same, (value.module,)
         if (original := _torch.compiled_original(value)) is not None:
             return _same, (original,)
-        if isinstance(value, FSDPModule):
+        if isinstance(value, FSDPModule) or _torch.is_under_fsdp(value):
             cls, state = _torch.without_fsdp(value)
             return object.__new__, (cls,), state
         if isinstance(value, DTensor):

@@ -25,6 +25,7 @@ class Frameworks:
         self._accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
         callbacks: dict[str, Callable[[ModuleType], None]] = {
             "accelerate.accelerator": self._patch_accelerate,
+            "tqdm.notebook": _use_text_bars,
             "transformers.trainer": self._patch_transformers,
         }
         for fabric, lightning in [("lightning.fabric", "lightning.pytorch"), ("lightning_fabric", "pytorch_lightning")]:
@@ -99,6 +100,12 @@ class Frameworks:
 
     def _patch_transformers(self, module: ModuleType) -> None:
         after(module.Trainer, "log", lambda t, *_: self._chart(t.state.log_history[-1], t.state.global_step))
+
+
+def _use_text_bars(module: ModuleType) -> None:
+    """``tqdm.auto`` takes its bars from here. A widget on a rank reaches nobody, but text bars show live."""
+    text = sys.modules["tqdm.std"]
+    vars(module).update(tqdm=text.tqdm, trange=text.trange)
 
 
 class _LightningProgress(Progress):
