@@ -54,9 +54,10 @@ def jupyterlab(folder, cells, theme="JupyterLab Light", route="doc/tree"):
             yield page
     finally:
         started = psutil.Process(server.pid).children(recursive=True)
-        server.terminate()
+        # After a reload the server can wait for ever on the old page's connection. Its kernel notices that it is gone.
+        server.kill()
         server.wait(60)
-        wait_until(lambda: all(map(has_ended, started)), timeout_s=10, what="the end of the server's processes")
+        wait_until(lambda: all(map(has_ended, started)), timeout_s=30, what="the end of the server's processes")
 
 
 def await_idle_kernel(page):

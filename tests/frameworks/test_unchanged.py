@@ -120,3 +120,17 @@ def test_the_docs_list_every_patch(kernel):
     rows = (ROOT / "docs/frameworks.md").read_text().partition("## What nbddp changes")[2].splitlines()
     listed = {name for row in rows if row.startswith("| `") for name in re.findall(r"`(\w+\.\w+)`", row.split("|")[1])}
     assert kernel.gather("w.applied")[0] == listed
+
+
+def test_a_loader_is_not_shared_out_twice(kernel):
+    cell = kernel.run("%ddp from accelerate import Accelerator; Accelerator().prepare(nbddp.loader(range(8), 2))")
+    assert "Give prepare a plain DataLoader" in cell.traceback
+
+
+def test_a_model_in_accelerates_mixed_precision_can_be_pulled(kernel):
+    kernel.ok("%ddp from accelerate import Accelerator; m = Accelerator(mixed_precision='bf16').prepare(common.net())")
+    kernel.ok("%ddp_pull m\nimport torch\nassert m(torch.ones(2, 8)).dtype == torch.float32")
+
+
+def test_spawning_on_every_rank_gets_a_warning(kernel):
+    assert "call your function directly" in kernel.ok("%ddp torch.multiprocessing.spawn(print, nprocs=0)").text

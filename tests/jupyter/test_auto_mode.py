@@ -18,6 +18,8 @@ def auto(notebook):
         ("%%ddp --ranks 1\nprint(where)", ["[1] ranks"]),
         ("%%local\nprint(where)", ["notebook"]),
         ("%%local  # here\n%%time\nprint(where)", ["notebook"]),
+        ("# a comment\n%%local\nprint(where)", ["notebook"]),
+        ("%%writefile once.txt\ntext", ["Writing once.txt"]),
         ("%%local\n%time print(where)", ["notebook"]),
         ("%load_ext nbddp\n%ddp_auto", ["Plain cells run on the ranks; %%local keeps one here."]),
     ],

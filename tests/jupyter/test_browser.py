@@ -78,8 +78,8 @@ def test_completion_a_control_pdb_and_a_reload_in_the_middle_of_a_run(tmp_path):
 
         debugging = browser.run(page, 3)
         for command, then in [("p only_on_the_ranks", "[1] 42"), ("continue", "continue")]:
-            debugging.locator("input.jp-Stdin-input").fill(command)
-            debugging.locator("input.jp-Stdin-input").press("Enter")
+            debugging.locator("input.jp-Stdin-input:placeholder-shown").fill(command)  # the last one lingers, filled
+            page.keyboard.press("Enter")
             expect(debugging).to_contain_text(then)
         browser.finish(page, 3)
 
@@ -89,3 +89,20 @@ def test_completion_a_control_pdb_and_a_reload_in_the_middle_of_a_run(tmp_path):
         browser.await_idle_kernel(page)
         await_pictures(background, 3)
         expect(browser.run(page, 5)).to_contain_text("Every rank keeps its variables")
+
+
+def test_a_run_in_the_foreground_outlives_a_reload_with_its_metrics(tmp_path):
+    until_told = (
+        "%%ddp\nimport os, time\nwhile not os.path.exists('end'): nbddp.log(loss=time.time() % 1); time.sleep(0.01)"
+    )
+    with browser.jupyterlab(
+        tmp_path, [INIT, until_told, "import nbddp; nbddp.current_cluster().metrics['loss']"]
+    ) as page:
+        start(page)
+        training = browser.run(page, 1)
+        await_pictures(training, 2)
+        save_and_reload(page, tmp_path / "train.ipynb", "nbddp dashboard")
+        expect(training).to_be_visible()
+        (tmp_path / "end").touch()
+        browser.await_idle_kernel(page)
+        expect(browser.run(page, 2)).to_contain_text("points from 2 of 2 ranks")

@@ -54,3 +54,10 @@ def test_a_post_mortem_sees_the_failed_functions_variables(notebook):
         assert notebook.finish(cell).error is None
         assert "[1] 99" in cell.lines and "nbddp" not in cell.text
     assert "no error to debug" in notebook.run("%ddp_debug --rank 0").traceback
+
+
+def test_next_steps_through_the_top_level_of_a_cell(notebook):
+    cell = notebook.start("%%ddp --ranks 0\nx = 0\nbreakpoint()\nx = 10\nx = 20\nx = 30")
+    for command in ("n", "n", "p x", "c"):
+        notebook.answer(command)
+    assert "[0] 10" in notebook.finish(cell).lines and "[0] -> x = 20" in cell.lines

@@ -62,6 +62,7 @@ torch.testing.assert_close(model.eval()(torch.ones(2, 8)), expected)
         ("list(range(5))", "data"),
         ("torch.arange(5)", "data.tolist() if data.untyped_storage().nbytes() < 40 else None"),
         ("pandas.DataFrame({'a': range(5)}, index=list('edcba'))", "data.a.tolist()"),
+        ("torch.zeros(5, 2), torch.arange(5)", "data[1].tolist()"),
         ("{'x': torch.arange(5).numpy()}", "data['x'].tolist()"),
         ("torch.utils.data.TensorDataset(torch.arange(5))", "[x.item() for x, in data]"),
     ],
@@ -82,3 +83,35 @@ def test_a_large_transfer_shows_progress(notebook):
     cell = notebook.ok("%ddp_push big")
     assert any("Sending 60 MB to ranks 0-1 (" in str(message["content"]) for message in cell.messages)
     assert cell.shown == ""
+
+
+def test_a_class_that_both_sides_have_defined_alike_is_one_class(notebook):
+    notebook.ok(
+        """%%ddp --also-local
+import dataclasses, enum, torch
+class Mode(enum.Enum):
+    FAST = 1
+@dataclasses.dataclass
+class Config:
+    mode: Mode = Mode.FAST
+class Tiny(torch.nn.Module):
+    def forward(self, x): return [x for _ in "ab"]
+"""
+    )
+    same = "config == Config() and config.mode is Mode.FAST and type(tiny) is Tiny"
+    notebook.ok("config, tiny = Config(), Tiny()\n%ddp_push config tiny\n%ddp_pull config tiny --rank 1")
+    assert (notebook.gather(same), notebook.value(same)) == ([True, True], True)
+    notebook.ok("class Tiny(torch.nn.Module):\n    def forward(self, x): return 7\ntiny = Tiny()\n%ddp_push tiny")
+    assert notebook.gather("tiny(0)") == [7, 7]
+
+
+def test_a_class_from_the_ranks_can_be_saved_here_and_pushed_back(notebook):
+    notebook.ok("%%ddp\nclass Theirs(torch.nn.Module):\n    def forward(self): return rank\ntheirs = Theirs()")
+    notebook.ok("%ddp_pull theirs\nimport torch; torch.save(theirs, 'theirs.pt')\n%ddp_push theirs")
+    assert notebook.gather("isinstance(theirs, Theirs), theirs()") == [(True, 0), (True, 1)]
+
+
+def test_a_function_refreshes_constants_but_never_what_the_ranks_may_have_changed(notebook):
+    notebook.ok("limit, seen = 1, []\ndef look(): return limit, seen\n%ddp_push look limit\n%ddp seen.append(rank)")
+    notebook.ok("limit = 2\n%ddp_push look")
+    assert notebook.gather("look()") == [(2, [0]), (2, [1])]

@@ -8,10 +8,11 @@ from itertools import groupby
 from nbddp.jupyter.session import Session
 
 _OWN_MAGIC = re.compile(r"\?{0,2}(%%?ddp\w*|%%local|%(load|reload|unload)_ext\s+nbddp|%config\s+DDPMagics)\b")
+_ONCE_ONLY = re.compile(r"([%!](pip|conda|mamba|uv))\b")  # ranks would race each other
 
 
 def stays_local(line: str) -> bool:
-    return bool(_OWN_MAGIC.match(line)) or line.strip() in ("exit", "quit")
+    return bool(_OWN_MAGIC.match(line) or _ONCE_ONLY.match(line)) or line.strip() in ("exit", "quit")
 
 
 def segments(cell: str) -> Iterator[tuple[bool, int, str]]:
@@ -31,13 +32,18 @@ class Router:
         self._session = session
 
     def __call__(self, lines: list[str]) -> list[str]:
-        if not lines:
+        at = next((place for place, line in enumerate(lines) if line.strip() and not line.startswith("#")), None)
+        if at is None:
             return lines
-        if re.fullmatch(r"%%local\s*(#.*)?\s*", lines[0]):
-            rest = lines[1:]
-            return rest if "".join(rest).startswith("%%") else ["\n", *rest]  # the blank keeps the line numbers
-        if not self._session.auto or lines[0].startswith("%%ddp") or not self._is_users_own_cell():
+        if re.fullmatch(r"%%local\s*(#.*)?\s*", lines[at]):
+            rest = lines[at + 1 :]
+            return rest if "".join(rest).startswith("%%") else ["\n"] * (at + 1) + rest  # blanks keep line numbers
+        if not self._session.auto or not self._is_users_own_cell():
             return lines
+        if lines[at].startswith(("%%ddp", "%%writefile")):
+            return lines[at:]
+        if "".join(lines).strip() == "%debug":
+            return ["%ddp_debug\n"]
         return [f"get_ipython().magics_manager.registry['DDPMagics'].route({''.join(lines)!r})\n"]
 
     def _is_users_own_cell(self) -> bool:

@@ -10,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from nbddp import _torch
 from nbddp.errors import UsageError
 
+_ACCELERATES = ("forward", "_original_forward")
+
 
 class NeedsAllRanks(UsageError):
     """It holds shards."""
@@ -33,6 +35,8 @@ class Unwrapper:
         if isinstance(value, FSDPModule) or _torch.is_under_fsdp(value):
             cls, state = _torch.without_fsdp(value)
             return object.__new__, (cls,), state
+        if isinstance(value, torch.nn.Module) and "_original_forward" in vars(value):  # Accelerate's mixed precision
+            return object.__new__, (type(value),), {k: v for k, v in vars(value).items() if k not in _ACCELERATES}
         if isinstance(value, DTensor):
             if not self._together:
                 raise NeedsAllRanks

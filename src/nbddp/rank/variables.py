@@ -2,6 +2,8 @@
 
 import difflib
 import sys
+from pathlib import PurePath
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from nbddp.rank.unwrapping import NeedsAllRanks, Unwrapper
 from nbddp.train.world import own_device
 from nbddp.transfer.pickling import pack, unpack
 
+_CONSTANT = (int, float, str, bytes, tuple, type, FunctionType, PurePath, type(None))
 _MODELS = "nbddp: models"
 
 
@@ -23,7 +26,8 @@ class Variables:
     def __init__(self, namespace: dict[str, Any], models: Models) -> None:
         self._namespace, self._models = namespace, models
         self._staged: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
-        self._borrowed_ids: dict[str, int] = {}
+        self._constants: dict[str, Any] = {}
+        """What has been pushed and cannot have changed since."""
 
     def call(self, payload: Payload) -> Payload:
         values, _ = unpack(payload)
@@ -46,13 +50,14 @@ class Variables:
         for model, key, builtin_hook in values.pop(_MODELS, ()):
             self._models.adopt(model, key).builtin_hook = builtin_hook
             keys.append(key)
-        for name, value in borrowed.items():
-            # What a function brings along never replaces a variable that this rank made for itself.
-            if name not in self._namespace or self._borrowed_ids.get(name) == id(self._namespace[name]):
-                self._namespace[name], self._borrowed_ids[name] = value, id(value)
-        for name, value in values.items():
-            self._namespace[name] = value
-            self._borrowed_ids.pop(name, None)
+        # What a function brings along never replaces what this rank has made, or may have changed in place.
+        stale = {name for name, value in self._constants.items() if self._namespace.get(name) is value}
+        arrived = {
+            name: value for name, value in borrowed.items() if name not in self._namespace or name in stale
+        } | values
+        self._namespace.update(arrived)
+        self._constants = {name: self._constants[name] for name in stale - arrived.keys()}
+        self._constants |= {name: value for name, value in arrived.items() if isinstance(value, _CONSTANT)}
         return tuple(keys)
 
     def fetch(self, order: Fetch) -> Payload | None:

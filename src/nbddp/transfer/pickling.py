@@ -1,6 +1,5 @@
 """Turning values into a ``Payload`` and back, with cloudpickle."""
 
-import functools
 import io
 import pickle
 import sys
@@ -13,6 +12,7 @@ import cloudpickle
 
 from nbddp.errors import UsageError
 from nbddp.protocol import Payload
+from nbddp.transfer.classes import main_namespace, recognisable
 
 Reducer = Callable[[Any], Any]
 _DEEPEST_SEARCH = 8
@@ -27,7 +27,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             from nbddp.transfer.tensors import TensorReducer
 
             self._reducers.append(TensorReducer())
-        self._home = vars(sys.modules["__main__"]) if rehome else None
+        self._home = main_namespace() if rehome else None
         self.borrowed: dict[str, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
@@ -40,7 +40,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._home is not None and self._home.get(name := value.__name__) is value:
             self.borrowed[name] = value  # so that plain pickle, and torch.save, find it there by name
         if isinstance(value, type):
-            return (*reduced[:5], functools.partial(_set_class_state, reduced[5]))
+            return recognisable(value, reduced, bind=self._home is None)
         if value.__globals__ is self._home:
             # Give the function the other side's namespace, and send the globals that it uses separately.
             make, (code, _, *rest), (state, slots), *tail = reduced
@@ -51,24 +51,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _Namespace:
     def __reduce__(self) -> tuple[Any, ...]:
-        return _main_namespace, ()
-
-
-def _main_namespace() -> dict[str, Any]:
-    return vars(sys.modules["__main__"])
-
-
-def _set_class_state(set_state: Callable[..., Any], cls: type, state: tuple[dict[str, Any], Any]) -> None:
-    """A class that comes back to where it was defined keeps its own methods, which read this side's variables."""
-    attributes, slots = state
-
-    def is_at_home(name: str) -> bool:
-        own, arrived = (getattr(f, "__func__", f) for f in (vars(cls).get(name), attributes[name]))
-        if not (isinstance(own, FunctionType) and isinstance(arrived, FunctionType)):
-            return False
-        return own.__globals__ is _main_namespace() and own.__code__ == arrived.__code__
-
-    set_state(cls, ({name: value for name, value in attributes.items() if not is_at_home(name)}, slots))
+        return main_namespace, ()
 
 
 def pack(values: Mapping[str, Any], *, reducer: Reducer | None = None, rehome: bool = False) -> Payload:
@@ -132,7 +115,7 @@ def _share_with_worker(value: Any) -> Any:
 
 def _arrive_in_worker(data: bytes, buffers: list[bytearray]) -> Any:
     values, borrowed = unpack(Payload(data, tuple(buffers)))
-    _main_namespace().update(borrowed)  # by these names, batches that hold such classes find their way back too
+    main_namespace().update(borrowed)  # by these names, batches that hold such classes find their way back too
     return values["the worker"]
 
 

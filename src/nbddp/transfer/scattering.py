@@ -8,10 +8,12 @@ from nbddp.errors import UsageError
 
 
 def shares(name: str, value: Any, count: int) -> list[Any]:
-    """Consecutive parts along the first axis, whose lengths differ by one at most. A dict is split key by key."""
+    """Consecutive parts along the first axis, whose lengths differ by one at most. Dicts are split by key."""
     if isinstance(value, Mapping):
         by_key = {key: shares(f"{name}[{key!r}]", item, count) for key, item in value.items()}
         return [{key: parts[place] for key, parts in by_key.items()} for place in range(count)]
+    if isinstance(value, tuple) and value and all(getattr(item, "shape", ()) for item in value):  # (inputs, labels)
+        return list(zip(*(shares(name, item, count) for item in value), strict=True))
     try:
         size, extra = divmod(len(value), count)
         if isinstance(value, str | bytes) or not hasattr(value, "__getitem__"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from types import ModuleType
@@ -13,7 +14,8 @@ from nbddp.rank.models import Models, Progress
 from nbddp.rank.patches.wrapping import ImportWatcher, after, around, before
 from nbddp.train.logging import log
 
-_NOT_CHARTED = ("epoch", "step", "total_flos", "_runtime", "_per_second", "_preparation_time")
+_NOT_CHARTED = ("epoch", "step", "total_flos")
+_NOT_CHARTED_ENDINGS = ("_runtime", "_per_second", "_preparation_time")
 
 
 class Frameworks:
@@ -32,6 +34,7 @@ class Frameworks:
             callbacks[f"{fabric}.fabric"] = lambda module: after(module.Fabric, "__init__", self._check_strategy)
             callbacks[f"{lightning}.trainer.trainer"] = self._patch_lightning
         ImportWatcher(callbacks)
+        before(sys.modules["torch.multiprocessing.spawn"], "start_processes", self._on_spawn)
         models.on_broken_step = self._restart_accumulation
 
     def begin(self, ranks_in_run: int) -> None:
@@ -44,11 +47,14 @@ class Frameworks:
 
     def _chart(self, values: Mapping[str, Any], step: int) -> None:
         for name, value in values.items():
-            charted = name not in _NOT_CHARTED and not name.endswith(_NOT_CHARTED[3:])
-            if charted and self._logged_at.get(name) != step:
-                self._logged_at[name] = step
+            if name not in _NOT_CHARTED and not name.endswith(_NOT_CHARTED_ENDINGS):
                 with contextlib.suppress(UsageError):  # they may log text too
                     log({name: value}, step=step)
+
+    def _on_spawn(self, *_: Any) -> None:
+        if self._ranks_in_run > 1:
+            advice = "The ranks are running already, so call your function directly, as main(rank, world_size)."
+            print(f"nbddp warning: every rank is starting processes of its own. {advice}", file=sys.stderr)
 
     # --- Lightning
 
@@ -62,7 +68,20 @@ class Frameworks:
         before(connector, "log_metrics", self._on_lightning_log)
 
     def _on_lightning_log(self, connector: Any, values: Mapping[str, Any] | None = None, *_: Any) -> None:
-        self._chart(values or {}, connector.trainer.global_step)
+        trainer, step = connector.trainer, connector.trainer.global_step
+        fresh = {name: value for name, value in (values or {}).items() if self._logged_at.get(name) != step}
+        self._logged_at = dict.fromkeys(values or {}, step)
+        self._chart(fresh, step)
+        if (
+            fresh
+            and not trainer.training
+            and any(map(_is_shared_out, (trainer.val_dataloaders, trainer.test_dataloaders)))
+        ):
+            advice = "Give the Trainer a plain DataLoader."
+            warnings.warn(
+                f"Lightning's sync_dist means are off when ranks have unequal counts, as nbddp.loader's may. {advice}",
+                stacklevel=1,
+            )
 
     def _on_lightning_trainer(self, trainer: Any, *_: Any) -> None:
         self._check_strategy(trainer)
@@ -92,6 +111,7 @@ class Frameworks:
             self._warn_if_alone("Trainer" if for_trainer else "Accelerator", accelerator.num_processes, advice)
 
         around(module.Accelerator, "__init__", init)
+        before(module.Accelerator, "prepare_data_loader", _refuse_to_share_twice)
 
     def _restart_accumulation(self) -> None:
         """Each rank counts its own micro-batches, and ranks that disagree would reduce at different ones."""
@@ -100,6 +120,18 @@ class Frameworks:
 
     def _patch_transformers(self, module: ModuleType) -> None:
         after(module.Trainer, "log", lambda t, *_: self._chart(t.state.log_history[-1], t.state.global_step))
+
+
+def _is_shared_out(loader: Any) -> bool:
+    return type(getattr(loader, "sampler", None)).__module__.startswith("nbddp.")
+
+
+def _refuse_to_share_twice(_accelerator: Any, loader: Any = None, *_: Any) -> None:
+    if _is_shared_out(loader):
+        raise UsageError(
+            "Accelerate shares a loader out among the ranks, and nbddp.loader has done so already, so most of the data "
+            "would be dropped. Give prepare a plain DataLoader, or leave this one out of prepare."
+        )
 
 
 def _use_text_bars(module: ModuleType) -> None:

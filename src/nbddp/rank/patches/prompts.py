@@ -6,15 +6,13 @@ import pdb
 import queue
 import sys
 from collections.abc import Callable
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from nbddp.errors import UsageError
 from nbddp.protocol import Answer, Ask
 from nbddp.rank import frames
 from nbddp.rank.patches.wrapping import around
-
-_NOT_STEPPED_INTO = ["nbddp.*", "IPython.*", "ipykernel.*", "traitlets.*"]
 
 
 class Prompter:
@@ -44,13 +42,35 @@ def _callers(depth: int) -> list[Any]:
     return [frame for frame, _ in zip(frames.outwards(sys._getframe(2)), range(depth), strict=False)]
 
 
-def _debugger() -> pdb.Pdb:
-    return pdb.Pdb(skip=_NOT_STEPPED_INTO, nosigint=True, readrc=False)
+class _Debugger(pdb.Pdb):
+    """IPython runs each top-level statement as a module of its own. Step from one to the next, as in a script."""
+
+    def __init__(self) -> None:
+        super().__init__(nosigint=True, readrc=False)
+        self._has_stopped = False
+
+    def stop_here(self, frame: FrameType) -> bool:
+        in_cell = not frames.is_machinery(frame.f_code.co_filename) and bool(frames.users_site(frame))
+        return in_cell and super().stop_here(frame)
+
+    def interaction(self, frame: FrameType | None, traceback: Any) -> None:
+        self._has_stopped = True
+        super().interaction(frame, traceback)
+
+    def user_call(self, frame: FrameType, argument_list: None) -> None:
+        if frame.f_code.co_name != "<module>":
+            super().user_call(frame, argument_list)
+
+    def user_return(self, frame: FrameType, return_value: Any) -> None:
+        if frame.f_code.co_name == "<module>" and self._has_stopped:
+            self.set_step()
+        else:
+            super().user_return(frame, return_value)
 
 
 def _break(*_: Any, **__: Any) -> None:
     caller = next(f for f in frames.outwards(sys._getframe()) if not frames.is_machinery(f.f_code.co_filename))
-    _debugger().set_trace(caller)
+    _Debugger().set_trace(caller)
 
 
 def post_mortem(error: BaseException | None) -> None:
@@ -66,6 +86,6 @@ def post_mortem(error: BaseException | None) -> None:
     users = None
     for entry in reversed([e for e in entries if not frames.is_machinery(e.tb_frame.f_code.co_filename)] or entries):
         users = TracebackType(users, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    debugger = _debugger()
+    debugger = _Debugger()
     debugger.reset()
     debugger.interaction(None, users)

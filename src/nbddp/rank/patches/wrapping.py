@@ -31,7 +31,7 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], N
     return lambda: setattr(owner, name, original)
 
 
-def before(cls: type, name: str, note: Callable[..., None]) -> Callable[[], None]:
+def before(cls: Any, name: str, note: Callable[..., None]) -> Callable[[], None]:
     """Call ``note`` with a method's positional arguments, before the method."""
     note = eager_only(note)
 
