@@ -29,6 +29,9 @@ TORCH = [
     *under(DDP, "_pre_forward _register_builtin_comm_hook _update_process_group _remove_autograd_hooks"),
     *under(DDP, "_build_params_for_reducer _build_debug_param_to_name_mapping _ddp_init_helper _set_static_graph"),
     *under(DDP, "_check_reducer_finalized _distributed_broadcast_coalesced"),
+    *under(DDP, "_get_ddp_logging_data"),
+    *under("torch.distributed:", "_compute_bucket_assignment_by_size BuiltinCommHookType"),
+    *under("torch.distributed:Reducer.", "_rebuild_buckets _get_zeros_like_grad_buckets"),
     *under(FSDP, "init _root_pre_forward _reset_iter_state"),
     *under("torch.optim:", "Optimizer.profile_hook_step"),
 ]

@@ -3,22 +3,26 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from nbddp.errors import DeadlockError, LaunchError, NbddpError, RankDiedError, RankError
+from nbddp.errors import CheckpointError, DeadlockError, LaunchError, NbddpError, RankDiedError, RankError
 
 if TYPE_CHECKING:
     from nbddp.cluster.cluster import Cluster
     from nbddp.jupyter.magics import current_cluster
     from nbddp.jupyter.magics import load_ipython_extension as load_ipython_extension
+    from nbddp.train.checkpoint import load, save
     from nbddp.train.data import loader
     from nbddp.train.gather import all_gather
+    from nbddp.train.job import Job
     from nbddp.train.logging import log
     from nbddp.train.parallel import parallelize
     from nbddp.train.reduce import mean
     from nbddp.train.replicas import check_replicas
 
 __all__ = [
+    "CheckpointError",
     "Cluster",
     "DeadlockError",
+    "Job",
     "LaunchError",
     "NbddpError",
     "RankDiedError",
@@ -26,10 +30,12 @@ __all__ = [
     "all_gather",
     "check_replicas",
     "current_cluster",
+    "load",
     "loader",
     "log",
     "mean",
     "parallelize",
+    "save",
 ]
 
 # Imported on first use: the notebook should not pay for torch, nor a training script for Jupyter.
@@ -43,6 +49,9 @@ _HOMES = {
     "log": "train.logging",
     "parallelize": "train.parallel",
     "check_replicas": "train.replicas",
+    "save": "train.checkpoint",
+    "load": "train.checkpoint",
+    "Job": "train.job",
 }
 
 

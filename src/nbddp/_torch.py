@@ -242,6 +242,30 @@ def rebuild_reducer(model: DistributedDataParallel, builtin_hook: Any) -> None:
         dist._register_builtin_comm_hook(model.reducer, builtin_hook)
 
 
+def bucket_layout(model: DistributedDataParallel) -> list[list[int]]:
+    """The parameters in each bucket of the next backward pass, by number. It may issue a collective."""
+    if not hasattr(model, "reducer"):
+        return []
+    if model.reducer._rebuild_buckets():  # the next forward pass would have
+        model._has_rebuilt_buckets = True
+    numbers = {id(parameter): number for number, parameter in enumerate(model._build_params_for_reducer()[0])}
+    buckets = model.reducer._get_zeros_like_grad_buckets()
+    return [[numbers.get(id(parameter), -1) for parameter in bucket.parameters()] for bucket in buckets]
+
+
+def set_bucket_layout(model: DistributedDataParallel, layout: list[list[int]]) -> None:
+    """Start again from these buckets. No collective is issued."""
+    kind, _, name = str(model._get_ddp_logging_data().get("comm_hook")).partition(".")
+    builtin_hook = getattr(dist.BuiltinCommHookType, name) if kind == "BuiltinCommHookType" else None
+    assign = dist._compute_bucket_assignment_by_size
+    # DDP takes no layout as an argument, and reverses the one that it computes.
+    dist._compute_bucket_assignment_by_size = lambda *_: (layout[::-1], [model.bucket_bytes_cap] * len(layout))  # type: ignore[assignment]
+    try:
+        rebuild_reducer(model, builtin_hook)
+    finally:
+        dist._compute_bucket_assignment_by_size = assign
+
+
 def ddp_state(model: DistributedDataParallel) -> dict[str, Any]:
     """All of a DDP model that can be pickled. Its own ``__getstate__`` refuses any group but the default."""
     return {key: value for key, value in vars(model).items() if key not in ("reducer", "logger")}
@@ -256,6 +280,15 @@ def replicated_parameters(model: DistributedDataParallel) -> dict[str, torch.nn.
 def compiled_original(value: object) -> torch.nn.Module | None:
     """The module inside a ``torch.compile`` wrapper."""
     return vars(value)["_modules"].get("_orig_mod") if isinstance(value, torch.nn.Module) else None
+
+
+def layer_versions(state_dict: object) -> dict[str, Any]:
+    """What a module's ``state_dict`` notes about each layer, by its path."""
+    return dict(getattr(state_dict, "_metadata", {}))
+
+
+def set_layer_versions(state_dict: Any, versions: dict[str, Any]) -> None:
+    state_dict._metadata = versions
 
 
 # --- FSDP2

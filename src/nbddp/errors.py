@@ -19,6 +19,14 @@ class LaunchError(NbddpError):
     """The cluster could not start. Nothing of it is left."""
 
 
+class CheckpointError(NbddpError):
+    """A checkpoint could not be written, found or loaded, or a job's folder could not be used."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """The checkpoint is not as it was written. Nothing was loaded from it."""
+
+
 class _ErrorOnRanks(NbddpError):
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)

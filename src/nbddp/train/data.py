@@ -1,9 +1,11 @@
 """Giving each rank its share of a dataset."""
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from nbddp.errors import UsageError
+from nbddp.train.fetching import Fetcher, Order
 from nbddp.train.world import own_rank, world_size
 
 _training_samplers: weakref.WeakValueDictionary[str, "_TrainingSampler"] = weakref.WeakValueDictionary()
@@ -22,7 +25,8 @@ def loader(dataset: Any, batch_size: int, *, train: bool = True, seed: int = 0, 
     """A ``DataLoader`` over this rank's share of ``dataset``, with ``batch_size`` samples a rank.
 
     For training, the data is shuffled afresh each time that it is iterated, and padded with repeats so that all ranks
-    get the same number of batches. With ``train=False`` every sample comes exactly once, in order.
+    get the same number of batches. With ``train=False`` every sample comes exactly once, in order. Random
+    augmentation is seeded by sample, so it is the same with any number of workers, and after a checkpoint.
     """
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise UsageError("loader shares out a dataset by index, so it needs one with __len__ and __getitem__.")
@@ -35,10 +39,12 @@ def loader(dataset: Any, batch_size: int, *, train: bool = True, seed: int = 0, 
     entropy = np.random.SeedSequence([seed % 2**64, rank]).generate_state(1, np.uint64)
     options.setdefault("generator", torch.Generator().manual_seed(int(entropy[0])))
     if not train:
-        return _EvaluationLoader(dataset, batch_size, sampler=_EvaluationSampler(dataset, size, rank), **options)
+        return EvaluationLoader(
+            dataset, batch_size, sampler=_EvaluationSampler(dataset, size, rank, seed=seed), **options
+        )
     sampler = _TrainingSampler(dataset, size, rank, shuffle, seed)
     _training_samplers[f"{type(dataset).__name__} {len(dataset)} {batch_size} {seed}"] = sampler
-    return DataLoader(dataset, batch_size, sampler=sampler, **options)
+    return TrainingLoader(dataset, batch_size, sampler=sampler, **options)
 
 
 def epochs() -> dict[str, int]:
@@ -71,15 +77,98 @@ class _EvaluationSampler(DistributedSampler[int]):
         return range(rank, len(self.dataset), self.num_replicas)  # type: ignore[arg-type]
 
 
-class _EvaluationLoader(DataLoader[Any]):
+@dataclass(frozen=True)
+class Place:
+    epoch: int
+    samples: int = 0
+    """How many all ranks together have had, which means the same at any world size."""
+
+
+class _SeededLoader(DataLoader[Any]):
+    """To frameworks, a plain loader with a ``DistributedSampler``. Its batches come from a ``Fetcher``."""
+
+    sampler: Any
+
+    @functools.cached_property
+    def fetcher(self) -> Fetcher:
+        return Fetcher(self)
+
+    def _batches(self, positions: range) -> list[range]:
+        size = self.batch_size or 1
+        batches = [positions[start : start + size] for start in range(0, len(positions), size)]
+        return [batch for batch in batches if len(batch) == size or not self.drop_last]
+
+
+class TrainingLoader(_SeededLoader):
+    _reached: Place | None = None
+    """Set from the start of an iteration until it has run out."""
+    _resumes_at: Place | None = None
+
+    def place(self) -> Place:
+        return self._resumes_at or self._reached or Place(self.sampler.epoch)
+
+    def go_to(self, place: Place) -> None:
+        """Make the next iteration the rest of that epoch."""
+        self._resumes_at, self._reached, self.sampler.epoch = place, None, place.epoch
+
+    def coming_sizes(self) -> list[int]:
+        """The sizes of the next iteration's batches, which are the same on every rank."""
+        return [len(batch) for batch in self._batches(self._positions(self._start()))]
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        batches, sampler = super().__iter__(), self.sampler
+        if not isinstance(self.sampler, _TrainingSampler):  # a framework has made a copy with a sampler of its own
+            yield from super().__iter__()
+            return
+        start = self._reached = self._start()
+        self._resumes_at, self.sampler.epoch = None, start.epoch + 1
+        batches, shuffled = self._batches(self._positions(start)), self._shuffled(start.epoch)
+        stream = f"{self.sampler.seed} train {start.epoch}"
+        orders = [Order(stream, batch, [shuffled[at % len(shuffled)] for at in batch]) for batch in batches]
+        samples = start.samples
+        for number, batch in enumerate(self.fetcher.fetch(orders)):
+            samples += len(batches[number]) * self.sampler.num_replicas
+            self._reached = Place(start.epoch, samples)
+            yield batch
+        self._reached = None
+
+    def _start(self) -> Place:
+        resumes = self._resumes_at
+        return resumes if resumes and resumes.epoch == self.sampler.epoch else Place(self.sampler.epoch)
+
+    def _positions(self, start: Place) -> range:
+        """This rank's positions in the epoch's order. Those past its end are the padding."""
+        ranks = self.sampler.num_replicas
+        each = max(0, -(-(len(self.sampler.dataset) - start.samples) // ranks))
+        return range(start.samples + self.sampler.rank, start.samples + each * ranks, ranks)
+
+    def _shuffled(self, epoch: int) -> list[int]:
+        whole = DistributedSampler[int](self.dataset, 1, 0, self.sampler.shuffle, self.sampler.seed)
+        whole.set_epoch(epoch)
+        return list(whole)
+
+
+class EvaluationLoader(_SeededLoader):
+    def sizes(self, rank: int) -> list[int]:
+        return [len(batch) for batch in self._batches(self.sampler.share(rank))]
+
+    def first_sample(self) -> Any:
+        """A batch of one, for a rank that must keep the others company."""
+        return self.fetcher.fetch_here(self._order(range(1)))
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        sampler = self.sampler
+        batches: Iterator[Any]
         if isinstance(sampler, _EvaluationSampler):
-            on_every_rank = -(-len(sampler.share(sampler.num_replicas - 1)) // (self.batch_size or 1))
-            yield from itertools.islice(batches, on_every_rank)
+            batches = self.fetcher.fetch([self._order(batch) for batch in self._batches(sampler.share(sampler.rank))])
+            yield from itertools.islice(batches, len(self.sizes(sampler.num_replicas - 1)))
+        else:
+            batches = super().__iter__()
         for batch in batches:
             with _ddp_forward_alone():
                 yield batch
+
+    def _order(self, indices: range) -> Order:
+        return Order(f"{self.sampler.seed} evaluate", indices, indices)
 
 
 @contextlib.contextmanager

@@ -18,14 +18,14 @@ def mean(values: Any) -> float:
     ``values`` is a number, a tensor or an array, or any iterable of those. It may be empty on some ranks.
     """
     own = _numbers(values)
-    total = _sum(own)
+    total = exact_sum(own)
     # What rounding took from this rank's sum goes along, so the result does not depend on how values are shared out.
-    remainder = _sum([*own, -total]) if math.isfinite(total) else 0.0
+    remainder = exact_sum([*own, -total]) if math.isfinite(total) else 0.0
     rows = all_gather(torch.tensor([total, remainder, len(own)], dtype=torch.float64, device="cpu"))
     count = int(rows[:, 2].sum())
     if count == 0:
         raise UsageError("mean got no values on any rank.")
-    return _sum(rows[:, :2].flatten().tolist()) / count
+    return exact_sum(rows[:, :2].flatten().tolist()) / count
 
 
 def _numbers(values: Any) -> list[float]:
@@ -36,7 +36,7 @@ def _numbers(values: Any) -> list[float]:
     return [number for item in values for number in _numbers(item)] if isinstance(values, Iterable) else [float(values)]
 
 
-def _sum(numbers: list[float]) -> float:
+def exact_sum(numbers: list[float]) -> float:
     try:
         return math.fsum(numbers)
     except (ValueError, OverflowError):  # infinities of both signs, or a sum beyond the floats

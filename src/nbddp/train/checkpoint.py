@@ -1,0 +1,200 @@
+"""``save`` and ``load``. The format is in docs/checkpoints.md."""
+
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from nbddp import _torch
+from nbddp.errors import CheckpointError, UsageError
+from nbddp.train import randomness, shards, storage, together, values
+from nbddp.train.entries import Entry, ModelEntry, entry_for, wrappers
+from nbddp.train.storage import HEADER
+from nbddp.train.world import own_device, own_rank, world_size
+from nbddp.wording import count
+
+PathLike = str | os.PathLike[str]
+
+
+def save(path: PathLike, state: Mapping[str, Any]) -> None:
+    """Write a dict of models, optimizers, schedulers, scalers, loaders and plain values. All ranks must call it.
+
+    Each rank's random state goes along. The file appears whole or not at all, and is there when any rank returns.
+    """
+    file, entries = _path("save", path), _entries("save", state)
+    sharded: dict[str, torch.Tensor] = {}
+    live = {name: entries[name].state() if name in entries else value for name, value in state.items()}
+    encoded = together.on_each(lambda: {name: values.encode(value, name, sharded) for name, value in live.items()})
+    own = _own_part(encoded, entries)
+    together.on_first(lambda: _make_room(file))
+    folder = shards.write(file, sharded) if sharded else None
+    parts = together.to_first(_as_bytes(own))
+    together.on_first(lambda: storage.write(file, {**encoded, HEADER: _header(entries, parts)}, folder))
+
+
+def load(path: PathLike, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Restore the objects in ``state`` in place, and the random state. Returns the checkpoint's plain values.
+
+    All ranks must call it. ``state`` may name fewer objects than were saved.
+    """
+    entries = _entries("load", state)
+    checkpoint = Checkpoint(_path("load", path))
+    checkpoint.restore(entries)
+    checkpoint.restore_run(entries)
+    return checkpoint.plain_values()
+
+
+def _path(call: str, path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"{call} takes the path first, not a {type(path).__name__}. Try {call}('last.pt', state).")
+    return Path(path).expanduser()
+
+
+def _entries(call: str, state: Mapping[str, Any]) -> dict[str, Entry]:
+    if not isinstance(state, Mapping):
+        raise UsageError(f"{call} takes a dict, not a {type(state).__name__}. Try {call}(path, {{'model': model}}).")
+    for name in state:
+        if not isinstance(name, str) or name == HEADER:
+            raise UsageError(f"{call}: {name!r} cannot name an entry. Use any text but {HEADER!r}.")
+    return {name: entry for name, value in state.items() if (entry := entry_for(name, value))}
+
+
+def _make_room(file: Path) -> None:
+    if file.is_dir():
+        raise CheckpointError(f"{file} is a folder, and a checkpoint is a file. Try {file / 'last.pt'}")
+    file.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _header(entries: Mapping[str, Entry], parts: list[bytes]) -> dict[str, Any]:
+    return {
+        "format": storage.FORMAT,
+        "torch": str(torch.__version__),
+        "device": own_device().type,
+        "objects": list(entries),
+        "ranks": [torch.load(io.BytesIO(part), map_location="cpu", weights_only=True) for part in parts],
+    }
+
+
+def _as_bytes(part: dict[str, Any]) -> bytes:
+    torch.save(part, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _own_part(encoded: dict[str, Any], entries: Mapping[str, Entry]) -> dict[str, Any]:
+    """What this rank has that rank 0 has not: random state always, and BatchNorm's statistics as a rule."""
+    pieces: dict[tuple[str, str | None], Any] = {}
+    for name, value in encoded.items():
+        if isinstance(entries.get(name), ModelEntry):
+            pieces |= {(name, key): item for key, item in value.items()}
+        elif name not in entries or not entries[name].is_shared:
+            pieces[name, None] = value
+    digests = {where: values.digest(value) for where, value in pieces.items()} if world_size() > 1 else {}
+    first = together.on_first(lambda: digests)
+    return {
+        "random": values.encode(randomness.capture(), "the random state", {}),
+        "differs": [(*where, pieces[where]) for where in digests if digests[where] != first.get(where)],
+        "ddp": {name: [_ddp_state(ddp) for ddp in models] for name, models in _wrappers(entries).items()},
+    }
+
+
+def _wrappers(entries: Mapping[str, Entry]) -> dict[str, list[DistributedDataParallel]]:
+    return {name: list(wrappers(entry.target)) for name, entry in entries.items() if isinstance(entry, ModelEntry)}
+
+
+def _ddp_state(model: DistributedDataParallel) -> dict[str, Any]:
+    # With three ranks or more, a gradient's place in its bucket decides the order of the sum, and so its rounding.
+    buckets = _torch.bucket_layout(model) if model.process_group.size() > 2 else []
+    return {"buckets": buckets, "syncs_buffers": model.require_forward_param_sync}
+
+
+def _restore_ddp(model: DistributedDataParallel, saved: dict[str, Any]) -> None:
+    model.require_forward_param_sync = saved["syncs_buffers"]
+    if saved["buckets"]:
+        now, then = _torch.bucket_layout(model), saved["buckets"]
+        if now != then and sorted(n for bucket in now for n in bucket) == sorted(n for bucket in then for n in bucket):
+            _torch.set_bucket_layout(model, then)
+
+
+class Checkpoint:
+    """A checkpoint that has been checked and read. Every method is for all ranks together."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        together.on_first(lambda: storage.verify_file(path))
+        self._contents = together.on_each(lambda: storage.read(path))
+        self._header = self._contents.pop(HEADER)
+        if "shards" in self._header:
+            together.on_first(lambda: storage.verify_shards(path, self._header["shards"]))
+        self._same_ranks = len(self._header["ranks"]) == world_size()
+        for name, key, value in self._header["ranks"][own_rank()]["differs"] if self._same_ranks else ():
+            holder = self._contents if key is None else self._contents[name]
+            holder[name if key is None else key] = value
+
+    def has(self, name: str) -> bool:
+        return name in self._header["objects"]
+
+    def plain_values(self) -> dict[str, Any]:
+        return self._decode([name for name in self._contents if not self.has(name)], {})
+
+    def restore(self, entries: Mapping[str, Entry]) -> None:
+        if missing := [name for name in entries if name not in self._contents]:
+            raise CheckpointError(
+                f"{self._path} has no {', '.join(missing)}. It has {', '.join(self._contents)}. Nothing was loaded."
+            )
+        saved = self._decode(list(entries), {k: v for name, e in entries.items() for k, v in e.layouts(name).items()})
+        together.on_each(lambda: self._check_fit(entries, saved))
+        for name, entry in entries.items():
+            entry.restore(saved[name])
+
+    def restore_run(self, entries: Mapping[str, Entry]) -> None:
+        """Restore what else decides the numbers to come, and say so if that is not possible."""
+        ranks = self._header["ranks"]
+        if own_rank() < len(ranks):
+            randomness.restore(self._decoded(ranks[own_rank()]["random"]))
+        else:
+            randomness.seed(f"{values.digest(ranks[0]['random']).hex()} {own_rank()}", gpu=True)
+        for name, models in _wrappers(entries).items() if self._same_ranks else ():
+            for model, saved in zip(models, ranks[own_rank()]["ddp"].get(name, ()), strict=False):
+                _restore_ddp(model, saved)
+        for difference in self._differences():
+            together.say(f"{self._path} was saved {difference}")
+
+    def _differences(self) -> list[str]:
+        header, found = self._header, []
+        if not self._same_ranks:
+            found.append(
+                f"by {count(len(header['ranks']), 'rank')}, and is loaded by {world_size()}. Every rank takes rank 0's "
+                "state, and no sample of the epoch is skipped, but batches and dropout will differ from an unbroken run's."
+            )
+        if header["device"] != own_device().type:
+            found.append(
+                f"on {header['device']}, and is loaded on {own_device().type}. The state is exact, but dropout and "
+                "rounding will differ from an unbroken run's."
+            )
+        return found
+
+    def _check_fit(self, entries: Mapping[str, Entry], saved: dict[str, Any]) -> None:
+        for name, entry in entries.items():
+            if problem := entry.misfit(saved[name]):
+                raise CheckpointError(
+                    f"{self._path} does not fit {name}: {problem}. Nothing was loaded. Build it as it was when saved."
+                )
+
+    def _decoded(self, value: Any) -> Any:
+        return values.decode(value, lambda note: shards.blank(note, None))
+
+    def _decode(self, names: list[str], layouts: dict[str, torch.Tensor]) -> dict[str, Any]:
+        wanted: dict[str, torch.Tensor] = {}
+
+        def blank(note: dict[str, Any]) -> torch.Tensor:
+            key = note["key"]  # an optimizer's slot is sharded like the parameter that it is under
+            return wanted.setdefault(key, shards.blank(note, layouts.get(key, layouts.get(key.rpartition(".")[0]))))
+
+        decoded = {name: values.decode(self._contents[name], blank) for name in names}
+        if wanted:
+            shards.read(self._path.with_name(self._header["shards"]["folder"]), wanted)
+        return decoded

@@ -1,0 +1,216 @@
+"""Taking the state out of each kind of object that a checkpoint holds, and putting it back."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from nbddp import _torch
+from nbddp.errors import UsageError
+from nbddp.train import shards
+from nbddp.train.data import EvaluationLoader, Place, TrainingLoader
+from nbddp.train.world import own_rank
+
+_MOST_NAMED = 5
+
+
+def entry_for(name: str, value: Any) -> "Entry | None":
+    """``None`` for a plain value."""
+    if isinstance(value, nn.Module):
+        return ModelEntry(value)
+    if isinstance(value, Optimizer):
+        return _ZeroEntry(value) if hasattr(value, "consolidate_state_dict") else _OptimizerEntry(value)
+    if isinstance(value, TrainingLoader | EvaluationLoader):
+        return _LoaderEntry(value)
+    if isinstance(value, torch.Generator | np.random.Generator):
+        return _GeneratorEntry(value)
+    if isinstance(value, nn.Parameter):
+        return _ParameterEntry(value)
+    if isinstance(value, torch.amp.GradScaler):
+        return _ScalerEntry(value)
+    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        return Entry(value)
+    if isinstance(value, DataLoader):
+        raise UsageError(f"{name} is a plain DataLoader, which does not know its place. Make it with nbddp.loader.")
+    return None
+
+
+class Entry:
+    """Anything with ``state_dict`` and ``load_state_dict``."""
+
+    is_shared = False
+    """Whether rank 0's state stands for all."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def state(self) -> Any:
+        return self.target.state_dict()
+
+    def layouts(self, name: str) -> dict[str, torch.Tensor]:
+        """For each key under which a sharded tensor could be saved, the live tensor that it is sharded like."""
+        return {}
+
+    def misfit(self, saved: Any) -> str | None:
+        """Why ``saved`` cannot be loaded. It is asked before anything is changed."""
+        return None
+
+    def restore(self, saved: Any) -> None:
+        self.target.load_state_dict(saved)
+
+
+def wrappers(model: nn.Module) -> Iterator[DistributedDataParallel]:
+    return (module for module in model.modules() if isinstance(module, DistributedDataParallel))
+
+
+class ModelEntry(Entry):
+    """Keys are those of the plain module, whatever DDP or ``torch.compile`` has wrapped around it or its parts."""
+
+    def state(self) -> Any:
+        return _renamed(self.target.state_dict(), self._plain_names())
+
+    def layouts(self, name: str) -> dict[str, torch.Tensor]:
+        return {f"{name}.{key}": value for key, value in self.state().items()}
+
+    def misfit(self, saved: Any) -> str | None:
+        live = self.state()
+        if not isinstance(saved, dict):
+            return "what was saved is not a model"
+        problems = [f"{key} was not saved" for key in live if key not in saved]
+        problems += [f"{key} is not in this model" for key in saved if key not in live]
+        for key, value in live.items():
+            has_shape = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
+            if has_shape and isinstance(saved.get(key), torch.Tensor) and saved[key].shape != value.shape:
+                problems.append(f"{key} was saved as {list(saved[key].shape)} and is now {list(value.shape)}")
+        return "; ".join(problems[:_MOST_NAMED] + ["..."] * (len(problems) > _MOST_NAMED)) or None
+
+    def restore(self, saved: Any) -> None:
+        live = self.state()
+        for key in saved:
+            saved[key] = shards.sharded_like(saved[key], live[key])
+        wrapped_names = {plain: wrapped for wrapped, plain in self._plain_names().items()}
+        self.target.load_state_dict(_renamed(saved, wrapped_names))
+
+    def _plain_names(self) -> dict[str, str]:
+        """By path of each module. Of a wrapper and what it wraps, the inner one comes last."""
+        names, modules = {"": ""}, dict(self.target.named_modules(remove_duplicate=False))
+        for path in filter(None, modules):
+            parent, _, own = path.rpartition(".")
+            wraps = isinstance(modules[parent], DistributedDataParallel) or (
+                _torch.compiled_original(modules[parent]) is modules[path]
+            )
+            names[path] = names[parent] if wraps else _joined(names[parent], own)
+        return names
+
+
+def _joined(parent: str, own: str) -> str:
+    return ".".join(filter(None, (parent, own)))
+
+
+def _renamed(state: Any, paths: dict[str, str]) -> Any:
+    def rename(key: str) -> str:
+        parent = key.rpartition(".")[0]
+        while parent not in paths:  # a state_dict hook has made up a path
+            parent = parent.rpartition(".")[0]
+        return _joined(paths[parent], key[len(parent) :].lstrip("."))
+
+    renamed = collections.OrderedDict((rename(key), value) for key, value in state.items())
+    _torch.set_layer_versions(renamed, {paths.get(path, path): v for path, v in _torch.layer_versions(state).items()})
+    return renamed
+
+
+class _OptimizerEntry(Entry):
+    def _parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.target.param_groups for parameter in group["params"]]
+
+    def layouts(self, name: str) -> dict[str, torch.Tensor]:
+        return {f"{name}.state.{number}": parameter for number, parameter in enumerate(self._parameters())}
+
+    def misfit(self, saved: Any) -> str | None:
+        if not isinstance(saved, dict) or "param_groups" not in saved:
+            return "what was saved is not an optimizer"
+        then, now = ([len(g["params"]) for g in groups] for groups in (saved["param_groups"], self.target.param_groups))
+        if then != now:
+            return f"its groups had {then} parameters and now have {now}"
+        settings, own = saved["param_groups"][0].keys(), self.target.defaults.keys()
+        # A later torch may add a setting, but only another algorithm has one of these more or less.
+        if differing := sorted((own ^ settings) & {"betas", "momentum", "alpha", "rho", "lr_decay"}):
+            return f"it was another kind of optimizer (only one of the two has {differing[0]})"
+        return None
+
+    def restore(self, saved: Any) -> None:
+        parameters = self._parameters()
+        for number, slots in saved["state"].items():
+            if isinstance(number, int) and isinstance(slots, dict):
+                slots.update({key: shards.sharded_like(value, parameters[number]) for key, value in slots.items()})
+        super().restore(saved)
+
+
+class _ZeroEntry(Entry):
+    is_shared = True
+
+    def state(self) -> Any:
+        self.target.consolidate_state_dict(to=0)
+        return super().state() if own_rank() == 0 else None
+
+
+class _ScalerEntry(Entry):
+    def restore(self, saved: Any) -> None:
+        if saved:  # one that was off, as on the CPU, saved nothing
+            super().restore(saved)
+
+
+class _LoaderEntry(Entry):
+    is_shared = True
+
+    def state(self) -> Any:
+        if isinstance(self.target, EvaluationLoader):
+            return {}
+        return dataclasses.asdict(self.target.place()) | self._identity()
+
+    def _identity(self) -> dict[str, Any]:
+        sampler = self.target.sampler
+        return {"length": len(sampler.dataset), "seed": int(sampler.seed), "shuffle": bool(sampler.shuffle)}
+
+    def misfit(self, saved: Any) -> str | None:
+        if isinstance(self.target, EvaluationLoader):
+            return None
+        if not isinstance(saved, dict) or "samples" not in saved:
+            return "what was saved is not a training loader"
+        changed = [f"{key} was {saved[key]} and is {now}" for key, now in self._identity().items() if saved[key] != now]
+        return f"it stopped within an epoch, and its {', '.join(changed)}" if changed and saved["samples"] else None
+
+    def restore(self, saved: Any) -> None:
+        if isinstance(self.target, TrainingLoader):
+            self.target.go_to(Place(saved["epoch"], saved["samples"]))
+
+
+class _GeneratorEntry(Entry):
+    def state(self) -> Any:
+        return self.target.get_state() if isinstance(self.target, torch.Generator) else self.target.bit_generator.state
+
+    def restore(self, saved: Any) -> None:
+        if isinstance(self.target, torch.Generator):
+            self.target.set_state(saved)
+        else:
+            self.target.bit_generator.state = saved
+
+
+class _ParameterEntry(Entry):
+    def state(self) -> Any:
+        return self.target.detach()
+
+    def misfit(self, saved: Any) -> str | None:
+        fits = getattr(saved, "shape", None) == self.target.shape
+        return None if fits else f"what was saved is not a tensor of shape {list(self.target.shape)}"
+
+    def restore(self, saved: Any) -> None:
+        with torch.no_grad():
+            self.target.copy_(shards.sharded_like(saved, self.target))

@@ -1,0 +1,100 @@
+"""A job's folder: which checkpoints it has, who may write it, and what is kept. Only rank 0 touches it."""
+
+import errno
+import fcntl
+import itertools
+import math
+import os
+import re
+import shutil
+import socket
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbddp.errors import CheckpointError
+from nbddp.train import storage
+from nbddp.wording import ranges
+
+HISTORY = "history.jsonl"
+_NAME = re.compile(r"epoch-([0-9]+)(?:-step-([0-9]+))?\.pt")
+_held: dict[Path, int] = {}
+"""The system's locks are per process, so two jobs in one process are told apart here."""
+
+
+@dataclass(frozen=True, order=True)
+class Saved:
+    epoch: int
+    step: float = math.inf
+    """Finite if it was saved within the epoch."""
+
+    @property
+    def name(self) -> str:
+        return f"epoch-{self.epoch:04}" + ("" if self.step == math.inf else f"-step-{self.step:08}") + ".pt"
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def checkpoints(self) -> list[Saved]:
+        """Oldest first."""
+        matches = filter(None, map(_NAME.fullmatch, os.listdir(self.path) if self.path.exists() else ()))
+        found = {Saved(int(match[1]), int(match[2]) if match[2] else math.inf): match[0] for match in matches}
+        return sorted(saved for saved, name in found.items() if saved.name == name)
+
+    def listing(self) -> str:
+        saved = self.checkpoints()
+        ends = ranges(one.epoch for one in saved if one.step == math.inf)
+        within = [repr(one.name) for one in saved if one.step != math.inf][-5:]
+        return ", ".join([f"epochs {ends}"] * bool(ends) + within) or "none"
+
+    def lock(self) -> None:
+        """The lock goes with the process, however that ends, and loader workers do not inherit it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        file = self.path.resolve() / ".lock"
+        if file in _held:
+            raise self._taken("this process")
+        descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                holder = os.read(descriptor, 200).decode(errors="replace").strip()
+                os.close(descriptor)
+                raise self._taken(holder or "another process") from None
+            print(f"{self.path} cannot be locked ({error.strerror}), so run no second job in it.", file=sys.stderr)
+        _held[file] = descriptor
+        os.write(descriptor, f"pid {os.getpid()} on {socket.gethostname()}".ljust(200).encode())
+
+    def unlock(self) -> None:
+        os.close(_held.pop(self.path.resolve() / ".lock"))
+
+    def _taken(self, holder: str) -> CheckpointError:
+        return CheckpointError(f"Another job is writing {self.path} ({holder}). Stop it, or choose another folder.")
+
+    def sweep(self) -> None:
+        """Remove what a killed job had not finished writing, or deleting."""
+        for match in filter(None, map(storage.COMPANION.fullmatch, os.listdir(self.path))):
+            ours = _NAME.fullmatch(match["checkpoint"]) or match["checkpoint"] == HISTORY
+            if ours and (match[2] == "partial" or not (self.path / match["checkpoint"]).exists()):
+                storage.remove(self.path / match[0])
+
+    def delete(self, checkpoints: list[Saved]) -> None:
+        for saved in checkpoints:
+            for path in (self.path / saved.name, *storage.companions(self.path / saved.name)):
+                storage.remove(path)
+
+    def set_aside_after(self, kept: Saved) -> Path | None:
+        """Move the later checkpoints, with a copy of the history, to a new folder."""
+        later = [saved for saved in self.checkpoints() if saved > kept]
+        if not later:
+            return None
+        aside = next(path for n in itertools.count(1) if not (path := self.path / "set-aside" / str(n)).exists())
+        aside.mkdir(parents=True)
+        if (self.path / HISTORY).exists():
+            shutil.copy(self.path / HISTORY, aside)
+        for saved in reversed(later):  # so that a kill leaves a run with no gap
+            for path in (*storage.companions(self.path / saved.name), self.path / saved.name):
+                path.rename(aside / path.name)
+        return aside

@@ -1,0 +1,95 @@
+"""A job's curves: in its folder, in the live chart and in TensorBoard. Only rank 0 keeps them."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nbddp.errors import CheckpointError, UsageError
+from nbddp.train import sink, storage
+from nbddp.train.folder import HISTORY
+from nbddp.train.logging import log
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Row:
+    step: int
+    epoch: int | None
+    """Set in the row that ends an epoch."""
+    values: dict[str, float]
+
+    def line(self) -> bytes:
+        values = {name: value if math.isfinite(value) else str(value) for name, value in self.values.items()}
+        return json.dumps({"step": self.step, "epoch": self.epoch, "values": values}).encode() + b"\n"
+
+
+def read(folder: Path) -> Iterator[Row]:
+    if not (folder / HISTORY).exists():
+        return
+    with open(folder / HISTORY, "rb") as file:
+        for line in file:
+            try:
+                row = json.loads(line)
+                if row.get("format", _FORMAT) != _FORMAT:
+                    raise CheckpointError(f"{file.name} has format {row['format']}, not {_FORMAT}. Upgrade nbddp.")
+                yield Row(int(row["step"]), row["epoch"], {name: float(v) for name, v in row["values"].items()})
+            except (ValueError, KeyError, TypeError, AttributeError):
+                continue  # the first line, or one that a kill cut short
+
+
+def summary_writer() -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter  # type: ignore[attr-defined,unused-ignore]
+    except ImportError:
+        raise UsageError("Job(tensorboard=True) needs TensorBoard. Install it with: pip install tensorboard") from None
+    return SummaryWriter
+
+
+class History:
+    """Opening it drops what came after this step and epoch, which is about to be done again, and shows the rest."""
+
+    def __init__(self, folder: Path, step: int, epoch: int, tensorboard: bool) -> None:
+        rows = [row for row in read(folder) if row.step <= step and (row.epoch or 0) <= epoch]
+        header = json.dumps({"format": _FORMAT}).encode() + b"\n"
+        storage.replace_file(folder / HISTORY, lambda file: file.writelines([header, *(row.line() for row in rows)]))
+        self.epochs = [row for row in rows if row.epoch is not None]
+        self._path = folder / HISTORY
+        self._unwritten: list[Row] = []
+        self._shown: set[str] = set()
+        self._board = summary_writer()(str(folder / "tensorboard"), purge_step=step + 1) if tensorboard else None
+        for row in rows:
+            self._show(row)
+
+    def add(self, row: Row) -> None:
+        self._unwritten.append(row)
+        self._show(row)
+        if row.epoch is not None:
+            self.epochs.append(row)
+        for name, value in row.values.items() if self._board else ():
+            self._board.add_scalar(name, value, row.step)  # type: ignore[union-attr]
+
+    def flush(self) -> None:
+        """Called before each checkpoint, so the file reaches at least as far as any of them."""
+        with open(self._path, "ab") as file:
+            file.writelines(row.line() for row in self._unwritten)
+            file.flush()
+            os.fsync(file.fileno())
+        self._unwritten.clear()
+        if self._board:
+            self._board.flush()
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def _show(self, row: Row) -> None:
+        for name in row.values.keys() - self._shown:
+            self._shown.add(name)
+            # An earlier start or resume in this cell has drawn some of the same steps.
+            getattr(sink.current, "forget", lambda name: None)(name)
+        log(row.values, step=row.step)

@@ -1,0 +1,58 @@
+"""File work that succeeds or fails on all ranks alike, so that none is left waiting for another."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from nbddp.errors import CheckpointError, NbddpError
+from nbddp.train.world import own_rank, world_size
+
+T = TypeVar("T")
+
+
+def from_each(value: T) -> list[T]:
+    values: list[Any] = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def to_first(value: T) -> list[T]:
+    """Every rank's value on rank 0, and nothing on the others."""
+    values: list[Any] = [value] * world_size() if own_rank() == 0 else []
+    if world_size() > 1:
+        dist.gather_object(value, values or None, dst=0)
+    return values
+
+
+def on_each(work: Callable[[], T]) -> T:
+    """This rank's result, unless the work failed on any."""
+    result, error = _attempt(work)
+    for failure in from_each(error):
+        if failure is not None:
+            raise error or failure
+    return result  # type: ignore[no-any-return]
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Do the work on rank 0, and give every rank its result or its error."""
+    result, error = from_each(_attempt(work) if own_rank() == 0 else (None, None))[0]
+    if error is not None:
+        raise error
+    return result  # type: ignore[no-any-return]
+
+
+def say(text: str) -> None:
+    if own_rank() == 0:
+        print(text, file=sys.stderr, flush=True)
+
+
+def _attempt(work: Callable[[], Any]) -> tuple[Any, NbddpError | None]:
+    try:
+        return work(), None
+    except NbddpError as error:
+        return None, error
+    except OSError as error:
+        return None, CheckpointError(f"{error.filename or 'A file'}: {error.strerror or error}.")
