@@ -259,7 +259,7 @@ def set_bucket_layout(model: DistributedDataParallel, layout: list[list[int]]) -
     builtin_hook = getattr(dist.BuiltinCommHookType, name) if kind == "BuiltinCommHookType" else None
     assign = dist._compute_bucket_assignment_by_size
     # DDP takes no layout as an argument, and reverses the one that it computes.
-    dist._compute_bucket_assignment_by_size = lambda *_: (layout[::-1], [model.bucket_bytes_cap] * len(layout))  # type: ignore[assignment]
+    dist._compute_bucket_assignment_by_size = lambda *_: (layout[::-1], [model.bucket_bytes_cap] * len(layout))
     try:
         rebuild_reducer(model, builtin_hook)
     finally:

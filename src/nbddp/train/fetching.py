@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
 from nbddp.train import randomness, signals
 
@@ -46,7 +46,7 @@ class Fetcher:
     def __init__(self, front: DataLoader[Any]) -> None:
         self._orders = _Orders()
         self._start_worker = _WorkerStart(front.worker_init_fn)
-        self._batches: Any = _Batches(front.dataset, front.collate_fn, front.batch_size is not None)
+        self._batches = _Batches(front.dataset, front.collate_fn, front.batch_size is not None)
         options = {name: getattr(front, name) for name in _WORKER_OPTIONS}
         self._loader = DataLoader(
             self._batches,
@@ -80,7 +80,7 @@ class _WorkerStart:
             self.users(worker)
 
 
-class _Batches:
+class _Batches(Dataset[Any]):
     """Workers find this as ``get_worker_info().dataset``, so it passes attributes on to the user's."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:

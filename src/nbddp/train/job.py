@@ -245,7 +245,7 @@ def _check_loaders(train: Any, val: Any) -> None:
     if val is not None and not isinstance(val, EvaluationLoader):
         raise UsageError("Job must see each validation sample once. Try val=nbddp.loader(val_set, 32, train=False)")
     for name, batches in (("train", train), ("val", val)):
-        if batches is not None and not (len(batches) if name == "train" else len(batches.dataset)):
+        if batches is not None and not (len(batches) if name == "train" else len(batches.sampler.dataset)):
             raise UsageError(f"Job({name}=): the loader has no batch on rank {own_rank()}. Give it more samples.")
 
 

@@ -143,7 +143,7 @@ class Loop:
     def _save(self, within_epoch: bool) -> str:
         at = self._at
         path = self._plan.folder.path / (Saved(at.epoch + 1, at.step) if within_epoch else Saved(at.epoch)).name
-        together.on_first(lambda: self._history and self._history.flush())
+        together.on_first(lambda: self._history.flush() if self._history else None)
         checkpoint.save(path, {**self._plan.state, "position": vars(at)})
         together.on_first(self._prune)
         self._saved_at, self._save_is_due = time.monotonic(), False

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -33,7 +33,7 @@ def on_each(work: Callable[[], T]) -> T:
     for failure in from_each(error):
         if failure is not None:
             raise error or failure
-    return result  # type: ignore[no-any-return]
+    return cast(T, result)
 
 
 def on_first(work: Callable[[], T]) -> T:
@@ -41,7 +41,7 @@ def on_first(work: Callable[[], T]) -> T:
     result, error = from_each(_attempt(work) if own_rank() == 0 else (None, None))[0]
     if error is not None:
         raise error
-    return result  # type: ignore[no-any-return]
+    return cast(T, result)
 
 
 def say(text: str) -> None:

@@ -1,0 +1,104 @@
+"""What a script from ``nbddp export`` imports. Users keep those scripts, so these names and arguments stay."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbddp.protocol import Payload
+from nbddp.rank.unwrapping import NeedsAllRanks, Unwrapper
+from nbddp.train import randomness, together
+from nbddp.train.world import ensure_group, own_device, own_rank, world_size
+from nbddp.transfer.pickling import pack, unpack
+from nbddp.transfer.scattering import shares
+
+
+def join(device: str = "auto", threads: int | None = None) -> tuple[int, int, int, torch.device]:
+    """Join the other ranks, or stand alone. Returns rank, local rank, world size and device."""
+    if device == "cpu" and not dist.is_initialized():
+        os.environ["NBDDP_DEVICE"] = "cpu"
+    if threads is not None:
+        torch.set_num_threads(threads)
+    ensure_group()
+    return own_rank(), int(os.environ.get("LOCAL_RANK", 0)), world_size(), own_device()
+
+
+class Notebook:
+    """The notebook's own variables and random state, kept apart from the rank's as they were in Jupyter."""
+
+    def __init__(self, script: dict[str, Any]) -> None:
+        self._script = script
+        self._variables = {name: value for name, value in script.items() if name.startswith("__")}
+        self._random = randomness.capture(gpu=False)
+        self._brought_along: dict[str, Any] = {}
+
+    @contextlib.contextmanager
+    def cell(self) -> Iterator[None]:
+        """Inside, the script's globals are the notebook's."""
+        ranks_own = self._swap(self._variables)
+        try:
+            with randomness.preserved(gpu=False):
+                randomness.restore(self._random)
+                yield
+                self._random = randomness.capture(gpu=False)
+        finally:
+            self._variables = self._swap(ranks_own)
+
+    def push(self, *names: str, ranks: Sequence[int] | None = None, scatter: bool = False) -> None:
+        """``%ddp_push``: copy rank 0's notebook variables to the ranks."""
+        chosen = sorted(range(world_size()) if ranks is None else ranks)
+        payloads: list[Any] = []
+        if own_rank() == 0:
+            with self.cell():
+                by_rank = _to_push(self._own(names), chosen, scatter)
+            payloads = [by_rank.get(rank) for rank in range(world_size())]
+        received: list[Any] = [None]
+        dist.scatter_object_list(received, payloads or None, src=0)
+        if received[0] is not None:
+            self._receive(*unpack(received[0]))
+
+    def pull(self, *names: str, rank: int | None = 0) -> None:
+        """``%ddp_pull``: copy one rank's variables to the notebook, or with ``rank=None`` all ranks', as lists."""
+        sends, payload, has_shards = rank in (None, own_rank()), None, False
+        try:
+            payload = _packed(self._own(names), reducer=Unwrapper(together=False)) if sends else None
+        except NeedsAllRanks:
+            has_shards = True
+        if any(together.from_each(has_shards)):
+            payload = _packed(self._own(names), reducer=Unwrapper(together=True, keep=sends))
+        payloads = together.to_first(payload if sends else None)
+        by_rank = [unpack(payload)[0] for payload in payloads if payload is not None]
+        for name in names if own_rank() == 0 else ():
+            self._variables[name] = [values[name] for values in by_rank] if rank is None else by_rank[0][name]
+
+    def _own(self, names: Sequence[str]) -> dict[str, Any]:
+        return {name: self._script[name] for name in names}
+
+    def _receive(self, values: dict[str, Any], used: dict[str, Any]) -> None:
+        """What a pushed function uses comes along, unless the rank has made its own of that name."""
+        for name, value in used.items():
+            if name not in self._script or self._script[name] is self._brought_along.get(name, self):
+                self._script[name] = self._brought_along[name] = value
+        self._script.update(values)
+
+    def _swap(self, incoming: dict[str, Any]) -> dict[str, Any]:
+        outgoing = dict(self._script)
+        self._script.update(incoming)
+        for name in outgoing.keys() - incoming.keys():
+            del self._script[name]
+        return outgoing
+
+
+def _to_push(values: dict[str, Any], ranks: list[int], scatter: bool) -> dict[int, Payload]:
+    if not scatter:
+        return dict.fromkeys(ranks, _packed(values, rehome=True))
+    split = {name: shares(name, value, len(ranks)) for name, value in values.items()}
+    return {rank: _packed({n: s[at] for n, s in split.items()}, rehome=True) for at, rank in enumerate(ranks)}
+
+
+def _packed(values: dict[str, Any], **options: Any) -> Payload:
+    payload = pack(values, **options)
+    return Payload(payload.data, tuple(bytearray(buffer) for buffer in payload.buffers))

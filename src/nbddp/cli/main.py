@@ -1,0 +1,92 @@
+"""Parsing the command line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nbddp.cli import attempts, export
+from nbddp.cli.notebook_run import NotebookRun
+from nbddp.cli.script_run import run_script
+from nbddp.cluster.options import Options
+from nbddp.errors import NbddpError, UsageError
+from nbddp.jupyter.arguments import cluster_parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit code."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    split = words.index("--") if "--" in words else len(words)
+    parser = _parser()
+    known, unknown = parser.parse_known_args(words[:split])
+    if unknown:
+        parser.error(f"unknown argument {unknown[0]}. A script's own go last: nbddp run train.py -- --lr 0.1")
+    options = vars(known)
+    try:
+        return int(options.pop("command")(options.pop("file"), options.pop("output"), words[split + 1 :], options))
+    except (NbddpError, OSError) as error:
+        print(f"nbddp: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("nbddp", description="Run a script or a notebook on ranks, or export a notebook.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    run = commands.add_parser(
+        "run",
+        parents=[cluster_parser("nbddp run")],
+        allow_abbrev=False,
+        help="run a script on ranks, or a notebook with no browser",
+        description="It takes the options of %ddp_init, which override a notebook's own.",
+        epilog="Examples: nbddp run train.py -n 4 -- --lr 0.1; nbddp run train.ipynb -n 4 --max-restarts 3",
+    )
+    run.add_argument("file", type=Path, help="a .py script or an .ipynb notebook")
+    run.add_argument("--output", "-o", type=Path, help="where to save the notebook; by default, in place")
+    run.add_argument("--max-restarts", type=int, default=0, metavar="N", help="start again after a rank dies")
+    run.set_defaults(command=_run)
+    exporting = commands.add_parser("export", allow_abbrev=False, help="write a notebook as a script for torchrun")
+    exporting.add_argument("file", type=Path, help="an .ipynb notebook")
+    exporting.add_argument("--output", "-o", type=Path, help="the script to write; by default, standard output")
+    exporting.set_defaults(command=_export)
+    return parser
+
+
+def _run(file: Path, output: Path | None, arguments: list[str], options: dict[str, Any]) -> int:
+    max_restarts = options.pop("max_restarts")
+    if max_restarts < 0:
+        raise UsageError(f"--max-restarts {max_restarts}: expected a whole number from 0 up. Try --max-restarts 3")
+    Options(**options)  # a mistake should not wait for the cell that has %ddp_init
+    _check_paths(file, output)
+    if file.suffix.lower() == ".ipynb":
+        if arguments:
+            raise UsageError(f"A notebook takes no arguments, and got {arguments[0]}. Use environment variables.")
+        return attempts.repeat(NotebookRun(file, output or file, options).attempt, max_restarts)
+    if output is not None:
+        raise UsageError(f"--output is where a notebook is saved, and {file} is a script. Leave it out.")
+    return attempts.repeat(lambda _: run_script(file, arguments, options), max_restarts)
+
+
+def _export(file: Path, output: Path | None, arguments: list[str], options: dict[str, Any]) -> int:
+    if arguments:
+        raise UsageError(f"export takes no arguments after --, and got {arguments[0]}.")
+    _check_paths(file, output)
+    if output is not None and (output.suffix.lower() == ".ipynb" or (output.exists() and output.samefile(file))):
+        raise UsageError(f"-o {output} would put a script in a notebook's place. Try -o {output.with_suffix('.py')}")
+    script, left_out = export.export(file)
+    if output is None:
+        sys.stdout.buffer.write(script.encode())
+    else:
+        output.write_bytes(script.encode())
+    for note in left_out:
+        print(note, file=sys.stderr)
+    return 0
+
+
+def _check_paths(file: Path, output: Path | None) -> None:
+    if not file.is_file():
+        raise UsageError(f"There is no file {file}. Name a script or a notebook, as in: nbddp run train.py")
+    if output is not None and (output.is_dir() or not output.parent.is_dir()):
+        raise UsageError(f"-o {output}: expected the name of a file, in a folder that exists.")

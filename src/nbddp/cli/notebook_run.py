@@ -1,0 +1,93 @@
+"""Running a notebook's cells in order, and saving it with their outputs."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from nbddp.cli import magic_lines
+from nbddp.cli.attempts import Signals
+from nbddp.cli.kernel import Kernel, KernelDiedError
+from nbddp.cli.notebook_file import CodeCell, NotebookFile
+from nbddp.cli.outputs import Outputs
+from nbddp.errors import RankDiedError, UsageError
+from nbddp.jupyter import magics
+from nbddp.jupyter.arguments import Parser
+
+
+class NotebookRun:
+    def __init__(self, path: Path, destination: Path, overrides: dict[str, Any]) -> None:
+        self._notebook, self._folder = NotebookFile(path), path.resolve().parent
+        self._destination, self._overrides = destination, overrides
+        if overrides and not any(magic_lines.may_start_cluster(cell.source) for cell in self._notebook.cells):
+            option = next(iter(overrides)).replace("_", "-")
+            raise UsageError(f"--{option} overrides %ddp_init, and {path} has none. Add it, or leave the option out.")
+
+    def attempt(self, signals: Signals) -> int:
+        for cell in self._notebook.cells:
+            cell.stored.update(outputs=[], execution_count=None)
+        with Kernel(self._folder) as kernel:
+
+            def stop(*_: object) -> None:
+                signals.received.append(signal.SIGINT)
+                kernel.interrupt()
+
+            previous = signal.signal(signal.SIGINT, stop)
+            try:
+                return self._run_cells(kernel, signals)
+            finally:
+                signal.signal(signal.SIGINT, previous)
+
+    def _run_cells(self, kernel: Kernel, signals: Signals) -> int:
+        outputs, cells = Outputs(), self._notebook.cells
+        kernel.prepare(f"__import__({__name__!r}, fromlist=['']).override_init({self._overrides!r})")
+        steps = [(cell, cell.source) for cell in cells]
+        if magic_lines.ends_in_background(cell.source for cell in cells):
+            steps.append((cells[-1], "%ddp_wait"))
+        for cell, code in steps:
+            error = None if signals.received else self._run_cell(kernel, outputs, cell, code)
+            if signals.received:
+                raise KeyboardInterrupt
+            if error is not None and ("raises-exception" not in cell.tags or error == KernelDiedError.__name__):
+                print(f"nbddp: cell {cell.number} failed with {error}. See {self._destination}", file=sys.stderr)
+                if error == RankDiedError.__name__:
+                    raise RankDiedError(error)
+                return 1
+        self._notebook.save(self._destination)
+        return 0
+
+    def _run_cell(self, kernel: Kernel, outputs: Outputs, cell: CodeCell, code: str) -> str | None:
+        """Returns the name of its error, if it failed."""
+        outputs.begin(cell)
+        try:
+            return kernel.execute(code, outputs.take)
+        except KernelDiedError as error:
+            outputs.take("error", {"ename": type(error).__name__, "evalue": str(error), "traceback": [str(error)]})
+            return type(error).__name__
+        finally:
+            outputs.end()
+            self._notebook.save(self._destination)
+
+
+def override_init(overrides: dict[str, Any]) -> None:
+    """In the kernel: make ``%ddp_init`` see the command line's options in place of its own."""
+    parse = magics.DDPMagics._parse
+
+    def overriding(self: magics.DDPMagics, parser: Parser, line: str) -> dict[str, Any]:
+        options = parse(self, parser, line)
+        return _merged(options, overrides) if parser.prog == "%ddp_init" else options
+
+    magics.DDPMagics._parse = overriding  # type: ignore[method-assign]
+
+
+def _merged(own: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The notebook's options go too if the command line's contradict them."""
+    if overrides.get("device") == "cpu":
+        own = {name: value for name, value in own.items() if name not in ("gpus", "backend")}
+    if overrides.get("gpus") is not None:
+        own.pop("device", None)
+    if overrides.get("recovery") is False:
+        own.pop("check_collectives", None)
+    if overrides.get("check_collectives"):
+        own.pop("recovery", None)
+    return own | overrides
