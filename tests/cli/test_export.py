@@ -34,7 +34,7 @@ def test_an_awkward_notebook_gives_the_same_as_a_script(tmp_path):
         "%ddp_init -n 2 --device cpu  # two",
         "lr = 0.25\nlast = 1\nx = 'the notebook'\nrows = [1, 2, 3]\ndef scaled(n): return n * lr + rank\n%ddp_push lr scaled",
         "%ddp_push rows --scatter\nlr = 100\nrows.append(4)",
-        "\n%%ddp --also-local --name $anything\nfrom __future__ import annotations\ndef twice(n: Unknown): return 2 * n",
+        "\n%%ddp --also-local --name $x\nfrom __future__ import annotations\ndef twice(n: Unknown): return 2 * n",
         "%%ddp\nimport os\ndist.init_process_group('gloo')\ntorch.manual_seed(rank); x = text = None",
         "torch.manual_seed(7); torch.rand(3);",
         '%%ddp --ranks $last\ntext = """é\n  two \u2028\n"""\nx = f"""{rank}\n"""\n# the end',

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from support import ROOT
+from torch.optim import lr_scheduler as schedules
 
 import nbddp
 
@@ -150,6 +151,41 @@ def test_plain_values_and_generators_come_back_as_they_were(tmp_path):
     assert draws == (torch.rand(1, generator=own["torch"]), own["numpy"].random())
 
 
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda o: schedules.OneCycleLR(o, 0.1, 10),
+        lambda o: schedules.CyclicLR(o, 0.1, 1, 3),
+        lambda o: schedules.SequentialLR(o, [schedules.LinearLR(o), schedules.CosineAnnealingLR(o, 5)], [4]),
+        lambda o: torch.optim.swa_utils.SWALR(o, 0.5),
+    ],
+)
+def test_schedulers_go_on_where_they_were(tmp_path, schedule):
+    def rates(call, steps_before):
+        optimizer = torch.optim.Adam(torch.nn.Linear(1, 1).parameters())
+        scheduler, found = schedule(optimizer), []
+        for step in range(-steps_before, 5):
+            if step == 0:
+                call(tmp_path / "a.pt", {"scheduler": scheduler, "optimizer": optimizer})
+            optimizer.step()
+            scheduler.step()
+            found.append(optimizer.param_groups[0]["lr"])
+        return found[-5:]
+
+    assert rates(nbddp.save, 3) == rates(nbddp.load, 0)
+
+
+def test_replicas_that_differ_on_purpose_each_get_their_own_back(pair, tmp_path):
+    def round_trip(path):
+        rank, model = torch.distributed.get_rank(), torch.nn.Linear(1, 1)
+        torch.nn.init.constant_(model.bias, rank)
+        nbddp.save(path, {"model": model, "odd": [torch.zeros(0), torch.eye(2).to_sparse(), b"", torch.ones(2)[::2]]})
+        nbddp.load(path, {"model": (fresh := torch.nn.Linear(1, 1))})
+        return fresh.bias.item()
+
+    assert pair.call(round_trip, tmp_path / "a.pt") == [0, 1]
+
+
 def test_the_stored_format_still_loads(tmp_path):
     model, batches = torch.nn.Linear(2, 1), nbddp.loader(range(6), 2, shuffle=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
@@ -203,8 +239,11 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_fails_on_every_rank(pair, tm
     assert [file.name for file in tmp_path.iterdir()] == ["a.pt"]
 
 
-def test_kills_during_saving_lose_nothing():
-    report = subprocess.check_output([sys.executable, ROOT / "scripts/kill_while_saving.py", "--kills", "5"], text=True)
+@pytest.mark.parametrize("kind", [[], ["--sharded"]])
+def test_kills_during_saving_lose_nothing(kind):
+    report = subprocess.check_output(
+        [sys.executable, ROOT / "scripts/kill_while_saving.py", "--kills", "5", *kind], text=True
+    )
     assert "5 kills" in report
     assert "0 checkpoints lost" in report
 

@@ -1,6 +1,7 @@
 """Writing a notebook as a script."""
 
 import itertools
+import json
 import re
 from collections import Counter
 from pathlib import Path
@@ -139,7 +140,8 @@ class _Writer:
         return _under(f"if {self._rank} == {ranks[0]}:" if len(ranks) == 1 else f"if {self._rank} in {ranks}:", code)
 
     def _call(self, method: str, names: tuple[str, ...], options: list[str]) -> str:
-        return f"{self._notebook}.{method}({', '.join([*map(repr, names), *options])})\n"
+        quoted = [json.dumps(name, ensure_ascii=False) for name in names]
+        return f"{self._notebook}.{method}({', '.join(quoted + options)})\n"
 
 
 def _place(step: Step) -> object:

@@ -15,6 +15,8 @@ from nbddp.train.world import ensure_group, own_device, own_rank, world_size
 from nbddp.transfer.pickling import pack, unpack
 from nbddp.transfer.scattering import shares
 
+_Packed = tuple[bytes, list[bytearray]]
+
 
 def join(device: str = "auto", threads: int | None = None) -> tuple[int, int, int, torch.device]:
     """Join the other ranks, or stand alone. Returns rank, local rank, world size and device."""
@@ -58,7 +60,7 @@ class Notebook:
         received: list[Any] = [None]
         dist.scatter_object_list(received, payloads or None, src=0)
         if received[0] is not None:
-            self._receive(*unpack(received[0]))
+            self._receive(*_unpacked(received[0]))
 
     def pull(self, *names: str, rank: int | None = 0) -> None:
         """``%ddp_pull``: copy one rank's variables to the notebook, or with ``rank=None`` all ranks', as lists."""
@@ -70,7 +72,7 @@ class Notebook:
         if any(together.from_each(has_shards)):
             payload = _packed(self._own(names), reducer=Unwrapper(together=True, keep=sends))
         payloads = together.to_first(payload if sends else None)
-        by_rank = [unpack(payload)[0] for payload in payloads if payload is not None]
+        by_rank = [_unpacked(payload)[0] for payload in payloads if payload is not None]
         for name in names if own_rank() == 0 else ():
             self._variables[name] = [values[name] for values in by_rank] if rank is None else by_rank[0][name]
 
@@ -92,13 +94,18 @@ class Notebook:
         return outgoing
 
 
-def _to_push(values: dict[str, Any], ranks: list[int], scatter: bool) -> dict[int, Payload]:
+def _to_push(values: dict[str, Any], ranks: list[int], scatter: bool) -> dict[int, _Packed]:
     if not scatter:
         return dict.fromkeys(ranks, _packed(values, rehome=True))
     split = {name: shares(name, value, len(ranks)) for name, value in values.items()}
     return {rank: _packed({n: s[at] for n, s in split.items()}, rehome=True) for at, rank in enumerate(ranks)}
 
 
-def _packed(values: dict[str, Any], **options: Any) -> Payload:
+def _packed(values: dict[str, Any], **options: Any) -> _Packed:
+    """As plain bytes, since torch's collectives pickle with a protocol that has no buffers."""
     payload = pack(values, **options)
-    return Payload(payload.data, tuple(bytearray(buffer) for buffer in payload.buffers))
+    return bytes(payload.data), [bytearray(buffer) for buffer in payload.buffers]
+
+
+def _unpacked(packed: _Packed) -> tuple[dict[str, Any], dict[str, Any]]:
+    return unpack(Payload(packed[0], tuple(packed[1])))

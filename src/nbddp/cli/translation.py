@@ -127,8 +127,10 @@ class _Translator:
             parser.add_argument(flag, action="store_true")
         line, code = split_statement(magic.line) if magic.body is None else (magic.line, magic.body)
         # Only --ranks changes the numbers, so a variable in another option may stay unknown.
-        unknown = dict.fromkeys(re.findall(r"\w+", line), "<known only when the notebook runs>")
+        unknown = {name: f"${name}" for name in re.findall(r"\w+", line)}
         options = parser.parse(line, unknown | self._literals)
+        if "$" in options.get("ranks", ""):
+            parser.parse(line, self._literals)  # which raises, and names the variable
         ranks = _ranks(options)
         if "tensorboard" in options:
             self._steps.append(LeftOut("--tensorboard", "the notebook writes those events; try Job(tensorboard=True)"))

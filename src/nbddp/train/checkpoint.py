@@ -33,7 +33,7 @@ def save(path: PathLike, state: Mapping[str, Any]) -> None:
     together.on_first(lambda: _make_room(file))
     folder = shards.write(file, sharded) if sharded else None
     parts = together.to_first(_as_bytes(own))
-    together.on_first(lambda: storage.write(file, {**encoded, HEADER: _header(entries, parts)}, folder))
+    together.on_first(lambda: storage.write(file, values.on_cpu(encoded, {}) | _header(entries, parts), folder))
 
 
 def load(path: PathLike, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,13 +70,14 @@ def _make_room(file: Path) -> None:
 
 
 def _header(entries: Mapping[str, Entry], parts: list[bytes]) -> dict[str, Any]:
-    return {
+    header = {
         "format": storage.FORMAT,
         "torch": str(torch.__version__),
         "device": own_device().type,
         "objects": list(entries),
         "ranks": [torch.load(io.BytesIO(part), map_location="cpu", weights_only=True) for part in parts],
     }
+    return {HEADER: header}
 
 
 def _as_bytes(part: dict[str, Any]) -> bytes:
@@ -168,7 +169,7 @@ class Checkpoint:
         if not self._same_ranks:
             found.append(
                 f"by {count(len(header['ranks']), 'rank')}, and is loaded by {world_size()}. Every rank takes rank 0's "
-                "state, and no sample of the epoch is skipped, but batches and dropout will differ from an unbroken run's."
+                "state, and no sample is skipped, but batches and dropout will differ from an unbroken run's."
             )
         if header["device"] != own_device().type:
             found.append(

@@ -152,8 +152,8 @@ class Job:
     def _restore(self, saved: Saved, checkpoint: Checkpoint, epochs: int, asked: Which) -> Position:
         if asked not in (None, "latest") and saved.epoch > epochs:
             raise UsageError(
-                f"resume(ckpt={asked!r}, epochs={epochs}): epochs counts from the start of the run, and this checkpoint "
-                f"is of epoch {saved.epoch}. Try epochs={saved.epoch + epochs}"
+                f"resume(ckpt={asked!r}, epochs={epochs}): epochs counts from the start of the run, and this "
+                f"checkpoint is of epoch {saved.epoch}. Try epochs={saved.epoch + epochs}"
             )
         entries = {name: entry for name, value in self._plan.state.items() if (entry := entry_for(name, value))}
         checkpoint.restore(entries)

@@ -20,11 +20,12 @@ class Request:
         self._pid = os.getpid()
 
     def note(self, number: int, _: FrameType | None) -> None:
+        if os.getpid() != self._pid:  # a forked worker has this handler too
+            return
         if not self.signal:
             self.signal, self._came_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() > self._came_at + _DOUBLE_CLICK_S:
-            if os.getpid() == self._pid:  # a forked worker has this handler too
-                raise KeyboardInterrupt  # the user will not wait for the step
+            raise KeyboardInterrupt  # the user will not wait for the step
 
 
 @contextlib.contextmanager

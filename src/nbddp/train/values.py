@@ -73,6 +73,20 @@ def _as_tensor(data: bytes) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
 
+def on_cpu(encoded: Any, copies: dict[object, torch.Tensor]) -> Any:
+    """So that the file opens on a machine with no GPU. Tied weights are copied, and stored, once."""
+    if isinstance(encoded, torch.Tensor) and not encoded.is_cpu:
+        if encoded.layout != torch.strided:
+            return encoded.cpu()
+        view = (encoded.device, encoded.data_ptr(), encoded.dtype, encoded.shape, encoded.stride())
+        return copies[view] if view in copies else copies.setdefault(view, encoded.cpu())
+    if type(encoded) in (list, tuple):
+        return type(encoded)(on_cpu(item, copies) for item in encoded)
+    if isinstance(encoded, dict):
+        return _like(encoded, {key: on_cpu(item, copies) for key, item in encoded.items()})
+    return encoded
+
+
 def decode(value: Any, sharded: Callable[[dict[str, Any]], torch.Tensor]) -> Any:
     if type(value) in (list, tuple):
         return type(value)(decode(item, sharded) for item in value)
