@@ -105,10 +105,10 @@ class _Writer:
     def _cell(self, steps: list[Step]) -> str:
         blocks = [list(group) for _, group in itertools.groupby(steps, _place)]
         texts = []
-        for block, following in zip(blocks, [*blocks[1:], [None]], strict=True):
+        for block, following in itertools.zip_longest(blocks, [block[0] for block in blocks[1:]]):
             texts.append(self._block(block))
             # In a notebook, what one cell has written is there for the next on every rank.
-            if isinstance(block[0], OnRanks | InNotebook) and not isinstance(following[0], Push | Pull):
+            if isinstance(block[0], OnRanks | InNotebook) and not isinstance(following, Push | Pull):
                 texts.append(f"{self._dist}.barrier()\n")
         return "".join(texts)
 

@@ -11,8 +11,8 @@ from nbddp.cli.kernel import Kernel, KernelDiedError
 from nbddp.cli.notebook_file import CodeCell, NotebookFile
 from nbddp.cli.outputs import Outputs
 from nbddp.errors import RankDiedError, UsageError
-from nbddp.jupyter import magics
 from nbddp.jupyter.arguments import Parser
+from nbddp.jupyter.session import Session
 
 
 class NotebookRun:
@@ -71,13 +71,13 @@ class NotebookRun:
 
 def override_init(overrides: dict[str, Any]) -> None:
     """In the kernel: make ``%ddp_init`` see the command line's options in place of its own."""
-    parse = magics.DDPMagics._parse
+    parse = Session._parse
 
-    def overriding(self: magics.DDPMagics, parser: Parser, line: str) -> dict[str, Any]:
+    def overriding(self: Session, parser: Parser, line: str) -> dict[str, Any]:
         options = parse(self, parser, line)
         return _merged(options, overrides) if parser.prog == "%ddp_init" else options
 
-    magics.DDPMagics._parse = overriding  # type: ignore[method-assign]
+    Session._parse = overriding  # type: ignore[method-assign]
 
 
 def _merged(own: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
