@@ -54,8 +54,9 @@ def check_replicas(model: nn.Module) -> None:
 
 def checksum(tensor: torch.Tensor) -> int:
     """A checksum of a tensor's bits. A large one is first folded into row and column sums on its own device."""
-    dense = tensor.detach().to_dense()
-    data = dense.contiguous().view(-1).view(torch.uint8) if dense.dim() else dense.reshape(1).view(torch.uint8)
+    flat = tensor.detach().to_dense().reshape(-1)
+    # Not contiguous(), which leaves a tensor of one element with whatever stride it has.
+    data = (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8)
     total = zlib.crc32(repr((tensor.shape, tensor.dtype)).encode())
     foldable = 0 if data.storage_offset() % 2 else len(data) // (2 * _FOLD_WIDTH) * (2 * _FOLD_WIDTH)
     parts = [data[foldable:]]
