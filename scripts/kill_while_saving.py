@@ -12,9 +12,11 @@ from typing import NoReturn
 
 import torch
 import torch.distributed.checkpoint
+import torch.distributed.tensor
 from torch.distributed.fsdp import fully_shard
 
 import nbddp
+from nbddp import _torch
 from nbddp.train.world import ensure_group
 
 load, save = nbddp.load, nbddp.save  # imported once, before the forks
@@ -54,6 +56,7 @@ def main() -> int:
     parser.add_argument("--sharded", action="store_true", help="save through torch.distributed.checkpoint")
     options, chance = parser.parse_args(), random.Random()
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    _torch.preload()  # or every saver would import it anew
     model, step, lost, unfinished = torch.nn.Linear(2000, 2000, bias=False), 0, 0, 0
     with tempfile.TemporaryDirectory() as folder:
         path, began = Path(folder, "last.pt"), time.monotonic()

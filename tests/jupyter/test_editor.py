@@ -1,5 +1,4 @@
 import pytest
-
 from support import plain, wait_until
 
 

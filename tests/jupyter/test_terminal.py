@@ -3,7 +3,6 @@ import sys
 
 import pexpect
 import psutil
-
 from support import has_ended, wait_until
 
 

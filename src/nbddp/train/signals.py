@@ -24,6 +24,8 @@ class Request:
             return
         if not self.signal:
             self.signal, self._came_at = number, time.monotonic()
+            if number == signal.SIGINT:  # not print, which this handler may have interrupted
+                os.write(2, b"Finishing this step first. A second Stop ends the job without saving.\n")
         elif number == signal.SIGINT and time.monotonic() > self._came_at + _DOUBLE_CLICK_S:
             raise KeyboardInterrupt  # the user will not wait for the step
 
