@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support import ROOT, has_ended, require, wait_until
 
-expect.set_options(timeout=int(os.environ.get("TMO", 90_000)))
+expect.set_options(timeout=90_000)
 
 
 @contextlib.contextmanager

@@ -398,6 +398,8 @@ class Points:
     values: "array[float]"
     time_s: float
     """When the last of them was collected, on the rank's monotonic clock."""
+    afresh: bool = False
+    """They take the place of the run's earlier points of this name."""
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ import sys
 import nbformat
 import pytest
 import torch
-from commands import command, write_notebook
-from support import ROOT, torchrun
 
+from commands import command, write_notebook
 from nbddp.cli.main import main
+from support import ROOT, torchrun
 
 
 def test_the_exported_quick_start_gives_the_notebooks_weights(tmp_path):

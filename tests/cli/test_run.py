@@ -5,10 +5,10 @@ import nbformat
 import psutil
 import pytest
 import torch
-from commands import NBDDP, command, write_notebook
-from support import ROOT, has_ended, wait_until
 
+from commands import NBDDP, command, write_notebook
 from nbddp.cli.main import main
+from support import ROOT, has_ended, wait_until
 
 JOBS = f"import os, sys, nbddp; sys.path.append({str(ROOT / 'tests')!r}); import jobs\n"
 DIES_ONCE = """

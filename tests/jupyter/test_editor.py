@@ -1,4 +1,5 @@
 import pytest
+
 from support import plain, wait_until
 
 

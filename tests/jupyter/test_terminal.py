@@ -3,6 +3,7 @@ import sys
 
 import pexpect
 import psutil
+
 from support import has_ended, wait_until
 
 

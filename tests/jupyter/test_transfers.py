@@ -1,4 +1,5 @@
 import pytest
+
 from training import DEFINITIONS
 
 

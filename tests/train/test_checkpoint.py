@@ -7,14 +7,14 @@ import signal
 import subprocess
 import sys
 
-import jobs
 import numpy as np
 import pytest
 import torch
-from support import ROOT
 from torch.optim import lr_scheduler as schedules
 
+import jobs
 import nbddp
+from support import ROOT
 
 OWN_LOOP = """
 import jobs, random, numpy

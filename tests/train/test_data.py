@@ -85,3 +85,25 @@ def test_mean_takes_numbers_tensors_and_lists_of_them():
 def test_bad_arguments_say_why(call, words):
     with pytest.raises(nbddp.NbddpError, match=words):
         call()
+
+
+def test_an_evaluation_that_counts_its_batches_as_lightning_does_cannot_deadlock(trio):
+    trio.run(
+        """
+model, val = nbddp.parallelize(torch.nn.BatchNorm1d(1)), nbddp.loader(torch.ones(7, 1), 2, train=False)
+for epoch in range(3):
+    model.train()(torch.randn(4, 1)).sum().backward()
+    batches = iter(val)
+    with torch.no_grad():
+        outputs = [model.eval()(next(batches)) for _ in range(len(val))]
+del batches
+"""
+    )
+    assert list(map(len, trio.gather("outputs"))) == [2, 1, 1]
+
+
+def test_a_loader_that_is_made_anew_for_each_epoch_warns():
+    data = range(4)
+    with pytest.warns(UserWarning, match="repeats the last one's order"):
+        for _ in range(2):
+            list(nbddp.loader(data, 2))

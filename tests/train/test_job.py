@@ -3,13 +3,13 @@ import os
 import shutil
 import signal
 
-import jobs
 import pytest
 import torch
-from support import ROOT, torchrun
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+import jobs
 import nbddp
+from support import ROOT, torchrun
 
 
 def names(folder):
@@ -171,6 +171,13 @@ def test_stop_in_a_notebook_saves_and_the_chart_goes_on(notebook):
     assert notebook.value("nbddp.current_cluster().metrics['loss'].steps.tolist()") == list(range(1, epochs * 8 + 1))
     notebook.ok(f"%%ddp\njob, other = jobs.make('unbroken'); job.start(epochs={epochs})")
     assert notebook.gather("jobs.weights(model) == jobs.weights(other)") == [True, True]
+
+
+def test_starting_and_going_back_in_one_cell_draws_each_step_once(notebook):
+    notebook.ok(f"%ddp import sys; sys.path.append({str(ROOT / 'tests')!r}); import jobs; job, _ = jobs.make('back')")
+    notebook.ok("%%ddp\njob.start(epochs=9); job.resume(ckpt=1, epochs=2); job.resume(epochs=3)")
+    assert notebook.value("nbddp.current_cluster().metrics['loss'].steps.tolist()") == list(range(1, 25))
+    assert notebook.value("nbddp.current_cluster().metrics['val/loss'].steps.tolist()") == [8, 16, 24]
 
 
 def test_torchrun_gives_the_weights_that_the_ranks_give(pair, tmp_path):

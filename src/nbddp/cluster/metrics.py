@@ -223,7 +223,7 @@ class Board:
         if isinstance(event, Gathered):
             self._entries[key] = {**(entry if isinstance(entry, dict) else {}), rank: event}
         else:
-            metric = entry if isinstance(entry, Metric) else Metric(event.name, self._world_size)
+            metric = entry if isinstance(entry, Metric) and not event.afresh else Metric(event.name, self._world_size)
             metric._add(rank, event)
             self._entries[key] = metric
             for metrics in self._kept:

@@ -20,7 +20,8 @@ class MetricBuffer:
     """The user's threads only append to it. All other work is left to whoever calls ``take``."""
 
     def __init__(self) -> None:
-        self._points: deque[tuple[str, int | None, float | Snapshot]] = deque()
+        self._points: deque[tuple[str, int | None, float | Snapshot | None]] = deque()
+        self._forgotten: set[str] = set()
         self._gathered: dict[str, tuple[int, Any]] = {}
         self._next_step: dict[str, int] = {}
         self._calls: dict[str, int] = {}
@@ -31,6 +32,9 @@ class MetricBuffer:
 
     def point(self, name: str, step: int | None, value: float | Snapshot) -> None:
         self._points.append((name, step, value))
+
+    def forget(self, name: str) -> None:
+        self._points.append((name, None, None))
 
     def gathered(self, name: str, value: Any) -> None:
         calls = self._calls[name] = self._calls.get(name, 0) + 1
@@ -44,10 +48,16 @@ class MetricBuffer:
             if not _ready(self._points[0][2]):
                 break
             name, step, value = self._points.popleft()
+            if value is None:
+                series.pop(name, None)
+                self._forgotten.add(name)
+                continue
             if step is None:
                 step = self._next_step.get(name, 0)
             self._next_step[name] = step + 1
-            points = series.get(name) or series.setdefault(name, Points(name, array("q"), array("d"), now))
+            if (points := series.get(name)) is None:
+                points = series[name] = Points(name, array("q"), array("d"), now, name in self._forgotten)
+                self._forgotten.discard(name)
             points.steps.append(step)
             points.values.append(float(value.read()) if isinstance(value, Snapshot) else value)
         yield from series.values()

@@ -1,19 +1,20 @@
 """Giving each rank its share of a dataset."""
 
-import contextlib
 import functools
 import itertools
+import sys
+import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from nbddp.errors import UsageError
+from nbddp.train import solo
 from nbddp.train.fetching import Fetcher, Order
 from nbddp.train.world import own_rank, world_size
 
@@ -44,7 +45,9 @@ def loader(dataset: Any, batch_size: int, *, train: bool = True, seed: int = 0, 
         )
     sampler = _TrainingSampler(dataset, size, rank, shuffle, seed)
     _training_samplers[f"{type(dataset).__name__} {len(dataset)} {batch_size} {seed}"] = sampler
-    return TrainingLoader(dataset, batch_size, sampler=sampler, **options)
+    batches, caller = TrainingLoader(dataset, batch_size, sampler=sampler, **options), sys._getframe(1)
+    batches.origin = f"{caller.f_code.co_filename}:{caller.f_lineno} {id(dataset)} {seed}" if shuffle else None
+    return batches
 
 
 def epochs() -> dict[str, int]:
@@ -103,6 +106,9 @@ class TrainingLoader(_SeededLoader):
     _reached: Place | None = None
     """Set from the start of an iteration until it has run out."""
     _resumes_at: Place | None = None
+    origin: str | None = None
+    """Where it was made, and of what."""
+    _latest_epoch: ClassVar[tuple[str | None, int]] = (None, 0)
 
     def place(self) -> Place:
         return self._resumes_at or self._reached or Place(self.sampler.epoch)
@@ -120,6 +126,7 @@ class TrainingLoader(_SeededLoader):
             yield from super().__iter__()
             return
         start = self._reached = self._start()
+        self._warn_if_made_for_each_epoch(start)
         self._resumes_at, self.sampler.epoch = None, start.epoch + 1
         batches, shuffled = self._batches(self._positions(start)), self._shuffled(start.epoch)
         stream = f"{self.sampler.seed} train {start.epoch}"
@@ -130,6 +137,12 @@ class TrainingLoader(_SeededLoader):
             self._reached = Place(start.epoch, samples)
             yield batch
         self._reached = None
+
+    def _warn_if_made_for_each_epoch(self, start: Place) -> None:
+        if self.origin and not self._resumes_at and TrainingLoader._latest_epoch == (self.origin, start.epoch):
+            advice = "Make it once, before the loop over epochs, or pass seed=epoch."
+            warnings.warn(f"This nbddp.loader is new, so it repeats the last one's order. {advice}", stacklevel=3)
+        TrainingLoader._latest_epoch = self.origin, start.epoch
 
     def _start(self) -> Place:
         resumes = self._resumes_at
@@ -156,6 +169,7 @@ class EvaluationLoader(_SeededLoader):
         return self.fetcher.fetch_here(self._order(range(1)))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        solo.end()
         sampler = self.sampler
         batches: Iterator[Any]
         if isinstance(sampler, _EvaluationSampler):
@@ -164,29 +178,8 @@ class EvaluationLoader(_SeededLoader):
         else:
             batches = super().__iter__()
         for batch in batches:
-            with _ddp_forward_alone():
+            with solo.ddp_forward_alone():
                 yield batch
 
     def _order(self, indices: range) -> Order:
         return Order(f"{self.sampler.seed} evaluate", indices, indices)
-
-
-@contextlib.contextmanager
-def _ddp_forward_alone() -> Iterator[None]:
-    """Keep DDP from broadcasting buffers, which would wait for ever for the ranks that have no such batch."""
-    will_sync: Any = DistributedDataParallel.will_sync_module_buffers
-    due: dict[DistributedDataParallel, bool] = {}
-
-    def only_in_training(model: DistributedDataParallel) -> bool:
-        if model.module.training and torch.is_grad_enabled():
-            return bool(will_sync(model))
-        due.setdefault(model, model.require_forward_param_sync)
-        return False
-
-    DistributedDataParallel.will_sync_module_buffers = only_in_training  # type: ignore[method-assign,assignment,unused-ignore]
-    try:
-        yield
-    finally:
-        DistributedDataParallel.will_sync_module_buffers = will_sync  # type: ignore[method-assign]
-        for model, was_due in due.items():  # a forward pass changes this, and the other ranks have not made one
-            model.require_forward_param_sync = was_due

@@ -91,5 +91,5 @@ class History:
         for name in row.values.keys() - self._shown:
             self._shown.add(name)
             # An earlier start or resume in this cell has drawn some of the same steps.
-            getattr(sink.current, "forget", lambda name: None)(name)
+            sink.current.forget(name)
         log(row.values, step=row.step)

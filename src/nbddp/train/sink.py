@@ -32,6 +32,9 @@ class Sink(Protocol):
 
     def gathered(self, name: str, value: Any) -> None: ...
 
+    def forget(self, name: str) -> None:
+        """Drop what this run has logged under this name, on every rank."""
+
 
 class LoggerSink:
     """With no notebook to draw them, values go to the ``nbddp`` logger at level INFO."""
@@ -45,6 +48,9 @@ class LoggerSink:
 
     def gathered(self, name: str, value: Any) -> None:
         self._logger.info("%s=%s", name, value)
+
+    def forget(self, name: str) -> None:
+        pass
 
 
 current: Sink = LoggerSink()
