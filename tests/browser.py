@@ -47,7 +47,7 @@ def jupyterlab(folder, cells, theme="JupyterLab Light", route="doc/tree"):
             lambda: [c.laddr.port for c in psutil.Process(server.pid).net_connections() if c.status == "LISTEN"]
         )[0]
         with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-            page = browser.new_page(viewport={"width": 1120, "height": 1000}, device_scale_factor=1.5)
+            page = browser.new_page(viewport={"width": 1120, "height": 1400}, device_scale_factor=1.5)
             page.set_default_timeout(90_000)
             page.goto(f"http://127.0.0.1:{port}/{route}/train.ipynb?token={env['JUPYTER_TOKEN']}")
             await_idle_kernel(page)
@@ -95,8 +95,8 @@ def screenshots(destination):
             expect(training.locator("img.widget-image")).to_have_count(2)
             training.scroll_into_view_if_needed()
             page.wait_for_timeout(1500)
-            page.screenshot(path=f"{destination}/live-{theme.lower()}.png")
-            finish(page, 3).screenshot(path=f"{destination}/dashboard-{theme.lower()}.png")
+            training.screenshot(path=f"{destination}/live-{theme.lower()}.png")
+            finish(page, 3).screenshot(path=f"{destination}/saved-{theme.lower()}.png")
 
 
 if __name__ == "__main__":

@@ -85,14 +85,15 @@ class Cell:
         kind, content = message["msg_type"], message["content"]
         if kind in ("stream", "display_data", "execute_result", "error"):
             self.outputs.append({"type": kind, **content})
-        elif kind == "update_display_data":
-            for output in self.outputs:
-                if output.get("transient") == content["transient"]:
-                    output.update(content)
         elif kind == "clear_output":
             self.outputs.clear()
         elif kind == "status":
             self.done = content["execution_state"] == "idle"
+
+    def update_display(self, content):
+        for output in self.outputs:
+            if output.get("transient") == content["transient"]:
+                output.update(content)
 
     @property
     def text(self):
@@ -159,6 +160,9 @@ class Kernel:
                 message = self.client.get_iopub_msg(timeout=0.02)
                 if cell := self._cells.get(message["parent_header"].get("msg_id")):
                     cell.take(message)
+                if message["msg_type"] == "update_display_data":  # from any cell, to any cell
+                    for cell in self._cells.values():
+                        cell.update_display(message["content"])
 
     def finish(self, cell):
         self.until(lambda: cell.done)

@@ -56,4 +56,4 @@ def test_a_question_from_the_background_is_asked_by_wait(notebook):
 def test_restart_ends_a_run_in_the_background(notebook):
     cell = notebook.ok(LOOP.format(flag="never", then=""))
     notebook.ok("%ddp_restart\n%ddp dist.barrier()")
-    assert "shut down during this run" in cell.shown
+    notebook.until(lambda: "shut down during this run" in cell.shown)

@@ -26,6 +26,7 @@ def test_output_of_every_kind_arrives_in_order(notebook):
     cell = notebook.ok(
         """%%ddp --ranks 1
 import ctypes, logging, os, subprocess, sys, warnings
+warnings.filterwarnings("ignore", ".*fork")
 print("python")
 ctypes.CDLL(None).printf(b"c\\n")
 logging.getLogger("test").warning("logging")
@@ -103,7 +104,7 @@ def test_distinct_errors_each_get_their_traceback(notebook):
 
 
 def test_a_syntax_error_shows_its_line(notebook):
-    cell = notebook.run("%%ddp\nx = 1\ny = (")
+    cell = notebook.run("%%ddp\nx = 1\ny = = 2")
     assert cell.error == "RankError"
     assert "line 3" in cell.traceback and "SyntaxError" in cell.traceback
 

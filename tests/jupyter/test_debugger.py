@@ -1,3 +1,8 @@
+import sys
+
+TO_NEXT_LINE = ["n"] * (sys.version_info >= (3, 13))  # there pdb stops on the breakpoint's own line
+
+
 def test_input_asks_once_and_answers_every_rank_that_asked(notebook):
     cell = notebook.start(
         "%%ddp\nimport getpass, time\ntime.sleep(rank / 2)\nanswers = input('a? '), input('a? '), rank and getpass.getpass()"
@@ -22,6 +27,8 @@ def test_a_breakpoint_on_one_rank_while_the_other_waits(notebook):
 
 def test_breakpoints_on_all_ranks_take_turns(notebook):
     cell = notebook.start("%%ddp\ndef f():\n    breakpoint()\n    dist.barrier()\n    return 1\nf();")
+    for command in TO_NEXT_LINE:
+        notebook.answer(command)
     first = notebook.answer("n")  # into the barrier, so the other rank must get its turn
     second = notebook.answer("c")
     assert {first, second} == {"[0] (Pdb) ", "[1] (Pdb) "}

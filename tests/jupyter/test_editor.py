@@ -8,6 +8,9 @@ def kernel(notebook):
     notebook.ok(
         "only_local = 1\n%ddp only_on_ranks = {'some key': 1}; model = nbddp.parallelize(torch.nn.Linear(2, 1))"
     )
+    notebook.ok(
+        "import nbddp.cluster.ranks as patience; patience._LOOKUP_S = 60  # a slow machine still gets its answer"
+    )
     return notebook
 
 
@@ -50,9 +53,10 @@ def test_a_busy_rank_answers_and_one_that_cannot_is_not_waited_for(kernel):
     kernel.ok("%%ddp --background\nimport time\ntime.sleep(1000)")
     assert kernel.complete("%%ddp\nonly_") == ["only_on_ranks"]
     kernel.ok("%ddp_stop")
+    kernel.ok("patience._LOOKUP_S = 1")
     kernel.ok("%%ddp --background\nimport re\nopen(f'held{rank}', 'w')\nre.match('(a+)+b', 'a' * 99)")
     wait_until(lambda: "only_on_ranks" not in kernel.complete("%%ddp\nonly_"))
-    kernel.ok("%ddp_stop")
+    kernel.ok("patience._LOOKUP_S = 60\n%ddp_stop")
 
 
 def test_a_name_error_suggests_the_push_or_the_pull(kernel):

@@ -2,6 +2,7 @@ import ipaddress
 import os
 import socket
 import stat
+import subprocess
 import sys
 from pathlib import Path
 
@@ -111,11 +112,17 @@ def test_a_dead_controller_or_keeper_is_reported_and_restart_works(victim):
         cluster.run(SUM)
 
 
-def test_windows_is_pointed_to_wsl(monkeypatch):
-    cluster = nbddp.Cluster
-    monkeypatch.setattr(sys, "platform", "win32")
-    with pytest.raises(nbddp.LaunchError, match="WSL"):
-        cluster()
+def test_windows_is_pointed_to_wsl():
+    """With the libraries loaded first, and then without the names that Windows lacks."""
+    code = """
+import os, signal, sys, numpy, ipyparallel.controller.app, ipyparallel.engine.app, nbddp
+for name in ("SIGKILL", "SIGBUS", "SIGURG", "SIGHUP", "SIGCHLD"): delattr(signal, name)
+del os.fork, os.killpg
+sys.platform = "win32"
+nbddp.Cluster()
+"""
+    last_line = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()[-1]
+    assert "LaunchError" in last_line and "WSL" in last_line
 
 
 @pytest.mark.parametrize(

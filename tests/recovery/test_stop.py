@@ -61,9 +61,13 @@ def test_persistent_loader_workers_survive_stop(kernel):
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_stop_in_training_ends_where_an_unbroken_run_would(kernel, kind):
-    kernel.ok(f"%ddp build({kind!r})")
+    # However slow the machine is, the ranks get to the agreed collective before a signal is sent.
+    kernel.ok(
+        f"from nbddp.cluster.stopping import _GRACE_S as grace; usual = dict(grace); grace['gloo'] = 60\n%ddp build({kind!r})"
+    )
     for _ in range(3):
         stopped(kernel, "while True: step(); ready()")
+    kernel.ok("grace.update(usual)")
     kernel.ok(f"%ddp train(end := scheduler.last_epoch + 2); resumed = weights(); build({kind!r}); train(end)")
     assert kernel.gather("torch.equal(resumed, weights())") == [True, True]
 
@@ -100,9 +104,20 @@ def test_a_handler_may_clean_up_with_collectives(kernel):
 
 
 def test_a_storm_of_stops_does_not_break_recovery(kernel):
-    kernel.ok("%ddp build()")
-    cell = start(kernel, "train(2); ready()\ntime.sleep(1000) if rank else step()")
-    kernel.until(lambda: kernel.stop() or cell.done)
+    # Pressed from inside the kernel: a real signal that came after the cell would hit ipykernel's own code.
+    kernel.ok(
+        """
+%ddp build()
+import glob, threading, time
+def storm():
+    while len(glob.glob("stormy*")) < 2: time.sleep(0.01)
+    run = nbddp.current_cluster()._run
+    while not run.is_done(within_s=0.005): run.stop()
+threading.Thread(target=storm).start()
+"""
+    )
+    cell = kernel.run("%%ddp\ntrain(2); pathlib.Path(f'stormy{rank}').touch()\ntime.sleep(1000) if rank else step()")
+    assert cell.error == "KeyboardInterrupt"
     kernel.ok("%ddp train(5); nbddp.check_replicas(model)")
 
 

@@ -185,6 +185,7 @@ class Cluster:
     # --- Life
 
     def _start(self) -> None:
+        machine.refuse_windows()
         startup.refuse_too_many(self._options)
         ranks = Ranks(startup.keeper_env(self._options))
         try:

@@ -12,13 +12,13 @@ from nbddp.protocol import ANY_SOURCE, Failure, Op
 from nbddp.wording import cell_names, name_ranks, ranges, sentence
 
 _CAUSES = {
-    signal.SIGKILL: "most likely by the system, for lack of memory. Try smaller batches or fewer loader workers",
-    signal.SIGSEGV: "a crash in compiled code, such as an extension built for another version of torch",
-    signal.SIGBUS: "most likely because /dev/shm is full. Give it more room, or use fewer loader workers",
-    signal.SIGABRT: "compiled code gave up. gloo does so when ranks pass tensors of different sizes, "
+    "SIGKILL": "most likely by the system, for lack of memory. Try smaller batches or fewer loader workers",
+    "SIGSEGV": "a crash in compiled code, such as an extension built for another version of torch",
+    "SIGBUS": "most likely because /dev/shm is full. Give it more room, or use fewer loader workers",
+    "SIGABRT": "compiled code gave up. gloo does so when ranks pass tensors of different sizes, "
     "which %ddp_init --check-collectives catches in time",
-    signal.SIGILL: "compiled code that was built for another processor",
-    signal.SIGTERM: "another process, or a scheduler, asked it to end",
+    "SIGILL": "compiled code that was built for another processor",
+    "SIGTERM": "another process, or a scheduler, asked it to end",
 }
 
 
@@ -40,17 +40,16 @@ def rank_error(failures: Mapping[int, Failure]) -> str:
     return "; ".join(f"{name_ranks(r)} raised {name}" for name, r in kinds.items()) + "\n\n" + tracebacks(failures)
 
 
+def _signal_name(exit: Exited) -> str:
+    return next((known.name for known in signal.Signals if known == -exit.status), f"signal {-exit.status}")
+
+
 def ending(exit: Exited) -> str:
-    if exit.status >= 0:
-        return f"exited with code {exit.status}"
-    try:
-        return f"was killed by {signal.Signals(-exit.status).name}"
-    except ValueError:
-        return f"was killed by signal {-exit.status}"
+    return f"exited with code {exit.status}" if exit.status >= 0 else f"was killed by {_signal_name(exit)}"
 
 
 def death(rank: int, exit: Exited) -> str:
-    cause = "os._exit, or exit() in compiled code" if exit.status >= 0 else _CAUSES.get(-exit.status)  # type: ignore[call-overload]
+    cause = "os._exit, or exit() in compiled code" if exit.status >= 0 else _CAUSES.get(_signal_name(exit))
     output = f"\nIts last output:\n{indent(exit.last_output, '  ')}" if exit.last_output else ""
     return f"Rank {rank} {ending(exit)}" + (f": {cause}." if cause else ".") + output
 

@@ -4,13 +4,11 @@ import contextlib
 import os
 import secrets
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 
-from nbddp.errors import LaunchError
 from nbddp.launch import messages as m
 from nbddp.launch.children import kill_tree, python_command, remove_files, tail
 
@@ -23,11 +21,6 @@ class LocalLauncher:
     """Starts the keeper at once. ``on_notice`` is called from another thread, last with the keeper's own end."""
 
     def __init__(self, env: Mapping[str, str], on_notice: Callable[[m.Notice], None]) -> None:
-        if sys.platform == "win32":
-            raise LaunchError(
-                "nbddp needs Linux or macOS. On Windows, run Jupyter inside WSL 2, which can use your GPUs: "
-                "https://learn.microsoft.com/windows/wsl/install"
-            )
         temporary = tempfile.gettempdir()
         if len(os.fsencode(temporary)) > _LONGEST_TEMPORARY_PATH:
             temporary = "/tmp"

@@ -8,8 +8,18 @@ from pathlib import Path
 
 import psutil
 
+from nbddp.errors import LaunchError
+
 _BYTES_PER_RANK = 150_000_000
 MOST_RANKS = 256
+
+
+def refuse_windows() -> None:
+    if sys.platform == "win32":
+        raise LaunchError(
+            "nbddp needs Linux or macOS. On Windows, run Jupyter inside WSL 2, which can use your GPUs: "
+            "https://learn.microsoft.com/windows/wsl/install"
+        )
 
 
 def usable_cores(root: Path = Path("/")) -> int:
