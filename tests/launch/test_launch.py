@@ -118,8 +118,8 @@ def test_windows_is_pointed_to_wsl():
 import os, signal, sys, numpy, ipyparallel.controller.app, ipyparallel.engine.app, nbddp
 for name in ("SIGKILL", "SIGBUS", "SIGURG", "SIGHUP", "SIGCHLD"): delattr(signal, name)
 del os.fork, os.killpg
-sys.platform = "win32"
-nbddp.Cluster()
+Cluster, sys.platform = nbddp.Cluster, "win32"
+Cluster()
 """
     last_line = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()[-1]
     assert "LaunchError" in last_line and "WSL" in last_line
