@@ -292,3 +292,22 @@ def test_an_error_inside_a_batch_of_collectives_does_not_swallow_later_ones(clus
     with pytest.raises(nbddp.RankError):
         cluster.run("with dist.distributed_c10d._coalescing_manager(): fail()")
     cluster.run("dist.all_reduce(total := torch.ones(1)); assert total == 2")
+
+
+def test_ranks_are_released_when_a_large_message_is_cut_in_the_middle(trio):
+    """One fault in ten or so lands there: earlier buckets are still on their way when the group is cut."""
+    trio.run(
+        """
+from torch import nn
+big = nbddp.parallelize(nn.Sequential(*[nn.Linear(1000, 1000) for _ in range(6)]), bucket_cap_mb=1)
+def backward(failing_layer):
+    with big.module[failing_layer or 0].register_full_backward_hook(lambda *_: None if failing_layer is None or rank < 2 else 1 / 0):
+        big(torch.ones(1, 1000, requires_grad=True)).sum().backward()
+"""
+    )
+    for number in range(30):
+        trio.run("backward(None); backward(None)")
+        with pytest.raises(nbddp.RankError) as caught:
+            trio.run(f"backward({number % 4})")
+        assert caught.value.ranks == [2]
+    trio.run("del big")

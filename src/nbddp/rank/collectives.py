@@ -57,7 +57,12 @@ class Interceptor:
                 self._ledger.failed_groups.add(group.spec.name)
                 raise
             if not on_nccl:  # there a wait returns at once, and asking after the work would be a CUDA call
-                self._ledger.track(op, dist.Work.unbox(result[-1] if isinstance(result, tuple) else result), caller)
+                self._ledger.track(
+                    op,
+                    dist.Work.unbox(result[-1] if isinstance(result, tuple) else result),
+                    caller,
+                    reader.is_large(args),
+                )
             return result
 
         return kernel
@@ -110,14 +115,14 @@ class Interceptor:
             return wait(work, *args, **kwargs)
         try:
             with self._ledger.waiting_for(op):
-                if op.channel.members[0] == ANY_SOURCE:
+                if op.channel.members[0] == ANY_SOURCE or self._ledger.is_large(work):
                     return self._wait_aside(op, lambda: wait(work, *args, **kwargs))
                 return wait(work, *args, **kwargs)
         finally:
             self._ledger.untrack(work)
 
     def _wait_aside(self, op: Op, wait: Callable[[], Any]) -> Any:
-        """A receive from any source is tied to no socket, so a cut does not end it. It is left to its thread then."""
+        """A cut ends neither a receive from any source nor one in mid-message. Such a wait is left to its thread."""
         outcome: Future[Any] = Future()
 
         def settle() -> None:

@@ -23,7 +23,10 @@ from nbddp.rank.ledger import Ledger
 T = TypeVar("T")
 NO_DEADLINE = timedelta(seconds=NO_DEADLINE_S)
 _FORMING_TIMEOUT = timedelta(seconds=20)
-_DRAIN_S = 5.0
+_ABORT_S = 25.0
+_LOST_AFTER_S = 0.4
+_POLLS = 20
+_QUIET_POLL_S = 0.002
 _DEFAULT_PREFIX = "default_pg"
 
 
@@ -37,6 +40,7 @@ class Group:
     connected: set[str] = field(default_factory=set)
     """NCCL connects at first use."""
     aborting: threading.Thread | None = None
+    replaced: threading.Event = field(default_factory=threading.Event)
     boxed: Any = field(init=False)
     channel: Channel = field(init=False)
 
@@ -50,8 +54,10 @@ class Groups:
         self._spec, self._ledger = spec, ledger
         self._store = _open_store(spec.store_url)
         self._forming: set[str] = set()
+        self._abandoned: list[Group] = []
         self.by_name: dict[str, Group] = {}
         self.cut_names: set[str] = set()
+        self.has_broken_backward = False
         self.open_batches: list[tuple[dist.ProcessGroup, Any]] = []
 
     def join(self, init_process_group: Callable[..., None]) -> None:
@@ -110,13 +116,28 @@ class Groups:
             self._ledger.failed_groups.add(name)
             if group := self.by_name.get(name):
                 sockets.cut(group.connections)
+                if group.connections and not group.replaced.is_set():
+                    threading.Thread(target=self._free_backward, args=(group,), name="nbddp-cut", daemon=True).start()
                 if "nccl" in group.spec.backend:
                     # Aborting one communicator can wait for another's kernels, so each gets a thread.
                     group.aborting = threading.Thread(target=group.working.abort, name="nbddp-abort", daemon=True)
                     group.aborting.start()
 
+    def _free_backward(self, group: Group) -> None:
+        """gloo never wakes a receive that was cut in mid-message, and DDP waits for it in C++. So end its future."""
+        work, polls = None, 0
+        while not group.replaced.wait(_LOST_AFTER_S / _POLLS) and group.spec.name in self.cut_names:
+            last, work = work, self._ledger.work_that_backward_awaits()
+            polls = polls + 1 if work is not None and work is last else 0  # counted, as the process may be suspended
+            op = self._ledger.op_of(work)
+            if polls == _POLLS and op is not None and op.channel.group == group.spec.name:
+                self.has_broken_backward = True
+                work.get_future().set_result([torch.empty(0)])  # DDP raises, since no bucket fits in this
+
     def reform(self, order: Reform) -> None:
         names = {spec.name for spec in order.groups} | order.forget
+        for name in names & self.by_name.keys():
+            self.by_name[name].replaced.set()
         self.cut(names)
         self._await_quiet(names)
         self._ledger.forget(names)
@@ -137,12 +158,18 @@ class Groups:
 
     def _await_quiet(self, names: set[str]) -> None:
         """Operations of the old groups must not write into tensors once training has gone on."""
-        aborts = [group.aborting for name, group in self.by_name.items() if name in names and group.aborting]
-        deadline = time.monotonic() + _DRAIN_S + 4 * _DRAIN_S * bool(aborts)
-        while self._ledger.has_work_in_flight(names) or any(thread.is_alive() for thread in aborts):
-            if time.monotonic() > deadline:
-                raise TimeoutError("The broken group's operations did not end.")
-            time.sleep(0.001)
+        groups = [group for name, group in self.by_name.items() if name in names]
+        for group in groups:
+            if group.aborting:
+                group.aborting.join(_ABORT_S)
+                if group.aborting.is_alive():
+                    raise TimeoutError("NCCL did not abort the broken group in time.")
+        for _ in range(round(_LOST_AFTER_S / _QUIET_POLL_S)):
+            if not self._ledger.has_work_in_flight(names):
+                return
+            time.sleep(_QUIET_POLL_S)
+        # What is left was cut in mid-message and will never move again. Freeing its group would wait for it.
+        self._abandoned += groups
 
     def _form_again(self, spec: GroupSpec, generation: int) -> None:
         key, old = f"{spec.name}#{generation}", self.by_name.get(spec.name)

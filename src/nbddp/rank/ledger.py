@@ -21,6 +21,7 @@ class _Pending(NamedTuple):
     work: Any
     caller: str
     backward: int
+    large: bool
 
 
 class Ledger:
@@ -60,11 +61,11 @@ class Ledger:
                 self._threads.setdefault(thread, set()).add(channel.group)
         return op
 
-    def track(self, op: Op, work: Any, caller: str) -> None:
+    def track(self, op: Op, work: Any, caller: str, large: bool) -> None:
         """Remember an operation until it completes, so as to recognise a wait for it."""
         self._drop_completed()
         backward = _torch.current_backward()
-        self._pending[id(work)] = _Pending(op, work, caller, backward)
+        self._pending[id(work)] = _Pending(op, work, caller, backward, large)
         if backward not in (-1, self._backward):
             self._backward = backward
             _torch.when_backward_has_computed(lambda: setattr(self, "_computed_backward", backward))
@@ -73,8 +74,18 @@ class Ledger:
         pending = self._pending.get(id(work))
         return pending.op if pending else None
 
+    def is_large(self, work: Any) -> bool:
+        return any(pending.large for pending in filter(None, [self._pending.get(id(work))]))
+
+    def work_that_backward_awaits(self) -> Any:
+        op = None if self._waiting else self.waiting()
+        return next((p.work for p in list(self._pending.values()) if p.op is op and p.backward != -1), None)
+
     def untrack(self, work: Any) -> None:
-        self._pending.pop(id(work), None)
+        """After a wait. A collective whose wait was abandoned stays, since its group must not be freed."""
+        op = self.op_of(work)
+        if op is not None and (op.channel.kind == "message" or work.is_completed()):
+            self._pending.pop(id(work), None)
 
     @contextlib.contextmanager
     def waiting_for(self, op: Op) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """A rank at work: the command thread answers at once, and the main thread does tasks one by one."""
 
 import contextlib
+import dataclasses
 import gc
 import os
 import queue
@@ -155,6 +156,7 @@ class Worker:
             if not isinstance(task.work, p.UserWork):
                 return self._run_own_work(task.work), None, False
             self._ledger.begin()
+            self._groups.has_broken_backward = False
             self._models.begin(task.id)
             self._frameworks.begin(task.ranks)
             with self._stopper.stoppable():
@@ -163,6 +165,8 @@ class Worker:
             if isinstance(error, UsageError) and isinstance(task.work, p.Fetch | p.Stage | p.Debug):
                 return None, p.Failure("refusal", "UsageError", str(error)), False
             failure, out_of_memory = failures.describe(error), failures.is_out_of_memory(error)
+            if failure and self._groups.has_broken_backward and isinstance(error, RuntimeError):
+                failure = dataclasses.replace(failure, kind="group")
             if failure and not out_of_memory:
                 self._models.hold()
             if failure and not isinstance(task.work, p.Debug):
