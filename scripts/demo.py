@@ -12,7 +12,10 @@ def main(source: str, page: str) -> None:
     notebook = nbformat.read(source, as_version=4)
     NotebookClient(notebook, store_widget_state=False).execute()
     for cell in notebook.cells:
-        for output in cell.get("outputs", ()):
+        # A progress line leaves an empty display behind, which nbconvert warns of.
+        outputs = cell.get("outputs", [])
+        outputs[:] = [output for output in outputs if output.get("data") != {}]
+        for output in outputs:
             if text := output.get("text") or output.get("data", {}).get("text/plain"):
                 print(text.rstrip())
     Path(page).parent.mkdir(parents=True, exist_ok=True)
