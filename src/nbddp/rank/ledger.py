@@ -75,7 +75,8 @@ class Ledger:
         return pending.op if pending else None
 
     def is_large(self, work: Any) -> bool:
-        return any(pending.large for pending in filter(None, [self._pending.get(id(work))]))
+        pending = self._pending.get(id(work))
+        return pending is not None and pending.large
 
     def work_that_backward_awaits(self) -> Any:
         op = None if self._waiting else self.waiting()
