@@ -1,0 +1,233 @@
+"""The same work on nbddp and its peers, by turns: python benchmarks/compare.py [ROW...]
+
+Each figure is a median, with the least and the greatest in brackets. It needs Linux and the `bench` extra.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import statistics
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from contenders import Contender, Ipyparallel, JupyterDistributed, Nbddp, NbddpUnforked, Torchrun
+from meters import cpu_s, memory_mb, number, peak_growth_mb, spread
+
+RANKS = 4
+PUSHED_MB = 256
+FLOOD_PATIENCE_S = 45
+NOTEBOOKS = (Nbddp, Ipyparallel, JupyterDistributed)
+TRAINING = """
+import time
+from torch import nn
+layers = [layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.ReLU())]
+model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
+optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.001), torch.randn(320, 256)
+log = nbddp.log if "nbddp" in globals() else lambda loss: loss.item()
+def step(fail=False):
+    loss = (model(batch) - batch).pow(2).mean()
+    assert not fail
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+step();
+"""
+
+Samples = Mapping[str, Sequence[float]]
+
+
+def timed(statement: str, times: int) -> str:
+    """Code whose result is the mean, not the median, since it is the rare slow turns that a dashboard would cause."""
+    loop = "for _ in range({}):\n    " + statement + "\n"
+    warm_up, measured = loop.format(times // 4), loop.format(times)
+    return (
+        f"import time\n{warm_up}began = time.perf_counter()\n{measured}result = (time.perf_counter() - began) / {times}"
+    )
+
+
+def report(title: str, samples: Samples, targets: Mapping[str, float] = {}, most: float | None = None) -> None:
+    """``targets`` are the greatest ratios to each peer that meet the goal, and ``most`` the greatest figure."""
+    own = statistics.median(samples[Nbddp.name])
+    print(f"\n{title}")
+    for name, values in samples.items():
+        note, median = "", statistics.median(values)
+        if name == Nbddp.name and most is not None:
+            note = _verdict(own, most)
+        elif not name.startswith(Nbddp.name) and median > 0:
+            note = f"nbddp is {own / median:.3f}x" + (_verdict(own / median, targets[name]) if name in targets else "")
+        print(f"  {name:22}{spread(values):30}n={len(values):<5}{note.lstrip(', ')}", flush=True)
+
+
+def _verdict(value: float, most: float) -> str:
+    return f", target {number(most)}: {'met' if value <= most else 'MISSED'}"
+
+
+class Bench:
+    """Each public method is a row."""
+
+    def __init__(self, rounds: int, without: Sequence[str]) -> None:
+        self._rounds, self._without = rounds, without
+
+    def start(self) -> None:
+        """One contender is up at a time, so memory, idling and torchrun's relaunch are measured here too."""
+        seconds, memory, idle, mending = (defaultdict(list) for _ in range(4))
+        bare_ranks = []
+        for turn in range(self._rounds):
+            for kind in self._chosen([Nbddp, NbddpUnforked, Torchrun, Ipyparallel, JupyterDistributed]):
+                with kind(RANKS) as contender:
+                    seconds[kind.name].append(contender.start_s)
+                    first_step_s = contender.run(TRAINING)
+                    memory[kind.name].append(memory_mb(contender.processes()))
+                    if turn == 0:
+                        idle[kind.name].append(_idle_percent(contender))
+                    if kind is Torchrun:
+                        mending[kind.name].append(contender.start_s + first_step_s)
+                        bare_ranks.append(memory_mb(contender.processes()[1:]))
+                    if kind is Nbddp:
+                        mending["error"] += [_error_to_step_s(contender) for _ in range(5)]
+                        mending["Stop"] += [_stop_to_step_s(contender) for _ in range(5)]
+        report(f"Start to the first collective, {RANKS} ranks (s)", seconds, {"torchrun": 1.0, "ipyparallel": 0.6})
+        report("An idle cluster and its kernel (% of a core)", idle, most=1)
+        if bare_ranks:
+            bare_mb = statistics.median(bare_ranks)
+            beyond = {name: [mb - bare_mb for mb in values] for name, values in memory.items()}
+            report(f"Memory beyond the {bare_mb:.0f} MB of torchrun's ranks (MB)", beyond, {"ipyparallel": 0.5})
+            for fault in ("error", "Stop"):
+                samples = {"nbddp": mending[fault], "torchrun": mending["torchrun"]}
+                report(f"From {fault} to the next good step, against a relaunch (s)", samples, {"torchrun": 0.1})
+
+    def step(self) -> None:
+        for ranks, title, target in [(1, "a spare core", 1.03), (2, "no spare core", 1.10)]:
+            with _two_cores(), self._up([*NOTEBOOKS, Torchrun], ranks) as contenders:
+                for contender in contenders:
+                    contender.run(TRAINING)
+                samples = self._by_turns(contenders, lambda c: c.value(timed("log(loss=step())", 240)) * 1e3, 2)
+                report(f"A logged DDP step, {ranks} of 2 cores taken: {title} (ms)", samples, {"torchrun": target})
+
+    def collective(self) -> None:
+        swap = "[work.wait() for work in (dist.isend(x, 1 - rank), dist.irecv(y, 1 - rank))]"
+        with _two_cores(), self._up([Nbddp, Torchrun], 2) as contenders:
+            for title, statement, kb in [("all_reduce", "dist.all_reduce(x)", kb) for kb in (4, 256)] + [
+                ("isend and irecv", swap, 256)
+            ]:
+                code = f"x, y = torch.zeros(2, {kb * 250})\n{timed(statement, 400)}"
+                samples = self._by_turns(contenders, lambda c, code=code: c.value(code) * 1e6, 2)
+                report(f"One {title} of {kb} kB, 2 ranks (µs)", samples)
+
+    def log(self) -> None:
+        with self._up([Nbddp], 1) as contenders:
+            code = timed("nbddp.log(loss=0.5)", 200_000)
+            report(
+                "One log call, its sending included (µs)",
+                self._by_turns(contenders, lambda c: c.value(code) * 1e6),
+                most=5,
+            )
+
+    def cell(self) -> None:
+        with self._up(NOTEBOOKS, RANKS) as contenders:
+            samples = self._by_turns(contenders, lambda contender: contender.run("pass") * 1e3, 50)
+            samples["nbddp's kernel alone"] = [contenders[0].cell("pass") * 1e3 for _ in range(50)]
+        report(f"An empty cell, {RANKS} ranks (ms)", samples, {kind.name: 0.5 for kind in NOTEBOOKS})
+
+    def transfer(self) -> None:
+        cells = {
+            "Push": {"nbddp": "%ddp_push x", "ipyparallel": "view.push({'x': x}, block=True);"},
+            "Pull": {"nbddp": "%ddp_pull x", "ipyparallel": "x = client[0].pull('x', block=True)"},
+        }
+        seconds, copies = (defaultdict(lambda: defaultdict(list)) for _ in range(2))
+        with self._up([Nbddp, Ipyparallel], RANKS) as contenders:
+            for contender in contenders:
+                contender.cell(f"import torch\nx = torch.ones({PUSHED_MB * 250_000})")
+            for contender in contenders * self._rounds:
+                for way, spellings in cells.items():
+                    contender.run("x = None") if way == "Push" else contender.cell("x = None")
+                    with peak_growth_mb(contender.processes()) as growth:
+                        seconds[way][contender.name].append(contender.cell(spellings[contender.name]))
+                    copies[way][contender.name].append(max(growth.values()) / PUSHED_MB - 1)
+                contender.cell(f"assert x.numel() == {PUSHED_MB * 250_000} and x.min() == 1")
+        for way in cells:
+            report(f"{way} of a {PUSHED_MB} MB tensor, {RANKS} ranks (s)", seconds[way], {"ipyparallel": 0.5})
+            report(f"{way}: spare copies in the process that grew most", copies[way], most=1.05)
+
+    def flood(self) -> None:
+        code, samples = "for line in range(20_000): print(rank, line, flush=True)", {}
+        for kind in self._chosen(NOTEBOOKS):
+            with kind(RANKS) as contender:
+                try:  # a peer takes most of a minute, and is of no use after giving up on it
+                    turns = self._rounds if kind is Nbddp else 1
+                    samples[kind.name] = [contender.run(code, FLOOD_PATIENCE_S) for _ in range(turns)]
+                except TimeoutError:
+                    samples[kind.name] = [FLOOD_PATIENCE_S]
+        title = f"20,000 flushed lines from each of {RANKS} ranks (s; given up at {FLOOD_PATIENCE_S})"
+        report(title, samples, {kind.name: 0.2 for kind in NOTEBOOKS})
+
+    def _chosen(self, kinds: Sequence[type[Contender]]) -> list[type[Contender]]:
+        return [kind for kind in kinds if kind.name not in self._without]
+
+    @contextlib.contextmanager
+    def _up(self, kinds: Sequence[type[Contender]], ranks: int) -> Iterator[list[Contender]]:
+        with contextlib.ExitStack() as stack:
+            yield [stack.enter_context(kind(ranks)) for kind in self._chosen(kinds)]
+
+    def _by_turns(
+        self, contenders: list[Contender], measure: Callable[[Contender], float], per_round: int = 1
+    ) -> dict[str, list[float]]:
+        samples = defaultdict(list)
+        for turn in range(self._rounds * per_round):
+            for contender in contenders[:: -1 if turn % 2 else 1]:
+                samples[contender.name].append(measure(contender))
+        return samples
+
+
+@contextlib.contextmanager
+def _two_cores() -> Iterator[None]:
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def _idle_percent(contender: Contender) -> float:
+    time.sleep(0.5)
+    processes = contender.processes()
+    before_s, began = cpu_s(processes), time.perf_counter()
+    time.sleep(3)  # ipyparallel's heartbeat has this period
+    return 100 * (cpu_s(processes) - before_s) / (time.perf_counter() - began)
+
+
+def _error_to_step_s(notebook: Nbddp) -> float:
+    return notebook.cell("%ddp step(fail=rank == 1)", raises="RankError") + notebook.run("step();")
+
+
+def _stop_to_step_s(notebook: Nbddp) -> float:
+    training_s = 0.3
+    threading.Timer(training_s, notebook.manager.interrupt_kernel).start()
+    stopped_s = notebook.cell("%%ddp\nwhile True: step()", raises="KeyboardInterrupt") - training_s
+    return stopped_s + notebook.run("step();")
+
+
+def main() -> None:
+    rows = [name for name in vars(Bench) if not name.startswith("_")]
+    peers = [kind.name for kind in (NbddpUnforked, Torchrun, Ipyparallel, JupyterDistributed)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(rows)}; by default all")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--without", action="append", default=[], choices=peers)
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(rows):
+        parser.error(f"there is no row {unknown.pop()}. The rows: {', '.join(rows)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stock ipyparallel would outlive us
+    for row in options.rows or rows:
+        getattr(Bench(options.rounds, options.without), row)()
+
+
+if __name__ == "__main__":
+    main()
