@@ -1,17 +1,22 @@
 """Everything that extends or reaches into ipyparallel: a lean controller, an engine and a client.
 
-Commands travel to an engine on its shell channel and events come back on IOPub, as two message types of our own.
+Commands travel to an engine on its shell channel and events come back on IOPub. They are signed pickles, since making
+and parsing Jupyter's headers would cost more than running an empty cell does.
 """
 
 import asyncio
 import contextlib
+import hmac
 import itertools
+import mmap
 import os
 import pickle
+import secrets
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import ipyparallel
 import zmq
@@ -22,7 +27,8 @@ from traitlets.config import Config
 
 from nbddp.protocol import Batch, Command
 
-_COMMAND, _EVENTS = "nbddp_command", "nbddp_events"
+_EVENTS_TOPIC = b"nbddp"
+_PARCEL_BYTES = 4_000_000
 
 
 def _connection_file(folder: str, role: str) -> str:
@@ -47,15 +53,66 @@ def _config(folder: str) -> Config:
     return config
 
 
-def _encode(record: object) -> list[Any]:
-    buffers: list[pickle.PickleBuffer] = []
-    data = pickle.dumps(record, protocol=5, buffer_callback=buffers.append)
-    return [data, *(buffer.raw() for buffer in buffers)]
+class _Parcel(NamedTuple):
+    """A large record, left in a file. Through the sockets, the controller would hold a copy for each receiver."""
+
+    path: str
+    sizes: list[int]
+    """Of the pickle, and then of each buffer."""
+
+    def collect(self) -> Any:
+        """The record's buffers are read-only views of the file, which lasts as long as they do."""
+        with open(self.path, "rb") as file:
+            os.unlink(self.path)
+            whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        edges = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
+        data, *buffers = (whole[start:end] for start, end in edges)
+        return pickle.loads(data, buffers=buffers)
 
 
-def _decode(message: dict[str, Any]) -> Any:
-    data, *buffers = message["buffers"]
-    return pickle.loads(data, buffers=buffers)
+class _Codec:
+    """Records to frames and back, between processes that share ``folder``."""
+
+    def __init__(self, folder: str, session: Any) -> None:
+        self._folder, self._sign = folder, session.sign
+
+    def encode(self, record: object, receivers: int) -> list[list[Any]]:
+        """The frames for each receiver."""
+        chunks: list[Any] = []  # large bytes objects land here as they are, uncopied
+        found: list[pickle.PickleBuffer] = []
+        pickle.Pickler(SimpleNamespace(write=chunks.append), 5, buffer_callback=found.append).dump(record)
+        buffers = [buffer.raw() for buffer in found]
+        sizes = [sum(map(len, chunks)), *map(len, buffers)]
+        if receivers and sum(sizes) >= _PARCEL_BYTES:
+            paths = [f"{self._folder}/parcel-{secrets.token_hex(8)}" for _ in range(receivers)]
+            if _deposit([*chunks, *buffers], paths):
+                return [self._signed(pickle.dumps(_Parcel(path, sizes))) for path in paths]
+        return [[*self._signed(b"".join(chunks)), *buffers]] * receivers
+
+    def decode(self, frames: Sequence[zmq.Frame]) -> Any:
+        signature, data, *buffers = (frame.buffer for frame in frames)
+        if not hmac.compare_digest(signature, self._sign([data])):
+            raise ValueError("A message did not bear this cluster's signature.")
+        record = pickle.loads(data, buffers=buffers)
+        return record.collect() if isinstance(record, _Parcel) else record
+
+    def _signed(self, data: bytes) -> list[Any]:
+        return [self._sign([data]), data]
+
+
+def _deposit(parts: Sequence[Any], paths: Sequence[str]) -> bool:
+    """Write one file under all these names. Returns false, and leaves none, on a disk that is full or has no links."""
+    try:
+        with open(paths[0], "wb") as file:
+            file.writelines(parts)
+        for path in paths[1:]:
+            os.link(paths[0], path)
+    except OSError:
+        for path in paths:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        return False
+    return True
 
 
 class _Controller(IPController):  # type: ignore[misc]
@@ -96,12 +153,11 @@ def run_controller(folder: str) -> None:
 
 class _Kernel(IPythonParallelKernel):  # type: ignore[misc]
     def _publish_status(self, *args: Any, **kwargs: Any) -> None:
-        """Nobody listens for busy and idle, which would triple the traffic."""
+        """Nobody listens for busy and idle."""
 
-    def pre_handler_hook(self) -> None:
-        """The stock hooks swap SIGINT's handler, which belongs to the main thread."""
-
-    post_handler_hook = pre_handler_hook
+    def start(self) -> None:
+        super().start()
+        self.shell_stream.stop_on_recv()  # commands wait for Engine.serve
 
 
 class _EngineApp(engine_app.IPEngine):  # type: ignore[misc]
@@ -137,20 +193,23 @@ class Engine:
         asyncio.set_event_loop(asyncio.new_event_loop())
         sys.path[:] = path
         self.shell = self._app.kernel.shell
+        self._codec = _Codec(folder, self._app.session)
 
     def serve(self, on_command: Callable[[Command], None]) -> None:
-        self._app.kernel.shell_handlers[_COMMAND] = lambda _stream, _ids, message: on_command(_decode(message))
+        # The first two frames are the addresses of the controller and the client.
+        self._app.kernel.shell_stream.on_recv(lambda frames: on_command(self._codec.decode(frames[2:])), copy=False)
         threading.Thread(target=self._loop.run_forever, name="nbddp-commands", daemon=True).start()
 
     def send(self, batch: Batch) -> None:
-        self._app.session.send(self._app.kernel.iopub_socket, _EVENTS, buffers=_encode(batch), ident=b"nbddp")
+        (frames,) = self._codec.encode(batch, receivers=1)
+        self._app.kernel.iopub_socket.send_multipart([_EVENTS_TOPIC, *frames], copy=False)
 
 
 class Client(ipyparallel.Client):  # type: ignore[misc]
     """The notebook's end. It addresses engines by name, so it need not wait for the hub's heartbeats."""
 
     def __init__(self, folder: str, on_batch: Callable[[Batch], None]) -> None:
-        self._on_batch = on_batch
+        self._folder, self._on_batch = folder, on_batch
         self._own_context = zmq.Context()
         super().__init__(
             _connection_file(folder, "client"),
@@ -164,11 +223,12 @@ class Client(ipyparallel.Client):  # type: ignore[misc]
         """Leave ``%px`` to the user's own ipyparallel clients."""
 
     def send(self, names: list[str], command: Command) -> None:
-        buffers = _encode(command)
+        encoded = self._codec.encode(command, len(names))
 
         def send_each() -> None:
-            for name in names:
-                self.session.send(self._mux_stream, _COMMAND, buffers=buffers, ident=name.encode())
+            for name, frames in zip(names, encoded, strict=True):
+                self._mux_stream.send_multipart([name.encode(), *frames], copy=False)
+            self._mux_stream.flush(zmq.POLLOUT)
 
         self._io_loop.add_callback(send_each)
 
@@ -178,9 +238,10 @@ class Client(ipyparallel.Client):  # type: ignore[misc]
 
     def _connect(self, *args: Any) -> None:
         self._own_context.setsockopt(zmq.LINGER, 0)
+        self._codec = _Codec(self._folder, self.session)
         super()._connect(*args)
 
     def _dispatch_iopub(self, frames: list[zmq.Frame]) -> None:
-        message = self.session.deserialize(self.session.feed_identities(frames, copy=False)[1], copy=False)
-        if message["header"]["msg_type"] == _EVENTS:
-            self._on_batch(_decode(message))
+        if frames[0].bytes == _EVENTS_TOPIC:
+            with contextlib.suppress(FileNotFoundError):  # a parcel has gone with the folder: the cluster has ended
+                self._on_batch(self._codec.decode(frames[1:]))

@@ -83,15 +83,19 @@ def _pack(values: Mapping[str, Any], reducer: Reducer | None, rehome: bool) -> P
     while unsent := {name: value for name, value in pickler.borrowed.items() if name not in sent}:
         sent.update(unsent)
         pickler.dump(unsent)
+    # After the pickles comes a byte for each buffer, which spares a tensor's a second copy on arrival.
+    file.write(bytes(hasattr(memoryview(buffer).obj, "is_copied_on_arrival") for buffer in buffers))
     return Payload(file.getvalue(), tuple(buffers))
 
 
 def unpack(payload: Payload) -> tuple[dict[str, Any], dict[str, Any]]:
     """The values that were packed, and the variables that their functions use."""
     file = io.BytesIO(payload.data)
-    unpickler = pickle.Unpickler(file, buffers=map(_writable, payload.buffers))
+    end = len(payload.data) - len(payload.buffers)
+    buffers = (b if copied else _writable(b) for b, copied in zip(payload.buffers, payload.data[end:], strict=True))
+    unpickler = pickle.Unpickler(file, buffers=buffers)
     values, borrowed = unpickler.load(), {}
-    while file.tell() < len(payload.data):
+    while file.tell() < end:
         borrowed.update(unpickler.load())
     return values, borrowed
 

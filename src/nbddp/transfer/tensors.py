@@ -41,7 +41,7 @@ class _Storage:
         host = data.cpu()
         # Not .numpy(), which would forbid the user's storage ever to be resized again.
         memory = (ctypes.c_ubyte * len(host)).from_address(host.data_ptr())
-        memory.owner = host  # type: ignore[attr-defined]
+        vars(memory).update(owner=host, is_copied_on_arrival=True)
         return _rebuild_storage, (pickle.PickleBuffer(memory), not data.is_cpu)
 
 
