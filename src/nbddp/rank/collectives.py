@@ -4,8 +4,7 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Sequence
-from concurrent import futures
-from concurrent.futures import Future
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from nbddp import _torch
 from nbddp.protocol import ANY_SOURCE, Channel, Op
 from nbddp.rank import frames
+from nbddp.rank.errands import Errands
 from nbddp.rank.failures import Released
 from nbddp.rank.groups import Group, Groups
 from nbddp.rank.ledger import Ledger
@@ -21,13 +21,17 @@ from nbddp.rank.signatures import Reader
 from nbddp.rank.stop import Stopper
 from nbddp.train.world import own_device
 
-_CUT_CHECK_S = 0.02
+_CUT_CHECK_S = 0.05
+_CUT_CHECK = timedelta(seconds=_CUT_CHECK_S)
+_TIMED_WAITS = frozenset({"all_reduce", "all_gather", "broadcast", "reduce", "gather", "scatter", "all_to_all_single"})
+"""For these, a wait that times out does no harm. It would close a message's connection, and others ignore it."""
 
 
 class Interceptor:
     def __init__(self, rank: int, groups: Groups, ledger: Ledger, stopper: Stopper) -> None:
         self._rank, self._groups, self._ledger, self._stopper = rank, groups, ledger, stopper
         self._comparing = threading.local()
+        self._errands = Errands()
         self.check_collectives = False
 
     def make_kernel(self, op_name: str, arguments: list[str], proceed: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,26 +119,31 @@ class Interceptor:
             return wait(work, *args, **kwargs)
         try:
             with self._ledger.waiting_for(op):
+                # A cut ends neither a receive from any source nor one in mid-message, so those waits look out for it.
                 if op.channel.members[0] == ANY_SOURCE or self._ledger.is_large(work):
+                    if op.name in _TIMED_WAITS and not args and not kwargs:
+                        return self._wait_in_turns(op, wait, work)
                     return self._wait_aside(op, lambda: wait(work, *args, **kwargs))
                 return wait(work, *args, **kwargs)
         finally:
             self._ledger.untrack(work)
 
-    def _wait_aside(self, op: Op, wait: Callable[[], Any]) -> Any:
-        """A cut ends neither a receive from any source nor one in mid-message. Such a wait is left to its thread."""
-        outcome: Future[Any] = Future()
-
-        def settle() -> None:
+    def _wait_in_turns(self, op: Op, wait: Callable[..., Any], work: Any) -> Any:
+        while not work.is_completed():
             try:
-                outcome.set_result(wait())
-            except Exception as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=settle, name="nbddp-recv", daemon=True).start()
-        while not futures.wait([outcome], _CUT_CHECK_S).done:
+                return wait(work, _CUT_CHECK)
+            except RuntimeError as error:
+                if "Operation timed out" not in str(error):
+                    raise
             self._groups.refuse_if_cut(op.channel.group)
-        return outcome.result()
+        return wait(work)
+
+    def _wait_aside(self, op: Op, wait: Callable[[], Any]) -> Any:
+        """Another thread waits, and after a cut the wait is left to it."""
+        errand = self._errands.start(wait)
+        while not errand.is_done(_CUT_CHECK_S):
+            self._groups.refuse_if_cut(op.channel.group)
+        return errand.result()
 
 
 def _global_rank(members: Sequence[int], place: int | None) -> int | None:
