@@ -41,17 +41,25 @@ class Curves:
 
     def table(self, world_size: int) -> tuple[Steps, Values]:
         """All steps, ascending, and a column of values for each rank."""
-        steps, values = self._aligned(only_shared_prefix=False)
+        steps, places = self._aligned(only_shared_prefix=False)
         table = np.full((len(steps), world_size), np.nan)
-        table[:, list(self.by_rank)] = values.T
+        for rank, (place, values) in zip(self.by_rank, places, strict=True):
+            table[place, rank] = values
         return steps, table
 
     def spread(self) -> tuple[Steps, Values, Values, Values]:
         """Steps, and the mean, least and greatest value at each. It ends where the slowest rank has come to."""
-        steps, values = self._aligned(only_shared_prefix=True)
+        steps, places = self._aligned(only_shared_prefix=True)
+        mean, counts = np.zeros(len(steps)), np.zeros(len(steps), np.int32)
+        least, greatest = np.full((2, len(steps)), np.nan)
         with np.errstate(all="ignore"):
-            mean = np.nansum(values, axis=0) / (~np.isnan(values)).sum(axis=0)
-            return steps, mean, np.fmin.reduce(values), np.fmax.reduce(values)
+            for place, values in places:
+                known = ~np.isnan(values)
+                mean[place] += values if known.all() else np.where(known, values, 0)
+                counts[place] += known
+                least[place], greatest[place] = np.fmin(least[place], values), np.fmax(greatest[place], values)
+            mean /= counts
+        return steps, mean, least, greatest
 
     def caption(self) -> str:
         with np.errstate(all="ignore"):
@@ -70,33 +78,34 @@ class Curves:
     def summary(self) -> str:
         return "  ·  ".join(filter(None, [f"{self.name}: {self.caption()}", self.warning()]))
 
-    def _aligned(self, only_shared_prefix: bool) -> tuple[Steps, Values]:
-        """Steps, and a row of values for each rank that has logged."""
+    def _aligned(self, only_shared_prefix: bool) -> tuple[Steps, list[tuple[slice | Steps, Values]]]:
+        """Steps, and for each rank that has logged, its places among them and its values there."""
         traces = list(self.by_rank.values())
         longest = max((steps for steps, _ in traces), key=len)
-        if (np.diff(longest) >= 0).all() and all(np.array_equal(steps, longest[: len(steps)]) for steps, _ in traces):
+        if all(np.array_equal(steps, longest[: len(steps)]) for steps, _ in traces):
             length = min(len(steps) for steps, _ in traces) if only_shared_prefix else len(longest)
-            steps, places = longest[:length], [slice(min(length, len(steps))) for steps, _ in traces]
-            rows = np.full((len(traces), length), np.nan)
-            for row, place, (_, values) in zip(rows, places, traces, strict=True):
-                row[place] = values[place]
-            return steps, rows
-        # A step that a rank logged twice gets two places: sort by the step, and then by which time it was.
-        keys = [np.rec.fromarrays([steps, _occurrences(steps)]) for steps, _ in traces]
-        merged, inverse = np.unique(np.concatenate(keys), return_inverse=True)
-        rows = np.full((len(traces), len(merged)), np.nan)
-        for row, own, (_, values) in zip(
-            rows, np.split(inverse, np.cumsum([len(k) for k in keys])), traces, strict=False
-        ):
-            row[own] = values
-        return np.ascontiguousarray(merged["f0"]), rows
+            if (longest[1:] >= longest[:-1]).all():
+                return longest[:length], [(slice(min(length, len(v))), v[:length]) for _, v in traces]
+        # A step gets as many places as the rank that logged it most often needs.
+        everyone = np.sort(np.concatenate([steps for steps, _ in traces]), kind="stable")
+        distinct = everyone[np.append(True, everyone[1:] != everyone[:-1])]
+        widths = np.zeros(len(distinct), np.int64)
+        found = [_find(steps, distinct) for steps, _ in traces]
+        for at, occurrences in found:
+            np.maximum.at(widths, at, occurrences + 1)
+        starts = np.cumsum(widths) - widths
+        places = [starts[at] + occurrences for at, occurrences in found]
+        return np.repeat(distinct, widths), [(place, v) for place, (_, v) in zip(places, traces, strict=True)]
 
 
-def _occurrences(steps: Steps) -> Steps:
+def _find(steps: Steps, distinct: Steps) -> tuple[Steps, Steps]:
+    """Where each step is in ``distinct``, and how often it has come before."""
     order = np.argsort(steps, kind="stable")
-    occurrences = np.empty_like(steps)
-    occurrences[order] = np.arange(len(steps)) - np.searchsorted(steps[order], steps[order])
-    return occurrences
+    ascending, count = steps[order], np.arange(len(steps))
+    at, occurrences = np.empty((2, len(steps)), np.int64)
+    at[order] = np.searchsorted(distinct, ascending)
+    occurrences[order] = count - np.maximum.accumulate(count * np.append(True, ascending[1:] != ascending[:-1]))
+    return at, occurrences
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Every point that the ranks have logged."""
 
 import csv
+import math
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -44,7 +45,7 @@ class _Column:
 
 
 class _Trace:
-    """One metric on one rank. Steps take no memory while they count up one by one."""
+    """One metric on one rank. Steps take no memory while they count up one by one, and else four bytes if they fit."""
 
     def __init__(self, first_step: int) -> None:
         self._first_step = first_step
@@ -55,15 +56,20 @@ class _Trace:
 
     def extend(self, steps: NDArray[np.int64], values: NDArray[np.float64], time_s: float) -> None:
         start = self._first_step + self.values.length
-        if self._steps is None and not np.array_equal(steps, np.arange(start, start + len(steps))):
-            earlier, self._steps = self.steps(), _Column(np.int64)
-            self._steps.extend(earlier)
-        if self._steps is not None:
-            self._steps.extend(steps)
+        if self._steps is not None or steps.tobytes() != np.arange(start, start + len(steps)).tobytes():
+            self._keep(steps)
         self.values.extend(values)
         self.marks.append((time_s, int(steps[-1])))
         while len(self.marks) > 2 and time_s - self.marks[1][0] > _RATE_WINDOW_S:
             del self.marks[0]
+
+    def _keep(self, steps: NDArray[np.int64]) -> None:
+        if self._steps is None or self._steps.view().dtype == np.int32:
+            fits = max(abs(self._first_step) + self.values.length, np.abs(steps).max()) < 2**31
+            if self._steps is None or not fits:
+                earlier, self._steps = self.steps(), _Column(np.int32 if fits else np.int64)
+                self._steps.extend(earlier)
+        self._steps.extend(steps)
 
     def steps_per_s(self) -> float | None:
         (began_s, first), (ended_s, last) = self.marks[0], self.marks[-1]
@@ -72,7 +78,7 @@ class _Trace:
     def steps(self) -> NDArray[np.int64]:
         if self._steps is None:
             return np.arange(self._first_step, self._first_step + self.values.length)
-        return self._steps.view()
+        return self._steps.view().astype(np.int64, copy=False)
 
 
 class Metric:
@@ -104,9 +110,9 @@ class Metric:
             trace = self._traces.get(rank) or self._traces.setdefault(rank, _Trace(int(steps[0])))
             trace.extend(steps, values, points.time_s)
             self._points += len(values)
-            for at in np.flatnonzero(~np.isfinite(values))[:1]:
-                if self._first_bad is None or (steps[at], rank) < self._first_bad[:2]:
-                    self._first_bad = int(steps[at]), rank, float(values[at])
+            at = np.isfinite(values).argmin()
+            if not math.isfinite(values[at]) and (self._first_bad is None or (steps[at], rank) < self._first_bad[:2]):
+                self._first_bad = int(steps[at]), rank, float(values[at])
 
     def _rates(self) -> dict[int, float]:
         with self._adding:
@@ -221,7 +227,10 @@ class Board:
         key = type(event), event.name
         entry = self._entries.get(key)
         if isinstance(event, Gathered):
-            self._entries[key] = {**(entry if isinstance(entry, dict) else {}), rank: event}
+            if isinstance(entry, dict):
+                entry[rank] = event
+            else:
+                self._entries[key] = {rank: event}
         else:
             metric = entry if isinstance(entry, Metric) and not event.afresh else Metric(event.name, self._world_size)
             metric._add(rank, event)
@@ -248,4 +257,5 @@ class Board:
         entry = self._entries[key]
         if isinstance(entry, Metric):
             return entry._curves()
+        entry = entry.copy()  # the driver's thread goes on adding to it
         return Gathering(key[1], {r: entry[r].value for r in sorted(entry)}, min(g.calls for g in entry.values()))

@@ -1,5 +1,6 @@
 """Showing a run as plain text, in a script, a test or a terminal."""
 
+import functools
 import shutil
 import sys
 import time
@@ -15,7 +16,8 @@ _REPORT_EVERY_S = 10.0
 _MOST_SUMMARIES = 12
 
 
-def label(ranks: Iterable[int]) -> str:
+@functools.lru_cache(maxsize=256)
+def label(ranks: tuple[int, ...]) -> str:
     return f"[{text}] " if (text := ranges(ranks)) else ""
 
 
@@ -23,12 +25,17 @@ def as_text(output: Output) -> str:
     item = output.item
     assert not isinstance(item, Clear)
     text = item.text if isinstance(item, Line) else item.display.data.get("text/plain", "<rich output>")
-    return "\n".join(label(output.ranks) + line for line in text.split("\n"))
+    prefix = label(output.ranks)
+    return prefix + text.replace("\n", "\n" + prefix)
+
+
+def stream_of(output: Output) -> str:
+    return output.item.stream if isinstance(output.item, Line) else "stdout"
 
 
 def print_outputs(outputs: Iterable[Output]) -> None:
     outputs = (output for output in outputs if not isinstance(output.item, Clear))
-    for stream, group in groupby(outputs, lambda output: getattr(output.item, "stream", "stdout")):
+    for stream, group in groupby(outputs, stream_of):
         print("\n".join(map(as_text, group)), file=getattr(sys, stream), flush=True)
 
 

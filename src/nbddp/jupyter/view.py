@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from IPython.display import clear_output, publish_display_data
 
 from nbddp.cluster.run import Run
-from nbddp.cluster.textview import as_text, label, print_outputs
-from nbddp.cluster.transcript import Line, Output, Shown
+from nbddp.cluster.textview import as_text, label, print_outputs, stream_of
+from nbddp.cluster.transcript import Line, Output, Shown, sent_bytes
 from nbddp.jupyter.slot import Slot
 from nbddp.protocol import Clear
 
@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 _MOST_MOVES = 100
 _BACKGROUND_LINES = 200
 _BACKGROUND_REFRESH_S = 0.5
-_REDRAWN_CHARACTERS_PER_S = 300_000
+# Jupyter's server drops output beyond 1,000 messages or 1 MB a second, and we send ten times a second.
+_REDRAWN_BYTES_PER_S = 300_000
+_REDRAWN_MESSAGES_PER_S = 200
+_MOST_STREAM_CHANGES = 30
+_MOST_DISPLAY_UPDATES = 20
 _DISPLAY_PREFIX = secrets.token_hex(4)
 
 
@@ -53,11 +57,14 @@ class NotebookView(_ViewWithCharts):
     def __init__(self, widgets: bool) -> None:
         super().__init__(widgets)
         self._history: list[Output] = []
+        self._updates: dict[str | None, Output] = {}
+        """The latest for each display, the one that has waited longest first."""
         self._is_stale, self._may_redraw_at = False, 0.0
         self._live, self._live_is_buried, self._moves = Slot(), False, 0
 
     def update(self, run: Run) -> None:
         self._show_output(run)
+        self._send_updates(_MOST_DISPLAY_UPDATES)
         self._update_charts(run)
         if not NotebookView._is_warm:  # the first run is a start-up, with nothing to do but wait
             from nbddp.jupyter.dashboard import warm_up
@@ -68,14 +75,20 @@ class NotebookView(_ViewWithCharts):
     def close(self, run: Run) -> None:
         self._may_redraw_at = 0
         self._show_output(run)
+        self._send_updates(len(self._updates))
         if note := self._close_charts(run):
             print(note)
 
     def _show_output(self, run: Run) -> None:
         final, changing = run.take_output()
         self._is_stale |= _remember(self._history, final)
+        for output in final:
+            if _is_update(output):
+                self._updates[_display_id(output)] = output
+            elif self._updates:
+                self._updates.pop(_display_id(output), None)
         if not self._is_stale:
-            _show(final)
+            _show([output for output in final if not _is_update(output)])
         elif time.monotonic() >= self._may_redraw_at:
             self._redraw()
         self._live_is_buried |= bool(final)
@@ -86,16 +99,20 @@ class NotebookView(_ViewWithCharts):
         self._live_is_buried &= self._live.is_placed
         self._live.show_text(text)
 
+    def _send_updates(self, most: int) -> None:
+        for own_id in list(self._updates)[:most]:
+            _publish(self._updates.pop(own_id))
+
     def _redraw(self) -> None:
         """Jupyter can only clear the whole cell, so put back what the other ranks have shown."""
         clear_output(wait=bool(self._history) or self._charts.is_placed)
         if self._charts.is_placed:
             self._charts.place()
-        _show(self._history)
-        characters = sum(len(o.item.text) for o in self._history if isinstance(o.item, Line))
-        characters += sum(len(str(o.item.display.data)) for o in self._history if isinstance(o.item, Shown))
+        messages = _show(self._history)
+        size = sum(sent_bytes(o.item.text) for o in self._history if isinstance(o.item, Line))
+        size += sum(len(str(o.item.display.data)) for o in self._history if isinstance(o.item, Shown))
         self._live, self._is_stale = Slot(), False
-        self._may_redraw_at = time.monotonic() + characters / _REDRAWN_CHARACTERS_PER_S
+        self._may_redraw_at = time.monotonic() + size / _REDRAWN_BYTES_PER_S + messages / _REDRAWN_MESSAGES_PER_S
 
 
 class BackgroundView(_ViewWithCharts):
@@ -144,34 +161,55 @@ def _display_id(output: Output) -> str | None:
     return own and f"{_DISPLAY_PREFIX}-{output.ranks[0]}-{own}"
 
 
+def _is_update(output: Output) -> bool:
+    return isinstance(output.item, Shown) and output.item.display.update
+
+
 def _remember(history: list[Output], outputs: Iterable[Output]) -> bool:
     """Keep ``history`` as what the cell should show. Returns whether a rank has cleared its output."""
-    cleared = False
+    cleared_before: dict[int, int] = {}
+    updated: dict[str | None, Shown] = {}
     for output in outputs:
         if isinstance(output.item, Clear):
-            others = ((tuple(rank for rank in o.ranks if rank not in output.ranks), o) for o in history)
-            history[:] = [Output(ranks, o.item) for ranks, o in others if ranks or not o.ranks]
-            cleared = True
+            cleared_before[output.ranks[0]] = len(history)
         elif isinstance(output.item, Shown) and output.item.display.update:
-            fresh = Shown(0, dataclasses.replace(output.item.display, update=False))
-            history[:] = [Output(o.ranks, fresh) if _display_id(o) == _display_id(output) else o for o in history]
+            updated[_display_id(output)] = Shown(0, dataclasses.replace(output.item.display, update=False))
         else:
+            updated.pop(_display_id(output), None)
             history.append(output)
-    return cleared
+    if updated:
+        history[:] = [Output(o.ranks, updated[own]) if (own := _display_id(o)) in updated else o for o in history]
+    if cleared_before:
+        left = [tuple(r for r in o.ranks if at >= cleared_before.get(r, 0)) for at, o in enumerate(history)]
+        history[:] = [Output(ranks, o.item) for ranks, o in zip(left, history, strict=True) if ranks or not o.ranks]
+    return bool(cleared_before)
 
 
-def _show(outputs: list[Output]) -> None:
-    latest = {_display_id(output): output for output in outputs}  # of many updates to one display, only it is seen
+def _show(outputs: list[Output]) -> int:
+    """Returns about how many messages that took."""
+    messages, in_turn = 0, _stream_changes(outputs) <= _MOST_STREAM_CHANGES
     for is_rich, group in groupby(outputs, lambda output: isinstance(output.item, Shown)):
-        if not is_rich:
-            print_outputs(group)
-            continue
-        for output in group:
-            assert isinstance(output.item, Shown)
-            display, own_id = output.item.display, _display_id(output)
-            if not display.update:
+        if is_rich:
+            for output in group:
                 print(label(output.ranks).rstrip(), flush=True)
-            elif latest[own_id] is not output:
-                continue
-            transient = {"display_id": own_id} if own_id else None
-            publish_display_data(dict(display.data), dict(display.metadata), transient=transient, update=display.update)
+                _publish(output)
+                messages += 2
+        else:
+            # Each change of stream costs a message. So where there are many, stdout goes first, as in a plain cell.
+            lines = list(group)
+            if not in_turn:
+                lines.sort(key=stream_of, reverse=True)
+            print_outputs(lines)
+            messages += _stream_changes(lines)
+    return messages
+
+
+def _stream_changes(outputs: list[Output]) -> int:
+    return sum(1 for _ in groupby(outputs, stream_of))
+
+
+def _publish(output: Output) -> None:
+    assert isinstance(output.item, Shown)
+    display, own_id = output.item.display, _display_id(output)
+    transient = {"display_id": own_id} if own_id else None
+    publish_display_data(dict(display.data), dict(display.metadata), transient=transient, update=display.update)

@@ -34,23 +34,29 @@ class _Log:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def has_news(self) -> bool:
-        return os.lseek(self._descriptor, 0, os.SEEK_END) != self._position
+        return self.size() != self._position
+
+    def size(self) -> int:
+        return os.lseek(self._descriptor, 0, os.SEEK_END)
 
     def read(self, most_bytes: int) -> list[Text]:
         """What is new; if that is too much, its head and its tail."""
         if os.pread(self._descriptor, len(self._mark), self._position - len(self._mark)) != self._mark:
             self._position, self._mark = 0, b""  # `> /dev/stderr` in a shell truncates the file
-        end = os.lseek(self._descriptor, 0, os.SEEK_END)
+        end = self.size()
         skipped = max(0, end - self._position - most_bytes - TAIL_BYTES)
         texts = [Text(self._stream, self._take(self._position + most_bytes if skipped else end))]
         if skipped:
             self._position += skipped
             self._decoder.reset()
             texts.append(Text(self._stream, self._take(end), skipped))
-        if end > LARGEST_LOG_BYTES:
+        self.trim(end)
+        return [text for text in texts if text.text]
+
+    def trim(self, size: int) -> None:
+        if size > LARGEST_LOG_BYTES:
             os.ftruncate(self._descriptor, 0)
             self._position, self._mark = 0, b""
-        return [text for text in texts if text.text]
 
     def _take(self, end: int) -> str:
         data = os.pread(self._descriptor, max(0, end - self._position), self._position)
@@ -104,6 +110,12 @@ class Capture:
                 for text in log.read(self._allowance_bytes):
                     self._allowance_bytes = max(0, self._allowance_bytes - len(text.text) - _BYTES_PER_EVENT)
                     self._emit(text)
+
+    def trim(self) -> None:
+        """Keep the files within their limit while nobody reads them."""
+        with self._reading:
+            for log in self._logs:
+                log.trim(log.size())
 
     def _keep_order(self, own: _Log, other: _Log) -> None:
         if self._allowance_bytes > TAIL_BYTES and other.has_news():

@@ -1,11 +1,12 @@
 """Collecting what ``log`` and ``all_gather`` record, for the reporter to send in batches."""
 
+import itertools
 import numbers
 import reprlib
+import threading
 import time
 from array import array
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,13 +15,17 @@ from nbddp.protocol import Gathered, Points
 from nbddp.train.sink import Snapshot
 
 MOST_SHOWN_ELEMENTS = 256
+_MOST_UNSORTED = 10_000
 
 
 class MetricBuffer:
-    """The user's threads only append to it. All other work is left to whoever calls ``take``."""
+    """The user's threads append to it, and leave the rest to whoever calls ``take``, unless they outrun that."""
 
     def __init__(self) -> None:
         self._points: deque[tuple[str, int | None, float | Snapshot | None]] = deque()
+        self._series: dict[str, tuple[array[int], array[float]]] = {}
+        """Sorted points, the name that has waited longest first."""
+        self._sorting = threading.Lock()
         self._forgotten: set[str] = set()
         self._gathered: dict[str, tuple[int, Any]] = {}
         self._next_step: dict[str, int] = {}
@@ -32,6 +37,11 @@ class MetricBuffer:
 
     def point(self, name: str, step: int | None, value: float | Snapshot) -> None:
         self._points.append((name, step, value))
+        if len(self._points) > _MOST_UNSORTED and self._sorting.acquire(blocking=False):
+            try:
+                self._sort()
+            finally:
+                self._sorting.release()
 
     def forget(self, name: str) -> None:
         self._points.append((name, None, None))
@@ -40,36 +50,46 @@ class MetricBuffer:
         calls = self._calls[name] = self._calls.get(name, 0) + 1
         self._gathered[name] = calls, _summarize(value)
 
-    def take(self) -> Iterator[Points | Gathered]:
-        """Everything so far, but for values that a GPU has yet to compute."""
-        series: dict[str, Points] = {}
-        now = time.monotonic()
-        for _ in range(len(self._points)):
-            if not _ready(self._points[0][2]):
-                break
-            name, step, value = self._points.popleft()
+    def take(self, most_names: int | None = None) -> list[Points | Gathered]:
+        """What has come so far, but for values that a GPU has yet to compute. Further names wait their turn."""
+        events: list[Points | Gathered] = []
+        with self._sorting:
+            self._sort()
+            now = time.monotonic()
+            for name in list(itertools.islice(self._series, most_names)):
+                events.append(Points(name, *self._series.pop(name), now, name in self._forgotten))
+                self._forgotten.discard(name)
+        for name in list(self._gathered)[:most_names]:
+            calls, summary = self._gathered.pop(name)
+            if _ready(summary):
+                value = _numbers(summary.read()) if isinstance(summary, Snapshot) else summary
+                events.append(Gathered(name, calls, value))
+            else:
+                self._gathered.setdefault(name, (calls, summary))
+        return events
+
+    def awaits_gpu(self) -> bool:
+        return not all(_ready(entry[-1]) for entry in [*self._points.copy(), *list(self._gathered.values())])
+
+    def _sort(self) -> None:
+        points, next_step = self._points, self._next_step
+        for _ in range(len(points)):
+            name, step, value = points[0]
+            if isinstance(value, Snapshot):
+                if not value.ready():
+                    return
+                value = float(value.read())
+            points.popleft()
             if value is None:
-                series.pop(name, None)
+                self._series.pop(name, None)
                 self._forgotten.add(name)
                 continue
             if step is None:
-                step = self._next_step.get(name, 0)
-            self._next_step[name] = step + 1
-            if (points := series.get(name)) is None:
-                points = series[name] = Points(name, array("q"), array("d"), now, name in self._forgotten)
-                self._forgotten.discard(name)
-            points.steps.append(step)
-            points.values.append(float(value.read()) if isinstance(value, Snapshot) else value)
-        yield from series.values()
-        for name in list(self._gathered):
-            calls, summary = self._gathered.pop(name)
-            if _ready(summary):
-                yield Gathered(name, calls, _numbers(summary.read()) if isinstance(summary, Snapshot) else summary)
-            else:
-                self._gathered.setdefault(name, (calls, summary))
-
-    def is_empty(self) -> bool:
-        return not self._points and not self._gathered
+                step = next_step.get(name, 0)
+            next_step[name] = step + 1
+            steps, values = self._series.get(name) or self._series.setdefault(name, (array("q"), array("d")))
+            steps.append(step)
+            values.append(value)
 
 
 def _ready(value: Any) -> bool:

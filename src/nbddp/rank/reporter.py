@@ -12,6 +12,9 @@ from nbddp.rank.capture import Capture
 from nbddp.rank.metrics import MetricBuffer
 
 TICK_S = 0.1
+MOST_NAMES_PER_TICK = 200
+"""The notebook pays for each name in a batch, however few its points, and must never fall behind."""
+_IDLE_TICK_S = 5.0
 
 
 class Reporter:
@@ -35,11 +38,9 @@ class Reporter:
 
     def await_metrics(self) -> None:
         """Wait for the GPU to compute the values that were logged last. Raises if it never will."""
-        while not self.metrics.is_empty():
-            self.flush()
-            if not self.metrics.is_empty():
-                torch.cuda.current_stream().query()
-                time.sleep(0.002)
+        while self.metrics.awaits_gpu():
+            torch.cuda.current_stream().query()
+            time.sleep(0.002)
 
     def end(self, last: Event) -> None:
         self._busy.clear()
@@ -55,19 +56,36 @@ class Reporter:
         with self._sending:
             self._send(Batch(self._spec.rank, self._spec.incarnation, (event,)))
 
-    def flush(self, last: Event | None = None) -> None:
+    def flush(self, last: Event | None = None, most_names: int | None = None) -> None:
         with self._sending:
             self._capture.drain()
             events = self._outbox[:]
             del self._outbox[: len(events)]
-            events += [*self.metrics.take(), *filter(None, [last])]
+            events = [*_still_visible(events), *self.metrics.take(most_names), *filter(None, [last])]
             if events:
                 self._send(Batch(self._spec.rank, self._spec.incarnation, tuple(events)))
 
     def _tick(self, on_tick: Callable[[], Iterable[Event | None]]) -> None:
-        while self._busy.wait():
+        while True:
+            while not self._busy.wait(_IDLE_TICK_S):
+                self._capture.trim()  # a thread or a child may print on between cells
             time.sleep(TICK_S)
             if self._busy.is_set():
-                self.flush()
+                self.flush(most_names=MOST_NAMES_PER_TICK)
                 for event in filter(None, on_tick()):
                     self.send_alone(event)
+
+
+def _still_visible(outputs: list[Event]) -> list[Event]:
+    """Leave out what a later output has cleared or updated already."""
+    kept: list[Event] = []
+    updated, cleared, followed = set(), False, False
+    for output in reversed(outputs):
+        if isinstance(output, Display) and output.update:  # its display may be in an earlier cell, so no clear hides it
+            kept += [output] * (output.display_id not in updated)
+            updated.add(output.display_id)
+        elif not cleared:
+            kept.append(output)
+            cleared = isinstance(output, Clear) and (followed or not output.wait)
+            followed |= not isinstance(output, Clear)
+    return kept[::-1]
