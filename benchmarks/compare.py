@@ -6,7 +6,6 @@ Each figure is a median, with the least and the greatest in brackets. It needs L
 import argparse
 import contextlib
 import os
-import signal
 import statistics
 import threading
 import time
@@ -14,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from contenders import Contender, Ipyparallel, JupyterDistributed, Nbddp, NbddpUnforked, Torchrun
-from meters import cpu_s, memory_mb, number, peak_growth_mb, spread
+from meters import cpu_s, memory_mb, number, parse_rows, peak_growth_mb, spread
 
 RANKS = 4
 PUSHED_MB = 256
@@ -216,16 +215,12 @@ def main() -> None:
     rows = [name for name in vars(Bench) if not name.startswith("_")]
     peers = [kind.name for kind in (NbddpUnforked, Torchrun, Ipyparallel, JupyterDistributed)]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(rows)}; by default all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--without", action="append", default=[], choices=peers)
-    options = parser.parse_args()
-    if unknown := set(options.rows) - set(rows):
-        parser.error(f"there is no row {unknown.pop()}. The rows: {', '.join(rows)}")
+    options = parse_rows(parser, rows)
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stock ipyparallel would outlive us
-    for row in options.rows or rows:
+    for row in options.rows:
         getattr(Bench(options.rounds, options.without), row)()
 
 

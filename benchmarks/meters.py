@@ -1,10 +1,13 @@
-"""Reading processes' memory and CPU time from Linux's /proc."""
+"""What the benchmarks share: memory and CPU time from Linux's /proc, figures as text, and the command line."""
 
+import argparse
 import contextlib
 import re
+import signal
 import statistics
+import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -48,3 +51,21 @@ def spread(samples: Sequence[float]) -> str:
     """The median, and the least and the greatest."""
     ends = f" ({number(min(samples))} to {number(max(samples))})" if len(samples) > 1 else ""
     return number(statistics.median(samples)) + ends
+
+
+def run_rows(description: str, rows: Sequence[Callable[[], None]]) -> None:
+    """Run the rows that the command line names, or all."""
+    by_name = {row.__name__: row for row in rows}
+    for name in parse_rows(argparse.ArgumentParser(description=description), list(by_name)).rows:
+        print(f"\n{name}")
+        by_name[name]()
+
+
+def parse_rows(parser: argparse.ArgumentParser, rows: Sequence[str]) -> argparse.Namespace:
+    parser.add_argument("rows", nargs="*", metavar="ROW", default=rows, help=f"of {', '.join(rows)}; by default all")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(rows):
+        parser.error(f"there is no row {unknown.pop()}. The rows: {', '.join(rows)}")
+    sys.stdout.reconfigure(line_buffering=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that kernels are ended: ipyparallel would outlive us
+    return options
