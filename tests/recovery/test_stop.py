@@ -59,6 +59,21 @@ def test_persistent_loader_workers_survive_stop(kernel):
     kernel.ok("%ddp del loader")
 
 
+def test_a_loader_that_is_stopped_while_it_wakes_its_workers_works_again(kernel):
+    kernel.ok("""%%ddp
+class Gated(torch.utils.data.Dataset):
+    def __len__(self): return 4
+    def __getitem__(self, index):
+        while index and not os.path.exists("gate"): time.sleep(0.01)
+        return index
+loader = torch.utils.data.DataLoader(Gated(), num_workers=1, persistent_workers=True)
+next(iter(loader))""")
+    stopped(kernel, "ready(); iter(loader)")
+    (kernel.folder / "gate").touch()
+    assert kernel.gather("sum(loader).item()") == [6, 6]
+    kernel.ok("%ddp del loader")
+
+
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_stop_in_training_ends_where_an_unbroken_run_would(kernel, kind):
     # However slow the machine is, the ranks get to the agreed collective before a signal is sent.

@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from nbddp import _torch
 from nbddp.protocol import Channel
@@ -110,6 +111,7 @@ class Stopper:
                 self.stop(self._task, {}, 0)
             return
         self.delivered = True
+        _retire_torn_loaders(frame)
         raise KeyboardInterrupt
 
     def _on_unraisable(self, unraisable: Any) -> None:
@@ -117,6 +119,13 @@ class Stopper:
             self.delivered = False  # it landed in a __del__, which swallowed it
         else:
             self._unraisable_hook(unraisable)
+
+
+def _retire_torn_loaders(innermost: FrameType) -> None:
+    """A loader that is interrupted while it wakes its persistent workers would take their answers for batches."""
+    for frame in frames.outwards(innermost):
+        if frame.f_code is DataLoader.__iter__.__code__:
+            frame.f_locals["self"]._iterator = None
 
 
 def _is_updating(innermost: FrameType) -> bool:
@@ -153,4 +162,6 @@ def _is_delicate(innermost: FrameType) -> bool:
             return True
         if code.co_filename.endswith(("lr_scheduler.py", "grad_scaler.py")):
             return True
+        if code.co_filename.endswith("multiprocessing/queues.py") and innermost.f_code.co_name != "select":
+            return True  # half of a worker's message may have been read
     return frames.is_machinery(innermost.f_code.co_filename)

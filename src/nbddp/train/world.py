@@ -1,10 +1,14 @@
 """Where this process stands: in nbddp's ranks, under torchrun, or alone."""
 
+import atexit
 import os
 import socket
+import time
 
 import torch
 import torch.distributed as dist
+
+_GLOO_RELEASE_S = 0.1
 
 
 def own_device() -> torch.device:
@@ -44,6 +48,10 @@ def ensure_group() -> None:
         torch.cuda.set_device(device)
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count():
             backend = "nccl"
+    if backend == "gloo":
+        # gloo's threads need the GIL to free a collective's tensors, and abort the process if Python is ending by then.
+        # Nothing joins them, not even destroy_process_group.
+        atexit.register(time.sleep, _GLOO_RELEASE_S)
     if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
         dist.init_process_group(backend)
         return
