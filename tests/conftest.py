@@ -4,7 +4,9 @@ from hypothesis import settings
 
 import nbddp
 from support import Kernel, wait_until
+from testbed import testbed  # noqa: F401  (a fixture)
 
+pytest.register_assert_rewrite("stories")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 

@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from dataclasses import dataclass, field
@@ -20,11 +21,11 @@ from jupyter_client.manager import KernelManager
 ROOT = Path(__file__).parent.parent
 
 
-def wait_until(condition, timeout_s=60, what="the condition"):
+def wait_until(condition, timeout_s=60, what="the condition", pause_s=0.01):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited {timeout_s} s for {what}"
-        time.sleep(0.01)
+        time.sleep(pause_s)
     return result
 
 
@@ -122,10 +123,14 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, folder, **env):
+    def __init__(self, folder, prefix=(), **env):
         self.folder = folder
         self._cells = {}
         self.manager = KernelManager(kernel_name="python3")
+        self.manager.kernel_spec.argv[:1] = [*prefix, sys.executable]
+        self._sockets = tempfile.TemporaryDirectory(dir="/tmp")
+        # Unix sockets reach a kernel in another network namespace, and no other test can take their ports.
+        self.manager.transport, self.manager.ip = "ipc", f"{self._sockets.name}/kernel"
         self.manager.start_kernel(cwd=folder, env=os.environ | {"IPYTHONDIR": str(folder / ".ipython")} | env)
         self.client = self.manager.client()
         self.client.start_channels()
@@ -140,6 +145,7 @@ class Kernel:
         started = self.descendants()
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+        self._sockets.cleanup()
         wait_until(lambda: all(map(has_ended, started)), timeout_s=5, what="the end of the kernel's processes")
 
     def descendants(self):

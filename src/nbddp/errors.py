@@ -16,7 +16,19 @@ class UsageError(NbddpError, ValueError):
 
 
 class LaunchError(NbddpError):
-    """The cluster could not start. Nothing of it is left."""
+    """The cluster could not start. Nothing of it is left. ``hosts`` are those at fault, where that is known."""
+
+    def __init__(self, message: str, hosts: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.hosts = list(hosts)
+
+
+class UnreachableError(LaunchError):
+    """The pairs of hosts in ``links`` cannot connect to each other."""
+
+    def __init__(self, message: str, links: Iterable[tuple[str, str]] = ()) -> None:
+        super().__init__(message)
+        self.links = list(links)
 
 
 class CheckpointError(NbddpError):

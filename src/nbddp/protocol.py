@@ -32,6 +32,8 @@ class RankSpec:
     env: Mapping[str, str]
     incarnation: int = 0
     """How many times this rank has been replaced."""
+    node: int = 0
+    """Its host's place among the hosts."""
 
     @property
     def name(self) -> str:

@@ -53,5 +53,13 @@ def size(n_bytes: float) -> str:
     return f"{n_bytes:.3g} TB"
 
 
+def clock(seconds: float) -> str:
+    """``1:05:00``, or ``2-01:05:00``, as Slurm writes a span of time."""
+    minutes, second = divmod(max(0, round(seconds)), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    return f"{f'{days}-{hour:02}' if days else hour}:{minute:02}:{second:02}"
+
+
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]

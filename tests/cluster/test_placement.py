@@ -5,6 +5,8 @@ from nbddp.cluster.options import Options
 from nbddp.cluster.placement import place, rank_env
 from nbddp.launch.messages import HostFacts
 
+MASTER = ("127.0.0.1", 1234)
+
 
 def placed(gpu_count, cores=16, env=None, **options):
     return place(Options(**options), HostFacts(gpu_count, frozenset({"gloo", "nccl"})), cores, env or {})
@@ -13,7 +15,7 @@ def placed(gpu_count, cores=16, env=None, **options):
 def test_one_rank_for_each_gpu_over_nccl():
     plan = placed(4)
     assert (plan.devices, plan.backend, plan.threads) == (("cuda:0", "cuda:1", "cuda:2", "cuda:3"), "nccl", 4)
-    assert "CUDA_VISIBLE_DEVICES" not in rank_env(plan, 1, 1234, "id", recovery=True)
+    assert "CUDA_VISIBLE_DEVICES" not in rank_env([plan], 0, 1, MASTER, "id", recovery=True)
 
 
 @pytest.mark.parametrize("options", [{"gpu_count": 0}, {"gpu_count": 4, "device": "cpu"}])
@@ -31,12 +33,12 @@ def test_more_ranks_than_gpus_share_them_over_gloo():
 def test_every_rank_sees_all_the_chosen_gpus():
     plan = placed(3, env={"CUDA_VISIBLE_DEVICES": "4,GPU-ab,7"}, gpus="2,1")
     assert plan.devices == ("cuda:0", "cuda:1")
-    assert {rank_env(plan, rank, 1, "id", True)["CUDA_VISIBLE_DEVICES"] for rank in range(2)} == {"7,GPU-ab"}
+    assert {rank_env([plan], 0, rank, MASTER, "id", True)["CUDA_VISIBLE_DEVICES"] for rank in range(2)} == {"7,GPU-ab"}
 
 
 def test_only_recovery_changes_nccls_settings():
-    assert rank_env(placed(2), 0, 1, "id", recovery=True)["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
-    assert not any("NCCL" in name for name in rank_env(placed(2), 0, 1, "id", recovery=False))
+    assert rank_env([placed(2)], 0, 0, MASTER, "id", recovery=True)["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
+    assert not any("NCCL" in name for name in rank_env([placed(2)], 0, 0, MASTER, "id", recovery=False))
 
 
 @pytest.mark.parametrize(

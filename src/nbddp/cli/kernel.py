@@ -15,6 +15,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
 from nbddp.errors import LaunchError, NbddpError
+from nbddp.launch.machine import folder_for_sockets
 
 _START_S = 120
 _POLL_S = 0.2
@@ -32,7 +33,7 @@ class Kernel:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as held:
-            sockets = held.enter_context(tempfile.TemporaryDirectory(prefix="nbddp-", dir=_short_temporary()))
+            sockets = held.enter_context(tempfile.TemporaryDirectory(prefix="nbddp-", dir=folder_for_sockets()))
             self._manager = KernelManager(
                 kernel_name="python3",
                 kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),  # an installed one may be another environment's
@@ -91,8 +92,3 @@ class Kernel:
                 if not self._manager.is_alive():
                     break
         raise KernelDiedError("The notebook's kernel died or stopped answering. It may have run out of memory.")
-
-
-def _short_temporary() -> str:
-    """A Unix socket's whole path must fit in 104 bytes."""
-    return tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp"

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nbddp.cli import attempts, export
-from nbddp.cli.notebook_run import NotebookRun
+from nbddp.cli import attempts, detach, export
+from nbddp.cli.notebook_run import NotebookRun, merged
 from nbddp.cli.script_run import run_script
-from nbddp.cluster.options import Options
+from nbddp.cluster import launching
+from nbddp.cluster.options import REMOTE_ONLY, SLURM_ONLY, Options
 from nbddp.errors import NbddpError, UsageError
-from nbddp.jupyter.arguments import cluster_parser
+from nbddp.jupyter.arguments import cluster_parser, pass_to_sbatch, with_sbatch_glued
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,8 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     split = words.index("--") if "--" in words else len(words)
     parser = _parser()
-    known, unknown = parser.parse_known_args(words[:split])
-    if unknown:
+    known, unknown = parser.parse_known_args(with_sbatch_glued(words[:split]))
+    if unknown := pass_to_sbatch(vars(known), unknown):
         parser.error(f"unknown argument {unknown[0]}. A script's own go last: nbddp run train.py -- --lr 0.1")
     options = vars(known)
     try:
@@ -46,6 +47,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("file", type=Path, help="a .py script or an .ipynb notebook")
     run.add_argument("--output", "-o", type=Path, help="where to save the notebook; by default, in place")
     run.add_argument("--max-restarts", type=int, default=0, metavar="N", help="start again after a rank dies")
+    run.add_argument("--detach", action="store_true", help="submit the whole run to Slurm, and return")
+    run.add_argument("--dry-run", action="store_true", help="print the script that Slurm would get")
     run.set_defaults(command=_run)
     exporting = commands.add_parser("export", allow_abbrev=False, help="write a notebook as a script for torchrun")
     exporting.add_argument("file", type=Path, help="an .ipynb notebook")
@@ -55,18 +58,32 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(file: Path, output: Path | None, arguments: list[str], options: dict[str, Any]) -> int:
-    max_restarts = options.pop("max_restarts")
+    max_restarts, detached, dry_run = map(options.pop, ("max_restarts", "detach", "dry_run"))
     if max_restarts < 0:
         raise UsageError(f"--max-restarts {max_restarts}: expected a whole number from 0 up. Try --max-restarts 3")
-    Options(**options)  # a mistake should not wait for the cell that has %ddp_init
     _check_paths(file, output)
-    if file.suffix.lower() == ".ipynb":
-        if arguments:
-            raise UsageError(f"A notebook takes no arguments, and got {arguments[0]}. Use environment variables.")
-        return attempts.repeat(NotebookRun(file, output or file, options).attempt, max_restarts)
-    if output is not None:
+    is_notebook = file.suffix.lower() == ".ipynb"
+    if is_notebook and arguments:
+        raise UsageError(f"A notebook takes no arguments, and got {arguments[0]}. Use environment variables.")
+    if not is_notebook and output is not None:
         raise UsageError(f"--output is where a notebook is saved, and {file} is a script. Leave it out.")
-    return attempts.repeat(lambda _: run_script(file, arguments, options), max_restarts)
+    if hosts := Options(hostfile=options.pop("hostfile", None)).hosts or Options(hosts=options.get("hosts")).hosts:
+        options["hosts"] = hosts  # a notebook runs in its own folder, where a host file's path would mean another
+    needs_own = is_notebook and (detached or dry_run or not options.keys().isdisjoint((*SLURM_ONLY, *REMOTE_ONLY)))
+    # A mistake should not wait for the cell that has %ddp_init.
+    checked = Options(**(merged(detach.own_options(file), options) if needs_own else options))
+    notebook = NotebookRun(file, output or file, options) if is_notebook else None
+    words = [f"--max-restarts={max_restarts}", *[f"--output={output}"] * bool(output), str(file.absolute())]
+    words += ["--", *arguments] * bool(arguments)
+    if dry_run:
+        print(detach.script(checked, file.stem, words)[0] if detached else launching.dry_run(checked), end="")
+    elif detached:
+        detach.submit(checked, file.stem, words)
+    else:
+        return attempts.repeat(
+            notebook.attempt if notebook else lambda _: run_script(file, arguments, options), max_restarts
+        )
+    return 0
 
 
 def _export(file: Path, output: Path | None, arguments: list[str], options: dict[str, Any]) -> int:

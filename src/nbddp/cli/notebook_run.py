@@ -10,9 +10,11 @@ from nbddp.cli.attempts import Signals
 from nbddp.cli.kernel import Kernel, KernelDiedError
 from nbddp.cli.notebook_file import CodeCell, NotebookFile
 from nbddp.cli.outputs import Outputs
+from nbddp.cluster.options import displaced
 from nbddp.errors import RankDiedError, UsageError
 from nbddp.jupyter.arguments import Parser
 from nbddp.jupyter.session import Session
+from nbddp.launch.children import NOTICES
 
 
 class NotebookRun:
@@ -72,15 +74,17 @@ class NotebookRun:
 def override_init(overrides: dict[str, Any]) -> None:
     """In the kernel: make ``%ddp_init`` see the command line's options in place of its own."""
     parse = Session._parse
+    for number in NOTICES:  # a scheduler signals every process, and the command passes that on as Stop
+        signal.signal(number, lambda *_: None)
 
     def overriding(self: Session, parser: Parser, line: str) -> dict[str, Any]:
         options = parse(self, parser, line)
-        return _merged(options, overrides) if parser.prog == "%ddp_init" else options
+        return merged(options, overrides) if parser.prog == "%ddp_init" else options
 
     Session._parse = overriding  # type: ignore[method-assign]
 
 
-def _merged(own: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+def merged(own: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """The notebook's options go too if the command line's contradict them."""
     if overrides.get("device") == "cpu":
         own = {name: value for name, value in own.items() if name not in ("gpus", "backend")}
@@ -90,4 +94,5 @@ def _merged(own: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
         own.pop("check_collectives", None)
     if overrides.get("check_collectives"):
         own.pop("recovery", None)
-    return own | overrides
+    dropped = displaced(own, overrides)
+    return {name: value for name, value in own.items() if name not in dropped} | overrides

@@ -1,13 +1,14 @@
 """The ``Cluster``: ranks, controller and process group, started and ended together."""
 
 import atexit
+import dataclasses
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from nbddp import protocol as p
-from nbddp.cluster import placement, startup, transfers
+from nbddp.cluster import launching, placement, startup, transfers
 from nbddp.cluster.driver import Driver
 from nbddp.cluster.metrics import Board, Metrics, Runs
 from nbddp.cluster.options import Options
@@ -18,6 +19,7 @@ from nbddp.cluster.tensorboard import EventFiles
 from nbddp.cluster.textview import TextView
 from nbddp.errors import LaunchError, RankError, Stopped, UsageError
 from nbddp.launch import machine
+from nbddp.launch.launcher import Launcher
 from nbddp.launch.messages import CONTROLLER
 from nbddp.transfer.pickling import pack, unpack
 from nbddp.transfer.scattering import shares
@@ -25,10 +27,11 @@ from nbddp.wording import name_ranks, parse_ranges, ranges
 
 T = TypeVar("T")
 RankList = int | str | Iterable[int] | None
+_LEAVING_RUN_S = 5.0
 
 
 class Cluster:
-    """Ranks on this machine, one for each device, in one process group. They start at once.
+    """Ranks, one for each device, in one process group. They start at once.
 
     The arguments are the options of ``%ddp_init``::
 
@@ -49,11 +52,27 @@ class Cluster:
         timeout: float = 120.0,
         check_collectives: bool = False,
         recovery: bool = True,
+        hosts: str | os.PathLike[str] | Iterable[str] | None = None,
+        hostfile: str | os.PathLike[str] | None = None,
+        slurm: bool = False,
+        nodes: int | None = None,
+        gpus_per_node: int | str | None = None,
+        partition: str | None = None,
+        account: str | None = None,
+        time: int | str | None = None,
+        cpus_per_task: int | None = None,
+        mem: int | str | None = None,
+        job_name: str | None = None,
+        comment: str | None = None,
+        nodelist: str | Sequence[str] | None = None,
+        exclude: str | Sequence[str] | None = None,
+        sbatch: str | Sequence[str] = (),
+        setup: str | Sequence[str] = (),
+        interface: str | None = None,
+        python: str | os.PathLike[str] | None = None,
     ) -> None:
-        chosen = None if gpus is None else parse_ranges(gpus, "--gpus")
-        self._options = Options(
-            nprocs, device, chosen, backend, init_method, threads, timeout, check_collectives, recovery
-        )
+        given = dict(locals())
+        self._options = Options(**{field.name: given[field.name] for field in dataclasses.fields(Options)})
         self._owner_pid = os.getpid()
         self._driver: Driver | None = None
         self._run: Run | None = None
@@ -68,7 +87,7 @@ class Cluster:
 
     @property
     def world_size(self) -> int:
-        return len(self._placement.devices)
+        return sum(len(plan.devices) for plan in self._plans)
 
     def run(
         self,
@@ -154,23 +173,21 @@ class Cluster:
         self._follow(self._choose(None), lambda run, driver: driver.replace(run, chosen))
 
     def restart(self, **changes: Any) -> None:
-        """Start afresh, with these options changed. The ranks' variables are lost, and ``metrics`` are kept."""
+        """Start afresh, with these options changed. The ranks' variables are lost, and ``metrics`` are kept.
+
+        So is a Slurm allocation, if it fits the new options.
+        """
         options = self._options.changed(**changes)
         self._check(options)
-        self.shutdown()
+        keeps_hosts = self._driver and launching.same_hosts(self._options, options) and not self._is_lost()
+        launcher = self._running().ranks.launcher if keeps_hosts else None
+        self._end(keep_hosts=launcher is not None)
         self._options = options
-        self._start()
+        self._start(launcher)
 
     def shutdown(self) -> None:
         """End every process, and remove every file, of the cluster. Calling it again does nothing."""
-        driver, self._driver = self._driver, None
-        if driver is None or os.getpid() != self._owner_pid:
-            return
-        atexit.unregister(self.shutdown)
-        if run := self._in_progress():
-            driver.ranks.launcher.close()
-            run.is_done(within_s=5)
-        driver.ranks.close(farewell=run is None and driver.unsettled is None)
+        self._end(keep_hosts=False)
 
     def __enter__(self) -> Self:
         return self
@@ -179,21 +196,26 @@ class Cluster:
         self.shutdown()
 
     def __repr__(self) -> str:
-        state = f"{self.world_size} ranks over {self._placement.backend}" if self._driver else "shut down"
+        state = f"{self.world_size} ranks over {self._plans[0].backend}" if self._driver else "shut down"
         return f"<nbddp.Cluster: {state}>"
 
     # --- Life
 
-    def _start(self) -> None:
+    def _start(self, launcher: Launcher | None = None) -> None:
+        self._sites: list[placement.Site] = []
         machine.refuse_windows()
-        startup.refuse_too_many(self._options)
-        ranks = Ranks(startup.keeper_env(self._options))
+        if not self._options.is_remote:
+            placement.refuse_too_many(self._options.nprocs, machine.describe())
+        ranks = Ranks(launcher or launching.open_launcher(self._options))
         try:
-            run = Run((), Board(0, []), ranks)
-            self._host, self._placement = run.follow(
+            self._run = Run((), Board(0, []), ranks)
+            self._sites, self._plans = self._run.follow(
                 self._view(), lambda run: startup.Startup(ranks, self._options, run).complete()
             )
         except BaseException:
+            if self._run:
+                self._run.stop()
+                self._run.is_done(within_s=_LEAVING_RUN_S)
             ranks.close(farewell=False)
             raise
         self._driver, self._run = Driver(ranks, self._options), None
@@ -201,27 +223,41 @@ class Cluster:
         self._background = None
         atexit.register(self.shutdown)
 
-    def _check(self, options: Options) -> placement.Placement:
-        """Refuse options that cannot work while there is still a cluster to keep."""
-        startup.refuse_too_many(options)
-        return placement.place(options, self._host, machine.usable_cores(), os.environ)
+    def _end(self, keep_hosts: bool) -> None:
+        driver, self._driver = self._driver, None
+        if driver is None or os.getpid() != self._owner_pid:
+            return
+        atexit.unregister(self.shutdown)
+        run = self._in_progress()
+        driver.ranks.close(run is None and driver.unsettled is None, keep_hosts)
+        if run:
+            run.is_done(within_s=_LEAVING_RUN_S)
+
+    def _check(self, options: Options) -> tuple[placement.Placement, ...] | None:
+        """Refuse options that cannot work while there is still a cluster to keep. ``None`` if they need other hosts."""
+        if not options.is_remote:
+            placement.refuse_too_many(options.nprocs, here := machine.describe())
+        if not (self._sites and launching.same_hosts(self._options, options)):
+            return None
+        sites = self._sites if options.is_remote else [dataclasses.replace(self._sites[0], machine=here)]
+        return placement.lay_out(options, sites)
 
     def _reconfigure(self, options: Options) -> bool:
         """Take on ``options`` in place, if they ask for the ranks that are running."""
         try:
-            same_ranks = self._check(options) == self._placement
+            same_ranks = self._check(options) == self._plans
         except LaunchError as error:
             raise LaunchError(f"{error} The running cluster is unchanged.") from None
-        if not same_ranks or (options.init_method, options.recovery) != (
-            self._options.init_method,
-            self._options.recovery,
-        ):
+        fixed = ("init_method", "recovery", "interface")
+        if not same_ranks or any(getattr(options, name) != getattr(self._options, name) for name in fixed):
             return False
         self._options = self._running().options = options
         return True
 
     def _is_lost(self) -> bool:
-        return not self._running().ranks.launcher.is_running(CONTROLLER)
+        launcher = self._running().ranks.launcher
+        has_controllers = all(launcher.is_running(node, CONTROLLER) for node in range(len(launcher.hosts)))
+        return not has_controllers or bool(launcher.ending())
 
     def _running(self) -> Driver:
         if self._driver is None:

@@ -60,6 +60,7 @@ class Driver:
     def settle(self, run: Run) -> None:
         """Finish whatever an earlier run left open, and report what has happened since."""
         self.ranks.pump(run, 0)
+        self.ranks.end_if_taken_away(any(rank.exit and rank.spec.name not in self._mourned for rank in self.ranks.all))
         if self.unsettled:
             self._outwait(run, self.unsettled)
         if self.ranks.lost:
@@ -75,10 +76,12 @@ class Driver:
                 self.settle(run)
 
     def replace(self, run: Run, numbers: Collection[int]) -> None:
+        if self.ranks.launcher.lost_nodes:
+            raise NbddpError(f"{self.ranks.launcher.alert()}\nSo no rank can be replaced. %ddp_restart starts afresh.")
         doomed = [self.ranks.all[number] for number in numbers]
         self._mourn(rank.spec for rank in doomed)
         for rank in doomed:
-            self.ranks.launcher.ask(m.Kill(rank.spec))
+            self.ranks.ask(m.Kill(rank.spec))
         if not self.ranks.pump_until(run, lambda: all(rank.exit for rank in doomed), _KILL_S) and not self.ranks.lost:
             raise NbddpError(
                 f"SIGKILL did not end {name_ranks(numbers)} in {_KILL_S:g} s. Its driver or disk may hang."
@@ -117,7 +120,7 @@ class Driver:
         run.status = ""
 
     def _mend(self, run: Run, patience_s: float) -> None:
-        if not self.options.recovery:
+        if not self.options.recovery or self.ranks.launcher.lost_nodes:
             self.unsettled = None
             return
         try:

@@ -1,11 +1,14 @@
 """Deciding each rank's device, backend, threads and environment. Pure, so that it is tested without GPUs."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbddp.cluster.options import Options
-from nbddp.errors import LaunchError
-from nbddp.launch.messages import HostFacts
+from nbddp.errors import LaunchError, UsageError
+from nbddp.launch import hostlist
+from nbddp.launch.machine import thread_env, threads_per_rank
+from nbddp.launch.messages import HostFacts, Machine
 from nbddp.wording import count, ranges
 
 CPU_RANKS = 2
@@ -16,7 +19,6 @@ _NCCL_GUARDS = (
     "WAIT_TIMEOUT_DUMP_MILSEC",
     "RETHROW_CUDA_ERRORS",
 )
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,50 @@ class Placement:
     threads: int
     visible_gpus: str | None = None
     notice: str | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A host, as far as it bears on placement."""
+
+    name: str
+    facts: HostFacts
+    machine: Machine
+
+
+def lay_out(options: Options, sites: Sequence[Site]) -> tuple[Placement, ...]:
+    """A placement for each host, all with one backend."""
+    plans = [_place_on(site, options, options.ranks_asked(node)) for node, site in enumerate(sites)]
+    on_cpu = [site.name for site, plan in zip(sites, plans, strict=True) if plan.devices[0] == "cpu"]
+    if 0 < len(on_cpu) < len(sites):
+        raise LaunchError(
+            f"torch sees GPUs on some hosts, but none on {hostlist.compress(on_cpu)}. "
+            "Leave those out, or use --device cpu",
+            on_cpu,
+        )
+    if on_cpu and options.gpus_asked() and options.device == "auto":
+        notice = "Slurm has set GPUs aside, but torch sees none there, so the ranks are on the CPU. Is it a CPU build?"
+        plans[0] = dataclasses.replace(plans[0], notice=notice)
+    backend = plans[0].backend if len({plan.backend for plan in plans}) == 1 else "gloo"
+    return tuple(dataclasses.replace(plan, backend=backend) for plan in plans)
+
+
+def _place_on(site: Site, options: Options, nprocs: int | None) -> Placement:
+    own = site.machine
+    try:
+        refuse_too_many(nprocs, own)
+        return place(dataclasses.replace(options, nprocs=nprocs), site.facts, own.cores, own.env)
+    except (LaunchError, UsageError) as error:
+        if not options.is_remote:
+            raise
+        raise LaunchError(f"On {site.name}: {error}", [site.name]) from None
+
+
+def refuse_too_many(nprocs: int | None, own: Machine) -> None:
+    if (nprocs or 0) > own.most_ranks:
+        raise UsageError(
+            f"--nprocs {nprocs}: this machine holds at most {own.most_ranks} ranks ({own.limited_by}). Try fewer."
+        )
 
 
 def place(options: Options, host: HostFacts, cores: int, env: Mapping[str, str]) -> Placement:
@@ -47,7 +93,7 @@ def place(options: Options, host: HostFacts, cores: int, env: Mapping[str, str])
     return Placement(
         devices=tuple(f"cuda:{rank % len(gpus)}" if gpus else "cpu" for rank in range(nprocs)),
         backend=backend,
-        threads=threads_per_rank(options, nprocs, cores, env),
+        threads=threads_per_rank(options.threads, nprocs, cores, env),
         visible_gpus=",".join(gpus) if options.gpus else None,
         notice=notice,
     )
@@ -72,23 +118,18 @@ def _choose_gpus(options: Options, host: HostFacts, env: Mapping[str, str]) -> l
     return [names[index] for index in options.gpus] if options.gpus else names
 
 
-def threads_per_rank(options: Options, nprocs: int, cores: int, env: Mapping[str, str]) -> int:
-    wish = env.get("OMP_NUM_THREADS", "")
-    return options.threads or max(1, min(cores // nprocs, int(wish) if wish.isdecimal() else cores))
-
-
-def thread_env(threads: int) -> dict[str, str]:
-    return dict.fromkeys(_THREAD_VARIABLES, str(threads))
-
-
-def rank_env(placement: Placement, rank: int, port: int, run_id: str, recovery: bool) -> dict[str, str]:
+def rank_env(
+    plans: Sequence[Placement], node: int, local_rank: int, master: tuple[str, int], run_id: str, recovery: bool
+) -> dict[str, str]:
     """torchrun's variables, and the few more that a rank needs."""
-    size, device = str(len(placement.devices)), placement.devices[rank]
+    placement, sizes = plans[node], [len(plan.devices) for plan in plans]
+    device = placement.devices[local_rank]
     env = thread_env(placement.threads)
-    env |= dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
-    env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), size)
-    env |= {"GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1", "ROLE_NAME": "default"}
-    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "NBDDP_DEVICE": device}
+    env |= dict.fromkeys(("RANK", "ROLE_RANK"), str(sum(sizes[:node]) + local_rank))
+    env |= dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(sum(sizes)))
+    env |= {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(sizes[node])}
+    env |= {"GROUP_RANK": str(node), "GROUP_WORLD_SIZE": str(len(plans)), "ROLE_NAME": "default"}
+    env |= {"MASTER_ADDR": master[0], "MASTER_PORT": str(master[1]), "NBDDP_DEVICE": device}
     env |= {"TORCHELASTIC_RUN_ID": run_id, "TORCHELASTIC_RESTART_COUNT": "0", "TORCHELASTIC_MAX_RESTARTS": "0"}
     if placement.visible_gpus is not None:
         env["CUDA_VISIBLE_DEVICES"] = placement.visible_gpus
@@ -102,3 +143,11 @@ def rank_env(placement: Placement, rank: int, port: int, run_id: str, recovery: 
             env["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "1"
             env |= {f"TORCH_NCCL_{name}": "0" for name in _NCCL_GUARDS}
     return env
+
+
+def interface_env(interface: str, own: Machine, was_chosen: bool) -> dict[str, str]:
+    """For ranks on several hosts. What a site or the user has set for NCCL stands, unless ``--interface`` is given."""
+    for_nccl = own.env.get("NCCL_SOCKET_IFNAME", "")
+    if was_chosen or for_nccl.lstrip("=") in ("", "lo"):
+        for_nccl = f"={interface}"  # without the sign it is a prefix, and eth1 would match eth10
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": for_nccl}

@@ -3,20 +3,19 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 import queue
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 from nbddp import protocol as p
-from nbddp._ipyparallel import Client
 from nbddp.cluster.run import Run
 from nbddp.launch import messages as m
-from nbddp.launch.local import LocalLauncher
+from nbddp.launch.launcher import Launcher
 
-N = TypeVar("N")
 _FAREWELL_S = 2.0
 _LOOKUP_S = 1.0
 _LONGEST_PUMP_S = 0.02
@@ -49,30 +48,36 @@ class Rank:
 class Ranks:
     """Only the thread that drives the current run may call this, but for ``wake``, ``reply`` and ``look_up``."""
 
-    def __init__(self, env: Mapping[str, str]) -> None:
-        self._events: queue.SimpleQueue[p.Batch | m.Notice | None] = queue.SimpleQueue()
-        self.launcher = LocalLauncher(env, self._events.put)
-        self.log_pattern = f"{self.launcher.folder}/rank*.std*"
+    def __init__(self, launcher: Launcher) -> None:
+        self._events: queue.SimpleQueue[tuple[int, m.News | None]] = queue.SimpleQueue()
+        self.launcher, launcher.on_news = launcher, self._on_news
+        self.log_pattern = ""
+        self.answers: dict[tuple[int, type], Any] = {}
+        """What each host has said during start-up, by kind."""
         self._lookups: dict[int, Future[Any]] = {}
         self._lookup_ids = itertools.count()
-        self._client: Client | None = None
-        self._notices: list[m.Notice] = []
+        self._remarks: list[str] = []
         self._unshown: list[tuple[int, p.Event]] = []
         self._by_name: dict[str, Rank] = {}
         self._tasks = self._groups_made = 0
         self.all: list[Rank] = []
         self.lost: m.Exited | None = None
         """Set when a process that the cluster cannot do without has ended."""
+        self.lost_on = 0
         self.changes = 0
         """Counts the news that could change a diagnosis."""
 
-    def connect(self) -> None:
-        self._client = Client(self.launcher.folder, self._on_batch)
+    def note_folders(self, folders: Sequence[str]) -> None:
+        folder = folders[0] if len(folders) == 1 else f"{os.path.dirname(folders[0])}/nbddp-*"
+        self.log_pattern = f"{folder}/rank*.std*" + " on the rank's host" * self.launcher.is_remote
+
+    def ask(self, request: m.StartRank | m.Interrupt | m.Kill | m.Locate) -> None:
+        self.launcher.ask(request.spec.node, request)
 
     def start(self, spec: p.RankSpec) -> None:
         rank = self._by_name[spec.name] = Rank(spec)
         self.all[spec.rank : spec.rank + 1] = [rank]
-        self.launcher.ask(m.StartRank(spec))
+        self.ask(m.StartRank(spec))
 
     def replace(self, rank: Rank) -> None:
         del self._by_name[rank.spec.name]
@@ -85,8 +90,12 @@ class Ranks:
         return {rank.spec.rank: rank.state for rank in self.alive()}
 
     def send(self, ranks: Iterable[Rank], command: p.Command) -> None:
-        assert self._client is not None
-        self._client.send([rank.spec.name for rank in ranks if rank.exit is None], command)
+        names: dict[int, list[str]] = {}
+        for rank in ranks:
+            if rank.exit is None:
+                names.setdefault(rank.spec.node, []).append(rank.spec.name)
+        for node, own in names.items():
+            self.launcher.ask(node, m.Deliver(own, command))
 
     def assign(self, work: Mapping[int, p.Work], check_collectives: bool) -> int:
         """Give each rank its work, and return the task's id."""
@@ -109,15 +118,8 @@ class Ranks:
             rank.questions += 1
         self.send(asked, command)
 
-    def take_notice(self, kind: type[N]) -> N | None:
-        for notice in self._notices:
-            if isinstance(notice, kind):
-                self._notices.remove(notice)
-                return notice
-        return None
-
     def wake(self) -> None:
-        self._events.put(None)
+        self._events.put((0, None))
 
     def reply(self, rank: int, answer: p.Answer) -> None:
         self.send([self.all[rank]], answer)
@@ -134,9 +136,9 @@ class Ranks:
         finally:
             del self._lookups[request.id]
 
-    def _on_batch(self, batch: p.Batch) -> None:
-        if not isinstance(answer := batch.events[0], p.Found):
-            self._events.put(batch)
+    def _on_news(self, node: int, news: m.News) -> None:
+        if not (isinstance(news, p.Batch) and isinstance(answer := news.events[0], p.Found)):
+            self._events.put((node, news))
         elif found := self._lookups.get(answer.id):
             found.set_result(answer.value)
 
@@ -144,11 +146,13 @@ class Ranks:
         """Take in what has arrived, waiting up to ``timeout_s`` for the first of it."""
         while run is not None and self._unshown:
             run.record(*self._unshown.pop(0))
+        while run is not None and self._remarks:
+            run.notify(self._remarks.pop(0))
         with contextlib.suppress(queue.Empty):
-            self._take_in(run, self._events.get(timeout=timeout_s))
+            self._take_in(run, *self._events.get(timeout=timeout_s))
             deadline = time.monotonic() + _LONGEST_PUMP_S  # a flood must not keep Stop waiting
             while time.monotonic() < deadline:
-                self._take_in(run, self._events.get_nowait())
+                self._take_in(run, *self._events.get_nowait())
 
     def pump_until(self, run: Run | None, condition: Callable[[], object], timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
@@ -156,17 +160,25 @@ class Ranks:
             self.pump(run, left_s)
         return bool(condition())
 
-    def close(self, farewell: bool) -> None:
-        """With ``farewell``, idle ranks first get a moment to close their files and run their exit handlers."""
-        if self._client is not None:
-            if farewell:
-                self.send(self.all, p.Exit())
-                self.pump_until(None, lambda: not self.alive(), _FAREWELL_S)
-            self._client.disconnect()
-            self._client = None
-        self.launcher.close()
+    def end_if_taken_away(self, suspected: bool) -> None:
+        """If a scheduler is ending the hosts, give them back at once, and count the cluster as lost."""
+        if cause := self.launcher.ending(suspected):
+            self.lost = m.Exited(m.KEEPER, 1, "", f"{cause}.")
+            self.launcher.close()
 
-    def _take_in(self, run: Run | None, news: p.Batch | m.Notice | None) -> None:
+    def close(self, farewell: bool, keep_hosts: bool = False) -> None:
+        """With ``farewell``, idle ranks first get a moment to close their files and run their exit handlers."""
+        if farewell:
+            self.send(self.all, p.Exit())
+            self.pump_until(None, lambda: not self.alive(), _FAREWELL_S)
+        if keep_hosts:
+            for node in range(len(self.launcher.hosts)):
+                self.launcher.ask(node, m.End())
+        else:
+            self.launcher.close()
+        self._events.put((0, m.Exited(m.KEEPER, 0, "")))  # for a run that is in progress
+
+    def _take_in(self, run: Run | None, node: int, news: m.News | None) -> None:
         match news:
             case p.Batch():
                 if rank := self._by_name.get(f"rank{news.rank}.{news.incarnation}"):
@@ -175,12 +187,16 @@ class Ranks:
             case m.Exited() if news.name in self._by_name:
                 self._by_name[news.name].exit = news
                 self.changes += 1
-            case m.Exited():
-                self.lost = self.lost or news
+            case m.Exited() if not self.lost:
+                self.lost, self.lost_on = news, node
             case m.Located() if news.name in self._by_name:
                 self._by_name[news.name].located = news
-            case m.HostFacts() | m.StoreOpened() | m.Refused():
-                self._notices.append(news)
+            case m.Remark() if run is None:
+                self._remarks.append(news.text)
+            case m.Remark() if run is not None:
+                run.notify(news.text)
+            case _ if isinstance(news, m.Answer):
+                self.answers[node, type(news)] = news
 
     def _take_event(self, run: Run | None, rank: Rank, event: p.Event) -> None:
         if isinstance(event, p.Ready):

@@ -49,6 +49,8 @@ def ending(exit: Exited) -> str:
 
 
 def death(rank: int, exit: Exited) -> str:
+    if exit.cause:
+        return exit.cause
     cause = "os._exit, or exit() in compiled code" if exit.status >= 0 else _CAUSES.get(_signal_name(exit))
     output = f"\nIts last output:\n{indent(exit.last_output, '  ')}" if exit.last_output else ""
     return f"Rank {rank} {ending(exit)}" + (f": {cause}." if cause else ".") + output
@@ -75,7 +77,16 @@ def after_death(dead: Collection[int], world_size: int, recovery: bool) -> str:
     )
 
 
+def after_lost_host(dead: Collection[int]) -> str:
+    return (
+        f"With it went {name_ranks(dead)}. The other ranks keep their variables, but can use no collective: "
+        "%ddp_pull --rank R reads one, and %ddp_restart starts afresh."
+    )
+
+
 def lost(exit: Exited) -> str:
+    if exit.cause:
+        return f"{exit.cause}\nThe ranks are gone, and their variables with them. %ddp_restart starts afresh."
     if exit.status == 0:
         return "The cluster was shut down during this run."
     output = f"\n{indent(exit.last_output, '  ')}" if exit.last_output else ""

@@ -1,4 +1,4 @@
-"""Bringing a cluster up, from the keeper to the first process group."""
+"""Bringing a cluster up, from its hosts to the first process group."""
 
 import os
 import time
@@ -7,111 +7,165 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from nbddp import protocol as p
-from nbddp._ipyparallel import controller_is_up
 from nbddp.cluster import placement, reports
 from nbddp.cluster.options import Options
 from nbddp.cluster.ranks import Ranks
 from nbddp.cluster.run import Run
-from nbddp.errors import LaunchError, Stopped, UsageError
-from nbddp.launch import machine
+from nbddp.errors import LaunchError, Stopped
+from nbddp.launch import hostlist, network
 from nbddp.launch import messages as m
-from nbddp.wording import name_ranks, sentence
+from nbddp.wording import clock, name_ranks, sentence
 
 T = TypeVar("T")
 _POLL_S = 0.02
-_INLINE_BACKEND = "module://matplotlib_inline.backend_inline"
-
-
-def refuse_too_many(options: Options) -> None:
-    most, reason = machine.most_ranks()
-    if (options.nprocs or 0) > most:
-        raise UsageError(f"--nprocs {options.nprocs}: this machine holds at most {most} ranks ({reason}). Try fewer.")
-
-
-def keeper_env(options: Options) -> dict[str, str]:
-    """The notebook's environment, with what must be in place before torch is imported."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith("IPP_")}
-    threads = placement.threads_per_rank(options, options.nprocs or placement.CPU_RANKS, machine.usable_cores(), env)
-    env |= placement.thread_env(threads)
-    env["MPLBACKEND"] = _INLINE_BACKEND  # a rank has no window, and no front end for ipympl
-    env["GLOO_SOCKET_IFNAME"] = machine.loopback_interface()
-    if options.recovery:
-        env["NCCL_SOCKET_IFNAME"] = machine.loopback_interface()
-    else:
-        env.setdefault("NCCL_SOCKET_IFNAME", machine.loopback_interface())
-    return env
+_QUEUE_POLL_S = 0.25
 
 
 class Startup:
     def __init__(self, ranks: Ranks, options: Options, run: Run) -> None:
-        self._ranks, self._options, self._run = ranks, options, run
+        self._ranks, self._launcher, self._options, self._run = ranks, ranks.launcher, options, run
         self._began = time.monotonic()
 
-    def complete(self) -> tuple[m.HostFacts, placement.Placement]:
-        ranks, folder = self._ranks, self._ranks.launcher.folder
-        self._await("starting the controller", lambda: controller_is_up(folder))
-        ranks.connect()
-        host = self._await("importing torch", lambda: ranks.take_notice(m.HostFacts))
-        plan = placement.place(self._options, host, machine.usable_cores(), os.environ)
-        url = self._open_store(self._options.store_url() or f"file://{folder}/store")
-        port, recovery = urlsplit(url).port or machine.free_port(), self._options.recovery
-        for rank, device in enumerate(plan.devices):
-            env = placement.rank_env(plan, rank, port, os.path.basename(folder), recovery)
-            if url.startswith("tcp://"):
-                env["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # env:// in the user's code then connects, not listens
-            size = len(plan.devices)
-            ranks.start(p.RankSpec(rank, size, device, plan.backend, url, plan.threads, folder, recovery, env))
+    def complete(self) -> tuple[list[placement.Site], tuple[placement.Placement, ...]]:
+        ranks, options = self._ranks, self._options
+        hosts = self._await_hosts()
+        for node in range(len(hosts)):
+            nprocs = options.ranks_asked(node) or placement.CPU_RANKS
+            self._launcher.ask(node, m.Begin(nprocs, options.threads, options.recovery))
+        machines = self._from_each("starting", m.Machine)
+        ranks.note_folders([machine.folder for machine in machines])
+        networks = self._find_networks() if len(hosts) > 1 else []
+        self._from_each("starting the controller", m.Connected)
+        facts = self._from_each("importing torch", m.HostFacts)
+        sites = list(map(placement.Site, hosts, facts, machines))
+        plans = placement.lay_out(options, sites)
+        self._start_ranks(machines, plans, networks)
         self._await("starting the ranks", lambda: greet(ranks))
-        task = ranks.assign(dict.fromkeys(range(len(plan.devices)), p.Join()), check_collectives=False)
+        task = ranks.assign(dict.fromkeys(range(len(ranks.all)), p.Join()), check_collectives=False)
         self._await("forming the process group", lambda: all(r.has_finished(task) for r in ranks.all))
         for joined in ranks.all:
             joined.in_group = True
-        if plan.notice:
-            self._run.notify(plan.notice)
-        return host, plan
+        for notice in dict.fromkeys(plan.notice for plan in plans if plan.notice):
+            self._run.notify(notice)
+        return sites, plans
+
+    def _await_hosts(self) -> tuple[str, ...]:
+        launcher, queued_at = self._launcher, self._began
+        while launcher.is_queued and not launcher.hosts:
+            self._raise_if_failed()
+            self._began = time.monotonic()  # the deadline is for our own work
+            self._run.status = (
+                f"{sentence(launcher.waiting)}\nWaited {clock(self._began - queued_at)}. Stop cancels the job."
+            )
+            self._ranks.pump(self._run, _QUEUE_POLL_S)
+        return self._await(lambda: launcher.waiting, lambda: launcher.hosts)
+
+    def _find_networks(self) -> list[tuple[str, str]]:
+        """Each host's address and interface."""
+        hosts = self._launcher.hosts
+        for node in range(len(hosts)):
+            self._launcher.ask(node, m.Listen(self._options.interface))
+        beacons = self._from_each("looking for a network", m.Listening)
+        for node in range(len(hosts)):
+            self._launcher.ask(node, m.Reach({peer: beacon for peer, beacon in enumerate(beacons) if peer != node}))
+        addresses = network.choose(hosts, beacons, self._from_each("connecting the hosts", m.Reached))
+        return [(address, beacon.interfaces[address]) for address, beacon in zip(addresses, beacons, strict=True)]
+
+    def _start_ranks(
+        self, machines: list[m.Machine], plans: tuple[placement.Placement, ...], networks: list[tuple[str, str]]
+    ) -> None:
+        address, recovery = networks[0][0] if networks else m.LOOPBACK, self._options.recovery
+        default = f"tcp://{address}:0" if networks else f"file://{machines[0].folder}/store"
+        url = self._open_store(
+            (self._options.store_url() or default).replace(f"tcp://{m.LOOPBACK}:", f"tcp://{address}:")
+        )
+        master, run_id = (address, urlsplit(url).port or machines[0].free_port), os.path.basename(machines[0].folder)
+        size = sum(len(plan.devices) for plan in plans)
+        for node, (own, plan) in enumerate(zip(machines, plans, strict=True)):
+            for local_rank, device in enumerate(plan.devices):
+                env = placement.rank_env(plans, node, local_rank, master, run_id, recovery)
+                if networks:
+                    env |= placement.interface_env(networks[node][1], own, self._options.interface is not None)
+                if url.startswith("tcp://"):
+                    env["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # env:// in the user's code then connects, not listens
+                rank = int(env["RANK"])
+                self._ranks.start(
+                    p.RankSpec(
+                        rank, size, device, plan.backend, url, plan.threads, own.folder, recovery, env, node=node
+                    )
+                )
 
     def _open_store(self, url: str) -> str:
-        ranks = self._ranks
-        ranks.launcher.ask(m.OpenStore(url))
+        answers = self._ranks.answers
+        self._launcher.ask(0, m.OpenStore(url))
         answer = self._await(
-            "opening the store", lambda: ranks.take_notice(m.StoreOpened) or ranks.take_notice(m.Refused)
+            "opening the store", lambda: answers.get((0, m.StoreOpened)) or answers.get((0, m.Refused))
         )
         if isinstance(answer, m.Refused):
             raise LaunchError(f"--init-method {url}: {answer.reason}. Leave --init-method out, and nbddp chooses.")
-        return answer.url
+        return str(answer.url)
 
-    def _await(self, doing: str, result: Callable[[], T | None]) -> T:
+    def _from_each(self, doing: str, kind: type[T]) -> list[T]:
+        answers, hosts = self._ranks.answers, self._launcher.hosts
+
+        def late() -> list[str]:
+            for node, host in enumerate(hosts):
+                if refusal := answers.get((node, m.Refused)):
+                    raise LaunchError(refusal.reason, [host])
+            return [host for node, host in enumerate(hosts) if (node, kind) not in answers]
+
+        self._await(doing, lambda: not late(), late)
+        return [answers[node, kind] for node in range(len(hosts))]
+
+    def _await(
+        self, doing: str | Callable[[], str], result: Callable[[], T | None], late: Callable[[], list[str]] = list
+    ) -> T:
         while True:
             self._raise_if_failed()
             if value := result():
                 return value
-            elapsed_s = time.monotonic() - self._began
+            elapsed_s, hosts = time.monotonic() - self._began, late() if self._launcher.is_remote else []
+            what = (doing if isinstance(doing, str) else doing()) + (f" on {hostlist.compress(hosts)}" if hosts else "")
             if elapsed_s > self._options.timeout:
                 raise LaunchError(
-                    f"The cluster was still {doing} after {self._options.timeout:g} s. "
-                    f"If this machine is just slow, try --timeout {max(300, 3 * self._options.timeout):g}"
+                    f"The cluster was still {what} after {self._options.timeout:g} s. "
+                    f"If that is just slow, try --timeout {max(300, 3 * self._options.timeout):g}"
+                    + self._launcher.last_words(),
+                    hosts,
                 )
             ready = sum(rank.info is not None for rank in self._ranks.all)
             counted = f", {ready} of {len(self._ranks.all)} ready" if self._ranks.all else ""
-            self._run.status = f"Starting the cluster: {doing}{counted} ({elapsed_s:.0f} s)"
+            self._run.status = f"Starting the cluster: {what}{counted} ({elapsed_s:.0f} s)"
             self._ranks.pump(self._run, _POLL_S)
 
     def _raise_if_failed(self) -> None:
         if self._run.stop_times:
             raise Stopped("Start-up was stopped, and nothing of the cluster is left.")
+        if self._launcher.failure:
+            raise self._launcher.failure
+        for node, cause in self._launcher.lost_nodes.copy().items():
+            raise LaunchError(cause, self._blame(node))
         if lost := self._ranks.lost:
-            who = "The ranks" if lost.name == "keeper" else f"The {lost.name}"
-            raise LaunchError(f"{who} failed to start.\n{lost.last_output}")
+            who = "The ranks" if lost.name == m.KEEPER else f"The {lost.name}"
+            text = lost.cause or f"{who}{self._on(self._ranks.lost_on)} failed to start.\n{lost.last_output}"
+            raise LaunchError(text, [] if lost.cause else self._blame(self._ranks.lost_on))
         for rank in self._ranks.all:
-            who = sentence(name_ranks([rank.spec.rank]))
             if rank.exit:
-                raise LaunchError(f"{who} failed to start: it {reports.ending(rank.exit)}.\n{rank.exit.last_output}")
+                who = sentence(name_ranks([rank.spec.rank])) + self._on(rank.spec.node)
+                text = f"{who} failed to start: it {reports.ending(rank.exit)}.\n{rank.exit.last_output}"
+                raise LaunchError(text, self._blame(rank.spec.node))
         failures = {r.spec.rank: r.finished.failure for r in self._ranks.all if r.finished and r.finished.failure}
         if failures:
             # A rank that crashed is the likelier cause of its peers' errors, and its end is reported a moment later.
             if self._ranks.pump_until(self._run, lambda: len(self._ranks.alive()) < len(self._ranks.all), 0.2):
                 self._raise_if_failed()
             raise LaunchError("The process group could not be formed.\n" + reports.tracebacks(failures))
+
+    def _blame(self, node: int) -> tuple[str, ...]:
+        return self._launcher.hosts[node : node + 1]
+
+    def _on(self, node: int) -> str:
+        return f" on {self._launcher.hosts[node]}" if self._launcher.is_remote else ""
 
 
 def greet(ranks: Ranks) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from nbddp.cluster.driver import Driver
 from nbddp.cluster.ranks import Rank
 from nbddp.cluster.run import Run
+from nbddp.launch.messages import CONTROLLER
 
 _COLUMNS = ("rank", "host", "pid", "device", "backend", "state")
 
@@ -23,7 +24,8 @@ class RankStatus:
 class Status(tuple[RankStatus, ...]):
     """A row for each rank. It prints, and shows in a notebook, as a table."""
 
-    __slots__ = ()
+    note = ""
+    """About the hosts: the time that is left, and any that is out of reach."""
 
     def _cells(self) -> list[list[str]]:
         return [["" if (value := getattr(row, name)) is None else str(value) for name in _COLUMNS] for row in self]
@@ -31,7 +33,7 @@ class Status(tuple[RankStatus, ...]):
     def __repr__(self) -> str:
         rows = [list(_COLUMNS), *self._cells()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join([*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), *self.note.splitlines()])
 
     def _repr_pretty_(self, printer: object, _cycle: bool) -> None:
         printer.text(repr(self))  # type: ignore[attr-defined]
@@ -41,18 +43,24 @@ class Status(tuple[RankStatus, ...]):
             return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
         body = "".join(row("td", cells) for cells in self._cells())
-        return f"<table><thead>{row('th', list(_COLUMNS))}</thead><tbody>{body}</tbody></table>"
+        note = "".join(f'<div class="tex2jax_ignore">{html.escape(line)}</div>' for line in self.note.splitlines())
+        return f"<table><thead>{row('th', list(_COLUMNS))}</thead><tbody>{body}</tbody></table>{note}"
 
 
 def status_of(driver: Driver, run: Run | None) -> Status:
     """``run`` is the one in progress, if any."""
     launcher = driver.ranks.launcher
-    left_over = driver.unsettled
+    left_over, silent = driver.unsettled, launcher.silent_nodes()
 
     def state(rank: Rank) -> str:
-        if not launcher.is_running(rank.spec.name):
+        node = rank.spec.node
+        if node in launcher.lost_nodes:
+            return "lost"
+        if node in silent:
+            return "unreachable"
+        if not launcher.is_running(node, rank.spec.name):
             return "starting" if rank.info is None and rank.exit is None else "dead"
-        if not launcher.is_running("controller"):
+        if not launcher.is_running(node, CONTROLLER):
             return "unreachable: the controller died"
         if rank.info is None:
             return "starting"
@@ -64,7 +72,7 @@ def status_of(driver: Driver, run: Run | None) -> Status:
 
     if run is None:
         driver.refresh()
-    return Status(
+    status = Status(
         RankStatus(
             r.spec.rank,
             r.info.host if r.info else "",
@@ -75,3 +83,5 @@ def status_of(driver: Driver, run: Run | None) -> Status:
         )
         for r in driver.ranks.all
     )
+    status.note = launcher.summary()
+    return status

@@ -72,16 +72,17 @@ class Stopping:
         for rank in untouched:
             # From outside, this reaches a subprocess that the rank waits for, and C code that holds the GIL.
             if not rank.state.waiting and not rank.has_finished(self._task):
-                self._ranks.launcher.ask(m.Interrupt(rank.spec))
+                self._ranks.ask(m.Interrupt(rank.spec))
 
     def _describe(self, run: Run, busy: list[Rank]) -> None:
         if self._stuck_since is None or time.monotonic() > self._stuck_since + _STUCK_AFTER_S:
             self._ranks.question(busy, p.Probe())
             for rank in busy:
                 rank.located = None
-                self._ranks.launcher.ask(m.Locate(rank.spec))
+                self._ranks.ask(m.Locate(rank.spec))
             self._ranks.pump_until(run, lambda: all(rank.located or rank.exit for rank in busy), _LAST_CHANCE_S)
             self._stuck_since = time.monotonic()
             states = {rank.spec.rank: rank.state for rank in busy}
-            self.description = "\n".join(reports.stuck(r.spec.rank, states, r.located, r.has_answered) for r in busy)
+            stuck = (reports.stuck(r.spec.rank, states, r.located, r.has_answered) for r in busy)
+            self.description = self._ranks.launcher.alert() or "\n".join(stuck)
         run.status = f"{self.description}\nPress Stop again to get the notebook back, with an offer to replace it."

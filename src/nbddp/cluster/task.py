@@ -64,7 +64,7 @@ class Task:
             elif self._death_at is not None and time.monotonic() > self._death_at + _SURVIVORS_S:
                 break
             else:
-                run.status = self._status() or self._progress(run)
+                run.status = self._ranks.launcher.alert() or self._status() or self._progress(run)
             self.pause(run)
         run.status = ""
 
@@ -101,7 +101,7 @@ class Task:
         self._ranks.question(self._ranks.alive(), p.Probe())
 
     def _end_ruined(self, run: Run, rank: Rank) -> None:
-        self._ranks.launcher.ask(m.Kill(rank.spec))
+        self._ranks.ask(m.Kill(rank.spec))
         self._ranks.pump_until(run, lambda: rank.exit, timeout_s=30)
 
     # --- Deadlocks
@@ -177,6 +177,8 @@ class Task:
 
     def error(self, run: Run) -> BaseException | None:
         """How it ended, if not well."""
+        if self.dead() or self._failures():
+            self._ranks.end_if_taken_away(suspected=bool(self.dead()))
         if self._ranks.lost:
             return NbddpError(reports.lost(self._ranks.lost))
         if self._failures("group") and not self._fault(certain_only=True) and not self._stopping:
@@ -233,6 +235,8 @@ def death_error(dead: list[Rank], failures: Mapping[int, p.Failure], world_size:
             reports.ruin(number, failure) if failure and failure.ruined_device else reports.death(number, rank.exit)
         )
     numbers = [rank.spec.rank for rank in dead]
-    return RankDiedError(
-        "\n".join([*texts, "", reports.after_death(numbers, world_size, dead[0].spec.recovery)]), numbers
-    )
+    if any(rank.exit and rank.exit.cause for rank in dead):
+        after = reports.after_lost_host(numbers)
+    else:
+        after = reports.after_death(numbers, world_size, dead[0].spec.recovery)
+    return RankDiedError("\n".join([*dict.fromkeys(texts), "", after]), numbers)

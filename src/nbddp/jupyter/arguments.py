@@ -18,6 +18,8 @@ _TYPOGRAPHY = str.maketrans({"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201
 class Parser(argparse.ArgumentParser):
     """Raises short errors, and leaves out of its result the options that were not given."""
 
+    under_slurm = False
+
     def __init__(self, prog: str) -> None:
         super().__init__(prog, add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
 
@@ -33,8 +35,8 @@ class Parser(argparse.ArgumentParser):
             self.error(str(error).lower())
         # Variables are filled in after the split, so that a value with spaces or quotes stays one value.
         words = [_VARIABLE.sub(lambda match: self._value(match, namespace), _dashed(word)) for word in words]
-        options, unknown = self.parse_known_args([word.replace("\0", "$") for word in words])
-        if unknown:
+        options, unknown = self.parse_known_args(with_sbatch_glued([word.replace("\0", "$") for word in words]))
+        if unknown := pass_to_sbatch(vars(options), unknown, self.under_slurm):
             known = [flag for action in self._actions for flag in action.option_strings]
             similar = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1)
             self.error(f"unknown option {unknown[0]}" + (f" (did you mean {similar[0]}?)" if similar else ""))
@@ -63,6 +65,30 @@ def _or_auto(convert: Callable[[str], T], expected: str) -> Callable[[str], T | 
     return converted
 
 
+def _or_none(split: Callable[[str], list[str]]) -> Callable[[str], list[str]]:
+    convert = _or_auto(split, "balanced quotes")
+    return lambda text: convert(text) or []
+
+
+def with_sbatch_glued(words: list[str]) -> list[str]:
+    """argparse would not take ``--qos=high`` as the value of ``--sbatch``."""
+    glued: list[str] = []
+    for word in words:
+        if glued[-1:] == ["--sbatch"]:
+            glued[-1] += f"={word}"
+        else:
+            glued.append(word)
+    return glued
+
+
+def pass_to_sbatch(options: dict[str, Any], unknown: list[str], slurm: bool = False) -> list[str]:
+    """Under Slurm, options that we do not know are sbatch's. Returns the words that are still unknown."""
+    if not (unknown and options.get("slurm", slurm) and unknown[0].startswith("-")):
+        return unknown
+    options["sbatch"] = [*options.get("sbatch", ()), *unknown]
+    return []
+
+
 def cluster_parser(prog: str) -> Parser:
     parser, number, text = Parser(prog), _or_auto(int, "a whole number"), _or_auto(str, "text")
     parser.add_argument("--nprocs", "-n", "--nproc-per-node", type=number)
@@ -74,6 +100,24 @@ def cluster_parser(prog: str) -> Parser:
     parser.add_argument("--timeout", type=float)
     parser.add_argument("--check-collectives", action=argparse.BooleanOptionalAction)
     parser.add_argument("--recovery", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--hosts", "--host", type=text)
+    parser.add_argument("--hostfile", "--host-file", type=text)
+    parser.add_argument("--slurm", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--nodes", "-N", "--nnodes", type=number)
+    parser.add_argument("--gpus-per-node", type=text)
+    parser.add_argument("--partition", "-p", type=text)
+    parser.add_argument("--account", "-A", type=text)
+    parser.add_argument("--time", "-t", type=text)
+    parser.add_argument("--cpus-per-task", "-c", "--cpus", type=number)
+    parser.add_argument("--mem", "--memory", type=text)
+    parser.add_argument("--job-name", "-J", type=text)
+    parser.add_argument("--comment", type=text)
+    parser.add_argument("--nodelist", "-w", type=text)
+    parser.add_argument("--exclude", "-x", type=text)
+    parser.add_argument("--sbatch", action="extend", type=_or_none(shlex.split), metavar="OPTIONS")
+    parser.add_argument("--setup", action="extend", type=_or_none(lambda line: [line]), metavar="LINE")
+    parser.add_argument("--interface", type=text)
+    parser.add_argument("--python", type=text)
     return parser
 
 

@@ -5,6 +5,7 @@ import dataclasses
 from IPython.core.magic import line_magic, no_var_expand
 from IPython.display import display
 
+from nbddp.cluster import launching
 from nbddp.cluster.options import Options
 from nbddp.errors import UsageError
 from nbddp.jupyter.arguments import Parser, cluster_parser
@@ -29,9 +30,29 @@ class ClusterMagics(Session):
         --check-collectives   compare every collective across the ranks before it runs
         --no-recovery         leave torch's collectives and NCCL's settings wholly alone
 
+        On other machines, where --nprocs is for each node:
+
+            %ddp_init --slurm --nodes 2 --gpus-per-node 4 --partition gpu --time 2:00:00
+            %ddp_init --hosts a:4,b:2
+
+        --slurm               ask Slurm for nodes, or use the allocation that the notebook is in. With it:
+                              --nodes, --gpus-per-node, --partition, --account, --time, --cpus-per-task, --mem,
+                              --job-name, --comment, --nodelist, --exclude, and any other option of sbatch's
+        --dry-run             print the batch script, and submit nothing
+        --hosts a,b           log in to these with ssh; --hostfile FILE reads them from a file
+        --setup LINE          a shell line to run first, such as "module load cuda"; may be repeated
+        --python PATH         the interpreter there; by default the notebook's
+        --interface NAME      the network between the hosts; by default one that works
+
         Run again with the same options, it keeps the cluster and its variables.
         """
-        options = Options(**self._parse(cluster_parser("%ddp_init"), line))
+        parser = cluster_parser("%ddp_init")
+        parser.add_argument("--dry-run", action="store_true")
+        given = self._parse(parser, line)
+        dry_run, options = given.pop("dry_run", False), Options(**given)
+        if dry_run:
+            print(launching.dry_run(options), end="")
+            return
         cluster = self.live_cluster()
         if cluster is None:
             self.cluster = NotebookCluster(**dataclasses.asdict(options))
@@ -71,6 +92,7 @@ class ClusterMagics(Session):
         """
         parser = cluster_parser("%ddp_restart")
         parser.add_argument("--ranks", "--rank")
+        parser.under_slurm = bool(self.cluster and self.cluster._options.slurm)
         changes = self._parse(parser, line)
         if "ranks" in changes:
             if len(changes) > 1:

@@ -19,6 +19,8 @@ import psutil
 
 from nbddp.wording import cell_names
 
+NOTICES = (signal.SIGTERM, signal.SIGUSR1)
+"""How schedulers say that the end is near."""
 _LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _TAIL_BYTES = 4000
 _TAIL_LINES = 20
@@ -59,7 +61,7 @@ class Children:
         if pid == 0:
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
-            for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD, signal.SIGALRM):
+            for number in (*NOTICES, signal.SIGHUP, signal.SIGCHLD, signal.SIGALRM):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             nothing = os.open(os.devnull, os.O_RDWR)
@@ -152,7 +154,9 @@ def follow_order(order: str, folder: str, lifeline: str) -> NoReturn:
 
 def _live(role: Callable[[], None], folder: str, lifeline: int) -> NoReturn:
     os.set_inheritable(lifeline, False)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)  # whether they are heard is for the role to say
     threading.Thread(target=_outlive_nobody, args=(folder, lifeline), name="nbddp-lifeline", daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     status = 1
     try:
         role()

@@ -20,7 +20,7 @@ import psutil
 
 from nbddp.launch import machine, roles
 from nbddp.launch import messages as m
-from nbddp.launch.children import Children, remove_files
+from nbddp.launch.children import NOTICES, Children, remove_files
 from nbddp.protocol import STACK_SIGNAL, RankSpec
 
 _PARENT_CHECK_S = 0.5
@@ -45,8 +45,9 @@ class Keeper:
         self._forks = False
 
     def serve(self) -> NoReturn:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda *_: self._end())
+        signal.signal(signal.SIGHUP, lambda *_: self._end())
+        for number in NOTICES:  # a scheduler signals every process, and a job on the ranks needs time to save
+            signal.signal(number, lambda *_: None)
         os.mkdir(self._folder, 0o700)
         try:
             self._waker.setblocking(False)
@@ -92,7 +93,7 @@ class Keeper:
         if self._requests in ready:
             self._handle(self._requests.recv())
 
-    def _handle(self, request: m.Request) -> None:
+    def _handle(self, request: m.KeeperRequest) -> None:
         match request:
             case m.OpenStore():
                 try:
@@ -112,6 +113,9 @@ class Keeper:
             case m.Locate():
                 with contextlib.suppress(KeyError, OSError, psutil.Error):  # it has ended, and that is reported
                     self._tell(self._locate(request.spec))
+            case m.Relay():
+                for name in self._children.pids.keys() - {m.CONTROLLER, m.STORE}:
+                    os.kill(self._children.pids[name], request.signal)
             case _:
                 assert_never(request)
 
@@ -123,12 +127,13 @@ class Keeper:
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
             self._store_file = path
             return url
-        with socket.create_server(("127.0.0.1", urlsplit(url).port or 0), backlog=socket.SOMAXCONN) as listener:
+        address = urlsplit(url)
+        with socket.create_server((address.hostname, address.port or 0), backlog=socket.SOMAXCONN) as listener:
             listener.set_inheritable(True)
-            port = listener.getsockname()[1]
+            host, port = listener.getsockname()
             start = self._children.fork if self._forks else self._children.spawn
-            self._tell(m.Started(m.STORE, start(m.STORE, roles.store, listener.fileno(), port)))
-        return f"tcp://127.0.0.1:{port}"
+            self._tell(m.Started(m.STORE, start(m.STORE, roles.store, listener.fileno(), host, port)))
+        return f"tcp://{host}:{port}"
 
     def _locate(self, spec: RankSpec) -> m.Located:
         pid = self._children.pids[spec.name]
@@ -148,7 +153,7 @@ class Keeper:
             self._end()
 
     def _end(self) -> NoReturn:
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP, signal.SIGALRM})
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGALRM})
         for name in self._children.pids:
             self._children.kill(name)
         deadline = time.monotonic() + _REAPING_S

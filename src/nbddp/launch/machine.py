@@ -4,14 +4,39 @@ import contextlib
 import os
 import socket
 import sys
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
 
 from nbddp.errors import LaunchError
+from nbddp.launch import messages as m
 
 _BYTES_PER_RANK = 150_000_000
 MOST_RANKS = 256
+_LONGEST_TEMPORARY_PATH = 70  # a Unix socket's whole path must fit in 104 bytes
+_PLACING = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "NCCL_SOCKET_IFNAME")
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def describe(folder: str = "") -> m.Machine:
+    env = {name: os.environ[name] for name in _PLACING if name in os.environ}
+    return m.Machine(usable_cores(), env, *most_ranks(), free_port(), folder)
+
+
+def threads_per_rank(wish: int | None, nprocs: int, cores: int, env: Mapping[str, str]) -> int:
+    cap = env.get("OMP_NUM_THREADS", "")
+    return wish or max(1, min(cores // nprocs, int(cap) if cap.isdecimal() else cores))
+
+
+def thread_env(threads: int) -> dict[str, str]:
+    return dict.fromkeys(_THREAD_VARIABLES, str(threads))
+
+
+def folder_for_sockets() -> str:
+    temporary = tempfile.gettempdir()
+    return temporary if len(os.fsencode(temporary)) <= _LONGEST_TEMPORARY_PATH else "/tmp"
 
 
 def refuse_windows() -> None:
@@ -64,7 +89,7 @@ def loopback_interface() -> str:
 
 def free_port() -> int:
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind((m.LOOPBACK, 0))
         return int(probe.getsockname()[1])
 
 

@@ -1,26 +1,32 @@
 """What the keeper's children do. Each imports only its own needs, and only in its own process."""
 
+import signal
 import threading
 
+from nbddp.launch.children import NOTICES
 from nbddp.protocol import RankSpec
 
 
 def controller(folder: str) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
     from nbddp._ipyparallel import run_controller
 
     run_controller(folder)
 
 
 def rank(spec: RankSpec) -> None:
+    # A running job saves on this signal. Otherwise it would cost the rank its variables, with time still left.
+    signal.signal(signal.SIGUSR1, lambda *_: None)
     from nbddp.rank.main import run_rank
 
     run_rank(spec)
 
 
-def store(listener: int, port: int) -> None:
+def store(listener: int, host: str, port: int) -> None:
     """Host torch's store outside the ranks, so that it outlives any of them."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
     from torch.distributed import TCPStore
 
     # Unless it is handed a socket, the store listens on every interface, whatever address it is given.
-    _server = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    _server = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
     threading.Event().wait()

@@ -1,0 +1,55 @@
+"""``nbddp run --detach``: the command itself becomes a batch job, and finds the job's nodes as its allocation."""
+
+import ast
+import contextlib
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nbddp.cli import magic_lines
+from nbddp.cli.notebook_file import NotebookFile
+from nbddp.cluster.launching import slurm_request
+from nbddp.cluster.options import Options
+from nbddp.errors import LaunchError, UsageError
+from nbddp.jupyter.arguments import cluster_parser
+from nbddp.launch.slurm import commands, job
+from nbddp.launch.slurm.request import batch_script
+
+
+def script(options: Options, name: str, words: Sequence[str]) -> tuple[str, tuple[str, ...]]:
+    """The batch script that runs ``nbddp run WORDS``, and sbatch's options."""
+    if not options.slurm:
+        raise UsageError("--detach hands the run to Slurm. Add --slurm, and what to ask of it, such as --nodes 2")
+    request = slurm_request(options)
+    flags = request.with_defaults(f"--job-name={name}", "--no-requeue", "--open-mode=append")
+    flags += ("--ntasks-per-node=1", "--output=nbddp-%j.log")
+    # The set-up lines have run by then, and the nodes' tasks inherit what they did.
+    own = options.changed(setup=(), sbatch=()).words_from(Options(setup=options.setup, slurm=True))
+    command = [request.python, "-m", "nbddp", "run", "--slurm", *own, *words]
+    return batch_script(flags, request.setup, [f"exec {shlex.join(command)}"]), flags
+
+
+def submit(options: Options, name: str, words: Sequence[str]) -> None:
+    number = job.submit(*script(options, name, words))
+    if state := job.first_verdict(number):
+        if state.is_hopeless:
+            commands.run("scancel", number)
+            raise LaunchError(state.refusal())
+        print(state.in_queue() if state.name == "PENDING" else f"Slurm job {number} is {state.name}.", file=sys.stderr)
+    print(f"Submitted Slurm job {number}. Its output goes to nbddp-{number}.log. To end it: scancel {number}")
+
+
+def own_options(notebook: Path) -> dict[str, Any]:
+    """Those of the notebook's first ``%ddp_init``."""
+    for cell in NotebookFile(notebook).cells:
+        with contextlib.suppress(SyntaxError):
+            for magic in map(magic_lines.magic_of, ast.parse(magic_lines.as_python(cell.source)).body):
+                if magic and magic.name == "ddp_init" and "--dry" not in magic.line:
+                    try:
+                        return cluster_parser("%ddp_init").parse(magic.line, {})
+                    except UsageError as error:
+                        print(f"nbddp: only the command line's options go to Slurm. {error}", file=sys.stderr)
+                        return {}
+    return {}

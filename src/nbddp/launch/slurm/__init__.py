@@ -1,0 +1,1 @@
+"""Ranks in a Slurm allocation."""

@@ -1,0 +1,256 @@
+"""Getting an allocation, or using the one that the notebook is in, and following it to its end."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+import time
+
+from nbddp.errors import LaunchError
+from nbddp.launch import hostlist, network
+from nbddp.launch import messages as m
+from nbddp.launch.children import kill_tree, python_command, tail
+from nbddp.launch.curve import Switchboard
+from nbddp.launch.remote import AGENT, Line, RemoteLauncher
+from nbddp.launch.slurm import commands, job
+from nbddp.launch.slurm.request import Request, batch_script, srun_lines
+from nbddp.wording import clock, count
+
+_FIRST_POLL_S, _SLOWEST_QUEUE_POLL_S, _RUNNING_POLL_S, _WORRIED_POLL_S = 0.5, 15.0, 60.0, 3.0
+_LEAST_PAUSE_S = 0.5
+_WARNING_S = 600
+_ENDING_S = 10.0
+_FOR_A_STEP = ("nodelist", "exclude")
+
+
+def enclosing_job() -> str | None:
+    return os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID")
+
+
+def script_for(request: Request, folder: str) -> str:
+    """``folder`` holds the agents' invitation and the job's log."""
+    agent = [request.python, "-m", AGENT, f"{folder}/invitation"]
+    if not enclosing_job():
+        return batch_script(_job_options(request, folder), request.setup, srun_lines(agent))
+    step = [f"--{name}={value}" for name in _FOR_A_STEP if (value := request.value(name))]
+    nodes = request.value("nodes") or len(hostlist.expand(request.value("nodelist") or "")) or _nodes_left(request)
+    return batch_script([], request.setup, srun_lines(agent, [f"--nodes={nodes}", f"--ntasks={nodes}", *step]))
+
+
+def new_folder() -> str:
+    """Where sbatch itself would put a log, and so a place that the nodes can be expected to see."""
+    parent = os.getcwd() if os.access(".", os.W_OK) else os.path.expanduser("~")
+    return os.path.join(parent, f".nbddp-{secrets.token_hex(4)}")
+
+
+def _job_options(request: Request, folder: str) -> tuple[str, ...]:
+    # Relative, since Slurm reads % and \ in this path. A requeued job would come back without the user's variables.
+    own = ("--ntasks-per-node=1", f"--output={os.path.relpath(folder)}/log")
+    return (*request.with_defaults("--job-name=nbddp"), *own, "--no-requeue")
+
+
+def _allocated() -> list[str]:
+    return hostlist.expand(os.environ.get("SLURM_JOB_NODELIST", ""))
+
+
+def _nodes_left(request: Request) -> int:
+    return len(set(_allocated()) - set(hostlist.expand(request.value("exclude") or "")))
+
+
+class SlurmLauncher(RemoteLauncher):
+    exports_env = True
+
+    def __init__(self, request: Request, interface: str | None) -> None:
+        self._is_ours = not enclosing_job()
+        if not self._is_ours and int(request.value("nodes") or 0) > len(_allocated()):
+            raise LaunchError(
+                f"--nodes {request.value('nodes')}: the notebook runs inside Slurm job {enclosing_job()}, which has "
+                f"{count(len(_allocated()), 'node')}. Leave --nodes out, or start Jupyter outside the job."
+            )
+        addresses = self._addresses(interface)
+        super().__init__()
+        self._request, self._folder = request, new_folder()
+        self._callers: dict[bytes, Line] = {}
+        self._switchboard = Switchboard(addresses, self._on_chunk)
+        self._state: job.State | None = None
+        self._helper: subprocess.Popen[bytes] | None = None
+        """The guard of a job of ours, or else srun."""
+        self._ending, self._terminated, self._warned = "", False, False
+        self._asking_slurm = threading.Lock()
+        self._worry = threading.Event()
+        self.is_queued, self.waiting = self._is_ours, "asking Slurm"
+        self._follower = threading.Thread(target=self._follow, name="nbddp-slurm", daemon=True)
+        self._follower.start()
+
+    def _addresses(self, interface: str | None) -> list[str]:
+        if not self._is_ours and _allocated() in ([socket.gethostname()], [os.environ.get("SLURMD_NODENAME")]):
+            return [m.LOOPBACK]
+        try:
+            own = network.interfaces()
+        except LaunchError:  # Slurm on a lone machine
+            return [m.LOOPBACK]
+        return [address for address, name in own.items() if name == interface] or list(own)
+
+    # --- What the user is told
+
+    def alert(self) -> str:
+        return f"{self._ending}." if self._ending else super().alert()
+
+    def summary(self) -> str:
+        if self._ending or not (state := self._state):
+            return self.alert()
+        left = "no time limit" if state.ends_at is None else f"{clock(state.ends_at - time.time())} left"
+        where = f"Slurm job {state.id} on {hostlist.compress(self.hosts)}: {left}."
+        return "\n".join(filter(None, [where, self._time_warning(), self.alert()]))
+
+    def ending(self, suspected: bool = False) -> str:
+        if self._state and not self._ending and (suspected or self._terminated):
+            self._poll()
+        return self._ending
+
+    def _time_warning(self) -> str:
+        state = self._state
+        if not (state and state.ends_at and state.limit_s and self.hosts):
+            return ""
+        if (left_s := state.ends_at - time.time()) > min(_WARNING_S, state.limit_s / 2):
+            return ""
+        return (
+            f"Warning: Slurm ends job {state.id} in {clock(left_s)}, and the ranks' variables with it. "
+            "Keep what you need, with nbddp.save or %ddp_pull."
+        )
+
+    def last_words(self) -> str:
+        if text := tail(f"{self._folder}/log"):
+            return f"\nThe end of its log:\n{text}"
+        if os.path.exists(f"{self._folder}/log") or (self._state and self._state.name == "CANCELLED"):
+            return ""
+        return f"\nIt wrote no log. The nodes must be able to write in {os.path.dirname(self._folder)}: %cd elsewhere."
+
+    # --- The agents
+
+    def _on_chunk(self, caller: bytes, chunk: bytes | None) -> None:
+        if caller not in self._callers:
+            self._callers[caller] = Line(lambda chunks: self._switchboard.send(caller, chunks))
+            self.is_queued = False
+            self._worry.set()
+        self._take(self._callers[caller], chunk)
+
+    def _on_signal(self, line: Line, number: int) -> None:
+        if number == signal.SIGTERM:
+            self._terminated = True
+            self._worry.set()
+        elif line.node == 0:
+            self._tell(0, m.Remark(f"Slurm sent {signal.Signals(number).name}, on which a Job saves. {self.summary()}"))
+
+    def _on_closed(self, line: Line) -> None:
+        self._worry.set()
+
+    # --- The job
+
+    def _follow(self) -> None:
+        try:
+            self._start()
+        except (LaunchError, OSError) as error:
+            self.failure = LaunchError(str(error))
+            return
+        pause_s, due_at = _FIRST_POLL_S, 0.0
+        while not self._closing.wait(_LEAST_PAUSE_S):
+            worried = self.silent_nodes() or self._ending or self._agents_are_late()
+            if self._worry.is_set() or time.monotonic() > due_at - (pause_s - _WORRIED_POLL_S if worried else 0):
+                self._worry.clear()
+                closed = [line for line in list(self._lines.values()) if line.closed.is_set()]
+                self._poll()
+                if self._conclude(closed):
+                    return
+                pause_s = _RUNNING_POLL_S if self.hosts else min(1.5 * pause_s, _SLOWEST_QUEUE_POLL_S)
+                due_at = time.monotonic() + pause_s
+            if not self._warned and (warning := self._time_warning()):
+                self._warned = True
+                self._tell(0, m.Remark(warning))
+
+    def _agents_are_late(self) -> bool:
+        return not self.hosts and not self.is_queued
+
+    def _start(self) -> None:
+        os.mkdir(self._folder, 0o700)
+        self._switchboard.invitation.write(f"{self._folder}/invitation")
+        script = script_for(self._request, self._folder)
+        if self._is_ours:
+            self._state = job.State(job.submit(script, _job_options(self._request, self._folder)), "PENDING")
+            guard = python_command("nbddp.launch.slurm.guard", "main", self._state.id, self._folder, str(os.getpid()))
+            self._helper = subprocess.Popen(
+                guard,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            self.waiting = self._state.in_queue()
+        else:
+            self._state = job.State(str(enclosing_job()), "RUNNING")
+            with open(f"{self._folder}/log", "wb") as log:
+                self._helper = subprocess.Popen(
+                    ["bash", "-c", script], stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                )
+
+    def _poll(self) -> None:
+        with self._asking_slurm:
+            assert self._state is not None
+            state = self._state = job.query(self._state.id) or self._state
+        if not self.hosts:
+            self.is_queued &= state.name in ("PENDING", "CONFIGURING")
+            starting = f"waiting for the nodes of Slurm job {state.id}, {state.nodes}, to call in"
+            self.waiting = state.in_queue() if self.is_queued else starting
+            return
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{self._folder}/invitation")  # everybody has read the key
+        if state.is_over or state.name == "PENDING" or (self._terminated and state.preempted):
+            self._ending = self._ending or state.ending()
+        elif self._terminated:
+            self._ending = self._ending or f"Slurm job {state.id} was sent SIGTERM"
+
+    def _conclude(self, closed: list[Line]) -> bool:
+        """Act on the latest state, and on the lines that had closed before it. Returns whether all is over."""
+        state = self._state
+        assert state is not None and self._helper is not None
+        if not self.hosts:
+            if state.is_hopeless:
+                self.failure = LaunchError(state.refusal())
+            elif state.is_over or closed or self._helper.poll() is not None:
+                what = state.ending() if state.name not in ("RUNNING", "COMPLETING") else f"Slurm job {state.id} failed"
+                self.failure = self.failure or LaunchError(f"{what}, before the ranks had started.{self.last_words()}")
+            return self.failure is not None
+        if not self._ending:
+            for line in closed:
+                if line.node not in self.lost_nodes:
+                    self._lose(line, f"{line.host} is lost: nbddp's process there has ended.{self.last_words()}")
+            return False
+        # Ranks that are saving need their peers, so one that is gone ends the wait.
+        if closed or self.silent_nodes():
+            self._running.clear()
+            self._tell(0, m.Exited(m.KEEPER, 1, "", f"{self._ending}."))
+            self.close()
+        return self._closing.is_set()
+
+    def _release(self) -> None:
+        if threading.current_thread() is not self._follower:
+            self._follower.join(2 * commands.DEADLINE_S)  # it may be submitting just now
+        self._switchboard.close()
+        if self._helper and self._state:
+            if self._is_ours:
+                with contextlib.suppress(LaunchError):  # a job whose agents cannot reach us ends by itself
+                    commands.run("scancel", self._state.id, timeout_s=_ENDING_S)
+                self._helper.kill()
+            try:
+                self._helper.communicate(timeout=_ENDING_S if self.hosts else _LEAST_PAUSE_S)
+            except subprocess.TimeoutExpired:
+                self._helper.terminate()  # on which srun cancels its step
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._helper.wait(_ENDING_S)
+                kill_tree(self._helper.pid)
+                self._helper.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)

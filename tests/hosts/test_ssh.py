@@ -1,0 +1,144 @@
+import os
+import sys
+
+import psutil
+import pytest
+
+import stories
+from support import has_ended, wait_until
+
+
+@pytest.fixture(scope="module")
+def kernel(testbed, tmp_path_factory):
+    with testbed.kernel(tmp_path_factory.mktemp("ssh"), NOTE="from the notebook") as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def cluster(testbed, kernel):
+    """Each node's own name resolves to 127.0.1.1, and both have a network that leads nowhere."""
+    for node in ("node1", "node2"):
+        testbed.run(
+            node, "sh", "-c", f"sed 's/.* {node}$/127.0.1.1 {node}/' /etc/hosts >/run/new && cat /run/new >/etc/hosts"
+        )
+        testbed.run(node, "sh", "-c", "ip link add a0 up type bridge && ip addr add 10.1.0.1/24 dev a0")
+    kernel.ok("%ddp_init --hosts node1,node2 --nprocs 2 --threads 1 --setup 'export PREPARED=$(hostname); echo noise'")
+    return kernel
+
+
+def test_two_hosts_reach_the_weights_of_a_local_run(cluster):
+    stories.reaches_the_local_weights(cluster)
+
+
+def test_ranks_have_torchruns_variables_and_the_notebooks_surroundings(cluster):
+    names = (
+        "RANK",
+        "LOCAL_RANK",
+        "GROUP_RANK",
+        "LOCAL_WORLD_SIZE",
+        "MASTER_ADDR",
+        "GLOO_SOCKET_IFNAME",
+        "PREPARED",
+        "NOTE",
+    )
+    assert cluster.gather(f"[__import__('os').environ[name] for name in {names}]") == [
+        [
+            str(rank),
+            str(rank % 2),
+            str(rank // 2),
+            "2",
+            "10.77.0.11",
+            "eth0",
+            f"node{1 + rank // 2}",
+            "from the notebook",
+        ]
+        for rank in range(4)
+    ]
+    assert cluster.gather("__import__('os').getcwd()") == [str(cluster.folder)] * 4
+
+
+def test_one_connection_to_each_host_carries_everything(cluster):
+    cluster.ok("import numpy as np; data = np.arange(2_000_000)\n%ddp_push data")
+    cluster.ok("%%ddp\ndata += rank; nbddp.log(last=data[-1])")
+    cluster.ok("%ddp_pull data --rank 3")
+    assert cluster.value("bool((data == np.arange(2_000_000) + 3).all())")
+    assert cluster.value("nbddp.current_cluster().metrics['last'].values.tolist()") == [
+        [1_999_999 + r for r in range(4)]
+    ]
+    assert sorted(process.name() for process in cluster.descendants()) == ["ssh", "ssh"]
+    assert not cluster.process.net_connections("tcp")
+
+
+def test_mistakes_cost_one_cell_across_hosts(cluster):
+    stories.recovers_from_a_raise_stop_and_a_death(cluster)
+
+
+def test_a_restart_keeps_the_connections_and_takes_new_variables(cluster):
+    connections = set(cluster.descendants())
+    cluster.ok("%env NOTE=changed\n%ddp_restart --hosts node1:2,node2:1 --interface eth0")
+    assert set(cluster.descendants()) == connections
+    assert cluster.gather("local_rank, __import__('os').environ['NOTE']") == [(n, "changed") for n in (0, 1, 0)]
+
+
+def test_survivors_of_a_lost_host_keep_their_variables(testbed, cluster):
+    cluster.ok("%ddp mine = rank")
+    agent = psutil.Process(cluster.value("nbddp.current_cluster().status()[-1].pid")).parent().parent()
+    cell = cluster.start("%%ddp\nprint('going')\nwhile True: dist.barrier()")
+    cluster.until(lambda: "going" in cell.text)
+    agent.kill()
+    assert cluster.finish(cell).error == "RankDiedError" and "node2 is lost" in cell.traceback
+    cluster.ok("%ddp_pull mine --rank 1")
+    assert cluster.value("mine") == 1
+    assert "lost" in cluster.ok("%ddp_status").shown
+    cluster.ok("%ddp_shutdown")
+    testbed.await_clean()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--hosts node1,nowhere", "ssh could not log in to nowhere:\nssh: Could not resolve hostname"),
+        ("--hosts node1 --python /no/python", "nbddp could not start on node1:"),
+        ("--hosts node1 --setup 'module load cuda'", "this set-up line failed: module load cuda"),
+        ("--hosts node1,node3 --interface ib0", "has no interface ib0. It has eth0 (10.77.0.1"),
+    ],
+)
+def test_a_start_that_fails_names_the_host_and_the_cause(testbed, kernel, options, message):
+    cell = kernel.run(f"%ddp_shutdown\n%ddp_init {options}")
+    assert cell.error == "LaunchError" and message in cell.traceback
+    testbed.await_clean()
+
+
+def test_an_unknown_host_key_is_refused_without_a_prompt(testbed, kernel):
+    testbed.run("login", "sh", "-c", "printf 'Host stranger\\n HostName node1\\n BatchMode no\\n UserKnownHostsFile /run/none\\n' | cat - /etc/ssh/ssh_config >/run/new && cat /run/new >/etc/ssh/ssh_config")  # fmt: skip
+    assert "Host key verification failed" in kernel.run("%ddp_shutdown\n%ddp_init --hosts stranger").traceback
+
+
+def test_another_torch_is_named_before_anything_starts(kernel, tmp_path):
+    (tmp_path / "torch-1.9.0.dist-info").mkdir()
+    (tmp_path / "torch-1.9.0.dist-info/METADATA").write_text("Name: torch\nVersion: 1.9.0+cu111\n")
+    setup = f"test $(hostname) = node1 || export PYTHONPATH={tmp_path}:$PYTHONPATH"
+    text = kernel.run(f"%ddp_shutdown\n%ddp_init --hosts node1,node3 --setup '{setup}'").traceback
+    assert f"node3: torch 1.9.0, in {sys.executable}, and the notebook has torch 2." in text and "node1" not in text
+
+
+def test_a_cut_link_is_named_with_address_and_port(testbed, kernel):
+    with testbed.link_cut("node2", "node3"):
+        text = kernel.run("%ddp_shutdown\n%ddp_init --hosts node[1-3]").traceback
+    assert "node2 cannot connect to node3 at 10.77.0.13 port " in text and "node1" not in text
+
+
+def test_without_a_shared_disk_a_killed_kernel_leaves_nothing(testbed, tmp_path):
+    folder = tmp_path / "only here"
+    folder.mkdir()
+    testbed.run("node3", "mount", "-t", "tmpfs", "tmpfs", tmp_path)
+    with testbed.kernel(folder) as kernel:
+        started = kernel.ok("%ddp_init --hosts localhost,node3 --nprocs 1")
+        assert f"node3 has no {folder}, so its ranks work in " in started.text
+        assert stories.total(kernel) == [2, 2]
+        folders = kernel.gather("__import__('multiprocessing').current_process()._config['tempdir']")
+        processes = testbed.processes()
+        assert len(processes) >= 8 and all(map(os.path.isdir, folders))
+        kernel.process.kill()
+        wait_until(lambda: all(map(has_ended, processes)))
+        assert not any(map(os.path.exists, folders)) and not list(folder.glob(".nbddp*"))
