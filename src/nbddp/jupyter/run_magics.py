@@ -12,6 +12,17 @@ from nbddp.jupyter.session import Session
 from nbddp.protocol import Execute
 
 
+def _cell_parser() -> Parser:
+    parser = Parser("%%ddp")
+    parser.add_argument("--ranks", "--rank", "-r")
+    parser.add_argument("--watch", action="append")
+    for option in ("--show", "--name", "--tensorboard"):
+        parser.add_argument(option)
+    for flag in ("--also-local", "--background"):
+        parser.add_argument(flag, action="store_true")
+    return parser
+
+
 class RunMagics(Session):
     @no_var_expand
     @line_cell_magic
@@ -33,15 +44,8 @@ class RunMagics(Session):
 
         Each rank starts with rank, local_rank, world_size, device, torch, dist and nbddp.
         """
-        parser = Parser("%%ddp")
-        parser.add_argument("--ranks", "--rank", "-r")
-        parser.add_argument("--watch", action="append")
-        for option in ("--show", "--name", "--tensorboard"):
-            parser.add_argument(option)
-        for flag in ("--also-local", "--background"):
-            parser.add_argument(flag, action="store_true")
         line, code = split_statement(line) if cell is None else (line, cell)
-        options, cluster = self._parse(parser, line), self._cluster()
+        options, cluster = self._parse(_cell_parser(), line) if line else {}, self._cluster()
         work = self._cell(code, 1 if cell is None else 2, tuple(split_names(options.pop("watch", []))))
         if options.pop("also_local", False):
             self._run_locally(work)
