@@ -1,6 +1,8 @@
 """Panels as pictures: live ones that redraw only what moves, and a static figure of several."""
 
 import io
+import struct
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -55,9 +57,21 @@ class LivePicture:
 
 
 def png(pixels: Pixels, quickly: bool) -> bytes:
+    if quickly:
+        return _unfiltered_png(pixels)
     file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "png", compress_level=1 if quickly else 6)
+    Image.fromarray(pixels).save(file, "png")
     return file.getvalue()
+
+
+def _unfiltered_png(pixels: Pixels) -> bytes:
+    """Pillow tries each of PNG's filters on each row, which takes longer than drawing the picture did."""
+    height, width, _ = pixels.shape
+    rows = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))  # a leading zero means no filter
+    header = struct.pack("!IIBBBBB", width, height, 8, 6, 0, 0, 0)  # 8-bit RGBA
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows.data, 1), b"IEND"]
+    framed = (struct.pack("!I", len(chunk) - 4) + chunk + struct.pack("!I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"".join([b"\x89PNG\r\n\x1a\n", *framed])
 
 
 def tile(pictures: Sequence[Pixels]) -> Pixels:
