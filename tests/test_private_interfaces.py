@@ -17,6 +17,7 @@ TORCH = [
     *under("torch:", "_disable_dynamo Tensor._version UntypedStorage._cdata autograd.Variable._execution_engine"),
     *under("torch:_C.", "_dispatch_keyset_full_after _dispatch_get_all_op_names _current_graph_task_id"),
     *under("torch:", "_C._distributed_c10d._unregister_process_group autograd.graph._engine_run_backward"),
+    *under("torch.library:", "_del_library"),
     *under("torch._dynamo.eval_frame:", "skip_code"),
     *under("torch.utils._pytree:", "tree_flatten tree_unflatten"),
     *under("torch.distributed:", "_register_comm_hook _register_builtin_comm_hook Work.unbox"),
@@ -39,8 +40,8 @@ IPYPARALLEL = [
     *under("ipyparallel.controller.app:IPController.", "next_port construct_url init_hub"),
     *under("ipyparallel.engine.app:", "Kernel IPEngine.init_signal IPEngine.init_crash_handler"),
     *under("ipyparallel.engine.app:IPEngine.", "redirect_output register ident"),
-    *under("ipyparallel.engine.app:Kernel.", "_publish_status pre_handler_hook post_handler_hook shell_class"),
-    *under("ipyparallel:Client.", "activate _connect _dispatch_iopub _setup_streams"),
+    *under("ipyparallel.engine.app:Kernel.", "_publish_status start shell_stream shell_class"),
+    *under("ipyparallel:Client.", "activate _connect _dispatch_iopub _setup_streams _start_io_thread"),
 ]
 
 

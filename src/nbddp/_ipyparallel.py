@@ -14,6 +14,7 @@ import pickle
 import secrets
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -171,6 +172,17 @@ class _EngineApp(engine_app.IPEngine):  # type: ignore[misc]
         """The rank captures its own output, from the descriptors up."""
 
 
+def preload_engine() -> None:
+    """Import what making a kernel would, but for Jupyter's visual debugger, which costs more than all the rest."""
+    hidden = [name for name in ("debugpy", "debugpy.server") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        import ipykernel.debugger  # noqa: F401
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
 class Engine:
     """An ipyparallel engine that serves its channels from a background thread.
 
@@ -179,26 +191,36 @@ class Engine:
     """
 
     def __init__(self, folder: str, name: str, shell_class: type) -> None:
+        preload_engine()
         config = _config(folder)
         config.IPEngine.update(url_file=_connection_file(folder, "engine"), enable_nanny=False, max_heartbeat_misses=0)
         config.HistoryManager.enabled = False
         _Kernel.shell_class.default_value = shell_class  # it is not configurable
         engine_app.Kernel = _Kernel
         path = list(sys.path)
-        self._loop = asyncio.new_event_loop()
+        self._loop = asyncio.new_event_loop()  # it runs only to register
         asyncio.set_event_loop(self._loop)
         self._app = _EngineApp.instance(config=config, ident=name)
         self._app.initialize([])
         self._loop.run_until_complete(self._app.register())
+        # There is no task scheduler, and ZeroMQ would dial it ten times a second for ever.
+        self._app.shell_socket.disconnect("{interface}:{task}".format_map(self._app.connection_info))
         asyncio.set_event_loop(asyncio.new_event_loop())
         sys.path[:] = path
         self.shell = self._app.kernel.shell
         self._codec = _Codec(folder, self._app.session)
 
     def serve(self, on_command: Callable[[Command], None]) -> None:
-        # The first two frames are the addresses of the controller and the client.
-        self._app.kernel.shell_stream.on_recv(lambda frames: on_command(self._codec.decode(frames[2:])), copy=False)
-        threading.Thread(target=self._loop.run_forever, name="nbddp-commands", daemon=True).start()
+        def listen() -> None:
+            while True:
+                try:  # the first two frames are the addresses of the controller and the client
+                    on_command(self._codec.decode(self._app.shell_socket.recv_multipart(copy=False)[2:]))
+                except zmq.ContextTerminated:
+                    return
+                except Exception:
+                    traceback.print_exc()
+
+        threading.Thread(target=listen, name="nbddp-commands", daemon=True).start()
 
     def send(self, batch: Batch) -> None:
         (frames,) = self._codec.encode(batch, receivers=1)
@@ -227,8 +249,7 @@ class Client(ipyparallel.Client):  # type: ignore[misc]
 
         def send_each() -> None:
             for name, frames in zip(names, encoded, strict=True):
-                self._mux_stream.send_multipart([name.encode(), *frames], copy=False)
-            self._mux_stream.flush(zmq.POLLOUT)
+                self._mux_socket.send_multipart([name.encode(), *frames], copy=False)
 
         self._io_loop.add_callback(send_each)
 
@@ -238,10 +259,19 @@ class Client(ipyparallel.Client):  # type: ignore[misc]
 
     def _connect(self, *args: Any) -> None:
         self._own_context.setsockopt(zmq.LINGER, 0)
+        self._own_context.setsockopt(zmq.SNDHWM, 0)  # so a send never blocks
         self._codec = _Codec(self._folder, self.session)
         super()._connect(*args)
 
+    def _start_io_thread(self) -> None:
+        self._task_socket.disconnect(self._config["task"])  # as the engines do
+        super()._start_io_thread()
+
     def _dispatch_iopub(self, frames: list[zmq.Frame]) -> None:
-        if frames[0].bytes == _EVENTS_TOPIC:
-            with contextlib.suppress(FileNotFoundError):  # a parcel has gone with the folder: the cluster has ended
-                self._on_batch(self._codec.decode(frames[1:]))
+        if frames[0].bytes != _EVENTS_TOPIC:
+            return
+        try:
+            batch = self._codec.decode(frames[1:])
+        except FileNotFoundError:  # a parcel has gone with the folder: the cluster has ended
+            return
+        self._on_batch(batch)

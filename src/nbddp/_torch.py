@@ -5,6 +5,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from types import FunctionType
@@ -66,6 +67,13 @@ def intercept_collectives(make_kernel: Callable[[str, list[str], Callable[..., A
             kernel = make_kernel(name, arguments, functools.partial(proceed, op))
             library.impl(name, hidden_from_dynamo(kernel), "BackendSelect", with_keyset=True)
     return library
+
+
+def keep_operators_at_exit() -> None:
+    """Taking torch's own operators out of the dispatcher again is most of what ending a process costs."""
+    for finalizer, details in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+        if details.func is torch.library._del_library:
+            finalizer.atexit = False
 
 
 def reduce_op_name(boxed: Any) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from nbddp import _torch
-from nbddp._ipyparallel import Engine
+from nbddp._ipyparallel import Engine, preload_engine
 from nbddp.protocol import STACK_SIGNAL, RankSpec
 from nbddp.rank.shell import RankShell
 from nbddp.rank.worker import Worker
@@ -20,6 +20,7 @@ from nbddp.rank.worker import Worker
 def preload() -> None:
     """Import now what the user's first cell would, in a process that ranks will be forked from."""
     _torch.preload()
+    preload_engine()
     gc.freeze()  # the collector would write to, and so copy, the pages that the ranks share
 
 
@@ -51,6 +52,7 @@ def _set_up_torch(spec: RankSpec) -> None:
     torch.default_generator.seed()
     np.random.seed()
     _torch.preload()
+    _torch.keep_operators_at_exit()
 
 
 def _look_like_a_script(shell: RankShell) -> None:
