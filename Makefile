@@ -13,7 +13,7 @@ lab: $(VENV)/.tutorials $(VENV)/.frameworks
 	$(BIN)/jupyter lab notebooks/01-quick-start.ipynb
 
 test: $(VENV)/.test
-	$(BIN)/pytest --nbmake tests notebooks
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --nbmake tests notebooks
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check

@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+collect_ignore = ["08-from-laptop-to-slurm.ipynb"]  # it submits jobs, so tests/hosts runs it on a Slurm of its own
+
 
 def pytest_runtest_setup(item):
     if "fine-tuning" in item.path.name and not os.environ.get("CI"):

@@ -49,10 +49,13 @@ def test_scancel_is_reported_in_a_cell_and_init_starts_again(testbed, kernel):
 
 
 def test_the_time_limit_is_announced_and_then_reported(testbed, kernel):
-    kernel.ok("%ddp_init --slurm --nprocs 1 --time 1")
+    assert "Warning" not in kernel.ok("%ddp_init --slurm --nprocs 1 --time 30").shown
+    (job,) = testbed.queue()
+    testbed.run("login", "scontrol", "update", f"job={job}", "timelimit=9")
+    stories.await_status(kernel, f"Warning: Slurm ends job {job} in ")
     cell = kernel.start("%ddp __import__('time').sleep(1000)")
     kernel.until(lambda: "Warning: Slurm ends job" in cell.text)
-    testbed.run("login", "scontrol", "update", f"job={testbed.queue()[0]}", "endtime=now")
+    testbed.run("login", "scontrol", "update", f"job={job}", "endtime=now")
     assert "reached its time limit" in kernel.finish(cell).traceback
     assert "reached its time limit" in kernel.ok("%ddp_status").shown
 

@@ -107,8 +107,8 @@ def test_a_queued_job_is_shown_and_stop_cancels_it(testbed, kernel):
     [
         ("--partition nope", "Slurm refused:\n.*[Ii]nvalid partition"),
         ("--nprcs 2", "unrecognized option '--nprcs=2'"),
-        ("--nodes 9 --partition debug", "can never run.*PartitionNodeLimit|Node count specification invalid"),
-        ("--partition urgent --time 99", "can never run.*Try a shorter --time"),
+        ("--nodes 9 --partition debug", "can never run.*Partition.* nodes|Node count specification invalid"),
+        ("--partition urgent --time 99", "can never run.*Partition.* time"),
         (
             "--setup 'module load cuda'",
             r"before the ranks had started.\nThe end of its log:\n.*module: command not found",

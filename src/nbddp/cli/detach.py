@@ -15,7 +15,7 @@ from nbddp.cluster.options import Options
 from nbddp.errors import LaunchError, UsageError
 from nbddp.jupyter.arguments import cluster_parser
 from nbddp.launch.slurm import commands, job
-from nbddp.launch.slurm.request import batch_script
+from nbddp.launch.slurm.request import batch_script, output_option
 
 
 def script(options: Options, name: str, words: Sequence[str]) -> tuple[str, tuple[str, ...]]:
@@ -24,7 +24,7 @@ def script(options: Options, name: str, words: Sequence[str]) -> tuple[str, tupl
         raise UsageError("--detach hands the run to Slurm. Add --slurm, and what to ask of it, such as --nodes 2")
     request = slurm_request(options)
     flags = request.with_defaults(f"--job-name={name}", "--no-requeue", "--open-mode=append")
-    flags += ("--ntasks-per-node=1", "--output=nbddp-%j.log")
+    flags += ("--ntasks-per-node=1", output_option(str(Path.cwd()), "nbddp-%j.log"))
     # The set-up lines have run by then, and the nodes' tasks inherit what they did.
     own = options.changed(setup=(), sbatch=()).words_from(Options(setup=options.setup, slurm=True))
     command = [request.python, "-m", "nbddp", "run", "--slurm", *own, *words]

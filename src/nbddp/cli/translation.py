@@ -139,8 +139,9 @@ class _Translator:
         self._code(code, ranks)
 
     def _init(self, magic: Magic) -> None:
-        self.program.init_options = {}
-        self.program.init_options = cluster_parser("%ddp_init").parse(magic.line, self._literals)
+        if "--dry" not in magic.line:
+            self.program.init_options = {}
+            self.program.init_options = cluster_parser("%ddp_init").parse(magic.line, self._literals)
 
     def _switch_auto(self, magic: Magic) -> None:
         parser = Parser("%ddp_auto")

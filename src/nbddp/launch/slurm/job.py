@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from nbddp.errors import LaunchError
 from nbddp.launch.slurm import commands
 from nbddp.launch.slurm.request import env_for_sbatch
+from nbddp.wording import parse_ranges
 
 _FIELDS = "State:|,StartTime:|,TimeLeft:|,TimeLimit:|,PreemptTime:|,NodeList:|,Reason:"
 _QUERY_S = 8.0
@@ -24,7 +25,7 @@ _REASONS = {
     "JobHeldUser": "it is held; scontrol release lets it go",
     "PartitionNodeLimit": "the partition does not offer that many nodes. Try fewer --nodes",
     "PartitionTimeLimit": "the partition allows less time than that. Try a shorter --time",
-    "PartitionConfig": "the partition has no nodes like those asked for",
+    "PartitionConfig": "it asks for more nodes, time, CPUs, GPUs or memory than the partition allows. sinfo shows that",
 }
 
 
@@ -107,6 +108,15 @@ def first_verdict(job: str) -> State | None:
         if not (state := query(job)) or state.name != "PENDING" or state.reason != "None":
             break
     return state
+
+
+def gpus_for_a_step(job: str) -> list[int]:
+    """How many GPUs its nodes have, if a step would not get them all without asking, as after --gpus-per-task."""
+    described = commands.run("scontrol", "--details", "show", "job", job)
+    if not re.search(r"\bTresPer(Task|Job|Socket)=\S*gpu", described):
+        return []
+    nodes = re.findall(r"^\s+Nodes=.* GRES=(.*)$", described, re.MULTILINE)
+    return [sum(len(parse_ranges(ids, "GPUs")) for ids in re.findall(r"gpu[^(,]*\(IDX:([0-9,-]+)", n)) for n in nodes]
 
 
 def _seconds(span: str) -> int | None:

@@ -17,11 +17,11 @@ from nbddp.launch.children import kill_tree, python_command, tail
 from nbddp.launch.curve import Switchboard
 from nbddp.launch.remote import AGENT, Line, RemoteLauncher
 from nbddp.launch.slurm import commands, job
-from nbddp.launch.slurm.request import Request, batch_script, srun_lines
+from nbddp.launch.slurm.request import Request, batch_script, output_option, srun_lines
 from nbddp.wording import clock, count
 
 _FIRST_POLL_S, _SLOWEST_QUEUE_POLL_S, _RUNNING_POLL_S, _WORRIED_POLL_S = 0.5, 15.0, 60.0, 3.0
-_LEAST_PAUSE_S = 0.5
+_LEAST_PAUSE_S, _STALE_S = 0.5, 5.0
 _WARNING_S = 600
 _ENDING_S = 10.0
 _FOR_A_STEP = ("nodelist", "exclude")
@@ -37,6 +37,8 @@ def script_for(request: Request, folder: str) -> str:
     if not enclosing_job():
         return batch_script(_job_options(request, folder), request.setup, srun_lines(agent))
     step = [f"--{name}={value}" for name in _FOR_A_STEP if (value := request.value(name))]
+    if gpus := min(job.gpus_for_a_step(str(enclosing_job())), default=0):
+        step.append(f"--gpus-per-node={gpus}")
     nodes = request.value("nodes") or len(hostlist.expand(request.value("nodelist") or "")) or _nodes_left(request)
     return batch_script([], request.setup, srun_lines(agent, [f"--nodes={nodes}", f"--ntasks={nodes}", *step]))
 
@@ -48,8 +50,8 @@ def new_folder() -> str:
 
 
 def _job_options(request: Request, folder: str) -> tuple[str, ...]:
-    # Relative, since Slurm reads % and \ in this path. A requeued job would come back without the user's variables.
-    own = ("--ntasks-per-node=1", f"--output={os.path.relpath(folder)}/log")
+    # A requeued job would come back without the user's variables.
+    own = ("--ntasks-per-node=1", output_option(folder, "log"))
     return (*request.with_defaults("--job-name=nbddp"), *own, "--no-requeue")
 
 
@@ -79,8 +81,9 @@ class SlurmLauncher(RemoteLauncher):
         self._state: job.State | None = None
         self._helper: subprocess.Popen[bytes] | None = None
         """The guard of a job of ours, or else srun."""
-        self._ending, self._terminated, self._warned = "", False, False
+        self._ending, self._remark, self._terminated, self._warned = "", "", False, False
         self._asking_slurm = threading.Lock()
+        self._polled_at, self._longest_limit_s = 0.0, 0
         self._worry = threading.Event()
         self.is_queued, self.waiting = self._is_ours, "asking Slurm"
         self._follower = threading.Thread(target=self._follow, name="nbddp-slurm", daemon=True)
@@ -103,9 +106,11 @@ class SlurmLauncher(RemoteLauncher):
     def summary(self) -> str:
         if self._ending or not (state := self._state):
             return self.alert()
+        if time.monotonic() > self._polled_at + _STALE_S:  # a limit can be changed
+            self._worry.set()
         left = "no time limit" if state.ends_at is None else f"{clock(state.ends_at - time.time())} left"
         where = f"Slurm job {state.id} on {hostlist.compress(self.hosts)}: {left}."
-        return "\n".join(filter(None, [where, self._time_warning(), self.alert()]))
+        return "\n".join(filter(None, [where, self._remark, self._time_warning(), self.alert()]))
 
     def ending(self, suspected: bool = False) -> str:
         if self._state and not self._ending and (suspected or self._terminated):
@@ -114,9 +119,9 @@ class SlurmLauncher(RemoteLauncher):
 
     def _time_warning(self) -> str:
         state = self._state
-        if not (state and state.ends_at and state.limit_s and self.hosts):
+        if not (state and state.ends_at and self.hosts):
             return ""
-        if (left_s := state.ends_at - time.time()) > min(_WARNING_S, state.limit_s / 2):
+        if (left_s := state.ends_at - time.time()) > min(_WARNING_S, self._longest_limit_s / 2):
             return ""
         return (
             f"Warning: Slurm ends job {state.id} in {clock(left_s)}, and the ranks' variables with it. "
@@ -192,6 +197,8 @@ class SlurmLauncher(RemoteLauncher):
             self.waiting = self._state.in_queue()
         else:
             self._state = job.State(str(enclosing_job()), "RUNNING")
+            if len(counts := set(job.gpus_for_a_step(self._state.id))) > 1:
+                self._remark = f"Slurm job {self._state.id} has more GPUs on some nodes. Each uses {min(counts)}."
             with open(f"{self._folder}/log", "wb") as log:
                 self._helper = subprocess.Popen(
                     ["bash", "-c", script], stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
@@ -201,6 +208,7 @@ class SlurmLauncher(RemoteLauncher):
         with self._asking_slurm:
             assert self._state is not None
             state = self._state = job.query(self._state.id) or self._state
+            self._polled_at, self._longest_limit_s = time.monotonic(), max(self._longest_limit_s, state.limit_s or 0)
         if not self.hosts:
             self.is_queued &= state.name in ("PENDING", "CONFIGURING")
             starting = f"waiting for the nodes of Slurm job {state.id}, {state.nodes}, to call in"

@@ -25,7 +25,7 @@ _SHORT |= {"w": "nodelist", "x": "exclude", "q": "qos", "C": "constraint", "d": 
 _SHORT |= {"G": "gpus", "L": "licenses", "H": "hold", "s": "oversubscribe", "k": "no-kill"}
 _STEP_SETTINGS = (
     "SLURM_NTASKS SLURM_NPROCS SLURM_TASKS_PER_NODE SLURM_NTASKS_PER_GPU SLURM_CPUS_PER_TASK SLURM_GPUS_PER_TASK "
-    "SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND SLURM_DISTRIBUTION"
+    "SLURM_GPUS SLURM_GPUS_PER_SOCKET SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND SLURM_DISTRIBUTION"
 )
 
 
@@ -83,6 +83,13 @@ def duration(given: str | int) -> str:
             sum(int(number or 0) * minutes for number, minutes in zip(match.groups(), (1440, 60, 1), strict=True))
         )
     raise UsageError(f"--time {given}: expected minutes, HOURS:MINUTES:SECONDS or DAYS-HOURS. Try --time 2:00:00")
+
+
+def output_option(folder: str, pattern: str) -> str:
+    """Slurm reads ``%j`` and its like in the whole of a log's path, unless there is a backslash in it."""
+    check_text("The folder", folder)
+    literal = folder.replace("\\", "\\\\") if "\\" in folder else folder.replace("%", "%%")
+    return f"--output={literal}/{pattern}"
 
 
 def batch_script(options: Sequence[str], setup: Sequence[str], body: Sequence[str]) -> str:

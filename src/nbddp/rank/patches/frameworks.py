@@ -1,6 +1,7 @@
 """Lightning, Accelerate and Transformers: charts of their logs, a second run, and a warning if ranks train alone."""
 
 import contextlib
+import os
 import sys
 import warnings
 import weakref
@@ -89,7 +90,9 @@ class Frameworks:
         self._models.add_companion(trainer._nbddp_progress)
 
     def _check_strategy(self, owner: Any, *_: Any) -> None:
-        name, advice = type(owner).__name__, f'Pass devices={self._world_size}, strategy="ddp".'
+        nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1))
+        counts = f"devices={self._world_size // nodes}" + f", num_nodes={nodes}" * (nodes > 1)
+        name, advice = type(owner).__name__, f'Pass {counts}, strategy="ddp".'
         if getattr(owner.strategy, "_start_method", "popen") != "popen":
             raise UsageError(f"This {name}'s strategy starts processes of its own, but the ranks are running. {advice}")
         self._warn_if_alone(name, owner.strategy.world_size, advice)
