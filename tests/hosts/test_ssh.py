@@ -110,7 +110,7 @@ def test_a_start_that_fails_names_the_host_and_the_cause(testbed, kernel, option
 
 
 def test_an_unknown_host_key_is_refused_without_a_prompt(testbed, kernel):
-    testbed.run("login", "sh", "-c", "printf 'Host stranger\\n HostName node1\\n BatchMode no\\n UserKnownHostsFile /run/none\\n' | cat - /etc/ssh/ssh_config >/run/new && cat /run/new >/etc/ssh/ssh_config")  # fmt: skip
+    testbed.run("login", "sh", "-c", "printf 'Host stranger\\n HostName node1\\n BatchMode no\\n UserKnownHostsFile /run/none\\nHost *\\n' | cat - /etc/ssh/ssh_config >/run/new && cat /run/new >/etc/ssh/ssh_config")  # fmt: skip
     assert "Host key verification failed" in kernel.run("%ddp_shutdown\n%ddp_init --hosts stranger").traceback
 
 
