@@ -7,6 +7,7 @@ holding its GIL. It ends everything when its stdin closes or its parent goes, as
 import contextlib
 import getpass
 import os
+import pickle
 import signal
 import socket
 import tempfile
@@ -26,6 +27,7 @@ from nbddp.protocol import STACK_SIGNAL, RankSpec
 _PARENT_CHECK_S = 0.5
 _REAPING_S = 3.0
 _STACK_DUMP_S = 0.05
+_SURVEYOR = "surveyor"
 
 
 def main(folder: str, notebook_pid: str) -> None:
@@ -67,20 +69,31 @@ class Keeper:
         # Importing torch can take a minute on a network disk, and a thread to watch meanwhile would make forks unsafe.
         signal.signal(signal.SIGALRM, lambda *_: self._end_if_orphaned())
         signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_S, _PARENT_CHECK_S)
-        import torch
-        import torch.distributed as dist
+        if machine.can_fork_ranks() and not machine.may_have_gpus():
+            import torch
 
-        gpus = torch.cuda.device_count()
-        # CUDA does not survive a fork, and we cannot be sure that nothing below touches it.
-        self._forks = gpus == 0 and machine.can_fork_ranks()
-        if gpus and not torch.cuda.is_available():
-            gpus = 0
+            # CUDA does not survive a fork, and we cannot be sure that nothing below touches it.
+            self._forks = torch.cuda.device_count() == 0
+            facts = roles.host_facts()
+        else:
+            facts = self._survey_aside()
         if self._forks:
             from nbddp.rank.main import preload
 
             preload()
         signal.setitimer(signal.ITIMER_REAL, 0)
-        return m.HostFacts(gpus, frozenset(name for name in ("gloo", "nccl") if dist.is_backend_available(name)))
+        return facts
+
+    def _survey_aside(self) -> m.HostFacts:
+        """With no ranks to fork, we have no use for torch's hundreds of megabytes. A child takes them with it."""
+        path = f"{self._folder}/{_SURVEYOR}.facts"
+        _, status = os.waitpid(self._children.spawn(_SURVEYOR, roles.surveyor, path), 0)
+        del self._children.pids[_SURVEYOR]
+        if status != 0:
+            raise ImportError(f"torch could not be imported.\n{self._children.last_output(_SURVEYOR)}")
+        with open(path, "rb") as file:
+            facts: m.HostFacts = pickle.load(file)
+        return facts
 
     def _turn(self) -> None:
         # The parent is checked too, since a process that the notebook forked holds the pipe open.

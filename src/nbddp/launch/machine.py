@@ -96,3 +96,9 @@ def free_port() -> int:
 def can_fork_ranks() -> bool:
     """macOS's system libraries do not survive a fork. ``NBDDP_FORK=0`` starts each rank afresh on Linux too."""
     return sys.platform == "linux" and os.environ.get("NBDDP_FORK") != "0"
+
+
+def may_have_gpus() -> bool:
+    """A guess that needs no torch, from the device files of NVIDIA's, AMD's and WSL's drivers."""
+    has_driver = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
+    return has_driver and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")

@@ -1,10 +1,27 @@
 """What the keeper's children do. Each imports only its own needs, and only in its own process."""
 
+import pickle
 import signal
 import threading
 
 from nbddp.launch.children import NOTICES
+from nbddp.launch.messages import HostFacts
 from nbddp.protocol import RankSpec
+
+
+def host_facts() -> HostFacts:
+    import torch
+    import torch.distributed as dist
+
+    gpus = torch.cuda.device_count()
+    backends = frozenset(name for name in ("gloo", "nccl") if dist.is_backend_available(name))
+    return HostFacts(gpus if gpus and torch.cuda.is_available() else 0, backends)
+
+
+def surveyor(path: str) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
+    with open(path, "wb") as file:
+        pickle.dump(host_facts(), file)
 
 
 def controller(folder: str) -> None:
