@@ -44,7 +44,8 @@ class Status(tuple[RankStatus, ...]):
 
         body = "".join(row("td", cells) for cells in self._cells())
         note = "".join(f'<div class="tex2jax_ignore">{html.escape(line)}</div>' for line in self.note.splitlines())
-        return f"<table><thead>{row('th', list(_COLUMNS))}</thead><tbody>{body}</tbody></table>{note}"
+        head = row("th", list(_COLUMNS))
+        return f'<table class="tex2jax_ignore mathjax_ignore"><thead>{head}</thead><tbody>{body}</tbody></table>{note}'
 
 
 def status_of(driver: Driver, run: Run | None) -> Status:
