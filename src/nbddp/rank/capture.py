@@ -66,14 +66,16 @@ class _Log:
 
 
 class _Stream(io.TextIOWrapper):
-    def __init__(self, descriptor: int, before_write: Callable[[], None]) -> None:
+    def __init__(self, descriptor: int, before_write: Callable[[], None], after_write: Callable[[], None]) -> None:
         raw = io.FileIO(descriptor, "w", closefd=False)
         super().__init__(raw, encoding="utf-8", errors="backslashreplace", write_through=True)
-        self._before_write = before_write
+        self._before_write, self._after_write = before_write, after_write
 
     def write(self, text: str) -> int:
         self._before_write()
-        return super().write(text)
+        written = super().write(text)
+        self._after_write()
+        return written
 
     def close(self) -> None:
         """A script may close its stdout as it ends, but the next cell needs it."""
@@ -82,7 +84,7 @@ class _Stream(io.TextIOWrapper):
 class Capture:
     """Turns output into ``Text`` events, in the order written and at a bounded rate."""
 
-    def __init__(self, spec: RankSpec, emit: Callable[[Text], None]) -> None:
+    def __init__(self, spec: RankSpec, emit: Callable[[Text], None], after_write: Callable[[], None]) -> None:
         self._emit = emit
         stdout, stderr = _Log(spec.log_path("stdout"), "stdout"), _Log(spec.log_path("stderr"), "stderr")
         self._logs = stdout, stderr  # the one that Python wrote to last comes first
@@ -91,8 +93,8 @@ class Capture:
         self.renew_allowance()
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
         self._streams = (
-            _Stream(1, lambda: self._keep_order(stdout, stderr)),
-            _Stream(2, lambda: self._keep_order(stderr, stdout)),
+            _Stream(1, lambda: self._keep_order(stdout, stderr), after_write),
+            _Stream(2, lambda: self._keep_order(stderr, stdout), after_write),
         )
         sys.stdout, sys.stderr = self._streams
 

@@ -20,13 +20,13 @@ _IDLE_TICK_S = 5.0
 class Reporter:
     """Sends a batch every tick while a task runs, and sleeps between tasks."""
 
-    def __init__(self, spec: RankSpec, send: Callable[[Batch], None]) -> None:
+    def __init__(self, spec: RankSpec, send: Callable[[Batch], None], after_write: Callable[[], None]) -> None:
         self._spec, self._send, self._pid = spec, send, os.getpid()
         self._outbox: list[Event] = []
         self._sending = threading.Lock()
         self._busy = threading.Event()
         self.metrics = MetricBuffer()
-        self._capture = Capture(spec, self._outbox.append)
+        self._capture = Capture(spec, self._outbox.append, after_write)
 
     def start(self, on_tick: Callable[[], Iterable[Event | None]]) -> None:
         threading.Thread(target=self._tick, args=(on_tick,), name="nbddp-reporter", daemon=True).start()

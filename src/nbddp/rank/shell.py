@@ -3,6 +3,8 @@
 import asyncio
 import bdb
 import contextlib
+import linecache
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -18,7 +20,26 @@ from nbddp.protocol import Clear, Display, Execute
 from nbddp.rank.failures import describe
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+_REMEMBERED_CELLS = 100
 _CELL_RUNNERS = ("run_code", "run_ast_nodes", "run_cell_async", "_run_cell", "safe_execfile")
+
+
+class _Compiler(CachingCompiler):
+    """Its file names hold the cell's number. It forgets old cells that define nothing a traceback could pass."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._forgettable: dict[str, None] = {}
+
+    def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:
+        name: str = super().cache(transformed_code, number, raw_code)
+        if not re.search(r"\b(def|class|lambda)\b", transformed_code):
+            self._forgettable[name] = self._forgettable.pop(name, None)
+        if len(self._forgettable) > _REMEMBERED_CELLS:
+            oldest = next(iter(self._forgettable))
+            for table in (self._forgettable, self._filename_map, linecache.cache):
+                table.pop(oldest, None)
+        return name
 
 
 class _DisplayPublisher(ZMQDisplayPublisher):
@@ -29,9 +50,11 @@ class _DisplayPublisher(ZMQDisplayPublisher):
             data = {"text/plain": f"A widget made on a rank cannot be shown: {data.get('text/plain', '')[:60]}"}
         display_id = (options.get("transient") or {}).get("display_id")
         self.shell.emit(Display(data, metadata or {}, display_id, options.get("update", False)))
+        self.shell.after_output()
 
     def clear_output(self, wait: bool = False) -> None:
         self.shell.emit(Clear(wait))
+        self.shell.after_output()
 
 
 class _DisplayHook(ZMQShellDisplayHook):
@@ -50,12 +73,13 @@ class RankShell(ZMQInteractiveShell):
     display_pub_class = Type(_DisplayPublisher)
 
     emit: Callable[[Display | Clear], None]
+    after_output: Callable[[], None]
     current_source = ""
     _lines_above = 0
     _error: BaseException | None = None
 
     def init_instance_attrs(self) -> None:
-        self.compiler_class = CachingCompiler  # its file names hold the cell's number
+        self.compiler_class = _Compiler
         super().init_instance_attrs()
 
     def init_hooks(self) -> None:

@@ -40,6 +40,7 @@ class Stopper:
         self._released = threading.Event()
         self._targets: Mapping[Channel, int] = {}
         self._first_signal_at: float | None = None
+        self._put_off = False
         self.gating = False
         """Whether ``at_collective`` has anything to do."""
         self.delivered = False
@@ -48,7 +49,7 @@ class Stopper:
         signal.signal(signal.SIGINT, self._on_signal)
 
     def begin(self, task: int) -> None:
-        self.delivered, self._first_signal_at, self._task = False, None, task
+        self.delivered, self._put_off, self._first_signal_at, self._task = False, False, None, task
         self.gating = self.gating and self._stopped_task == task
 
     @contextlib.contextmanager
@@ -99,6 +100,16 @@ class Stopper:
             self.delivered = True
             raise KeyboardInterrupt
 
+    def after_output(self) -> None:
+        """Called last by what the user's code calls to print or display.
+
+        The signalling thread runs only when the main one lets go of the GIL. In a loop that prints, that is always
+        inside our own code, where the signal is put off. So it is tried again here, as if it had come in the caller.
+        """
+        if self._put_off and threading.current_thread() is threading.main_thread():
+            self._put_off = False
+            self._on_signal(signal.SIGINT, sys._getframe(1).f_back)
+
     def _on_signal(self, _signal: int, frame: FrameType | None) -> None:
         # A forked DataLoader worker inherits this handler, and should outlive the cell if it is persistent.
         if not self._armed or self.delivered or os.getpid() != self._pid or frame is None:
@@ -106,6 +117,7 @@ class Stopper:
         self._first_signal_at = self._first_signal_at or time.monotonic()
         patient = time.monotonic() - self._first_signal_at < _PATIENCE_S
         if _is_updating(frame) or _is_bookkeeping(frame) or (patient and _is_delicate(frame)):
+            self._put_off = True
             if not self.gating:  # the signal came from outside, so nobody will repeat it
                 self.hold(self._task)
                 self.stop(self._task, {}, 0)

@@ -42,9 +42,9 @@ class Worker:
         self._spec, self._engine = spec, engine
         self._shell: RankShell = engine.shell
         self._tasks: queue.SimpleQueue[p.Task | None] = queue.SimpleQueue()
-        self._reporter = Reporter(spec, engine.send)
         self._ledger = Ledger()
         self._stopper = Stopper(self._ledger.issued)
+        self._reporter = Reporter(spec, engine.send, self._stopper.after_output)
         self._groups = Groups(spec, self._ledger)
         self._models = Models()
         self._mender = Mender(spec.rank, self._models, self._shell.user_ns)
@@ -58,6 +58,7 @@ class Worker:
         self._models.on_use = lambda: setattr(self, "_last_error", None)
         self._patch()
         self._shell.emit, sink.current = self._reporter.display, self._reporter.metrics
+        self._shell.after_output = self._stopper.after_output
         self._shell.provide(
             rank=spec.rank,
             local_rank=int(spec.env["LOCAL_RANK"]),
