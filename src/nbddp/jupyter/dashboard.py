@@ -1,6 +1,8 @@
 """The live charts of one run."""
 
 import base64
+import contextlib
+import ctypes
 import time
 from collections import deque
 from typing import Any
@@ -18,6 +20,8 @@ MOST_PANELS = 12
 _FRAME_S = 0.4
 _CORE_SHARE = 0.06  # under a tenth, which leaves some for taking in the points and sending the pictures
 _MOST_CREDIT_S = 0.25
+_AFTER_STOP_S = 0.4
+"""Past this, a run that was stopped gets no new panel, and the others keep their axes."""
 _MOST_LEFT_OPEN = 3
 _left_open: deque[list[ipywidgets.Widget]] = deque()
 """The latest dashboards' widgets. A page that was reloaded during a run still shows these, and not the image."""
@@ -26,6 +30,12 @@ _left_open: deque[list[ipywidgets.Widget]] = deque()
 def warm_up() -> None:
     """Load the fonts and fill matplotlib's caches, so that a run's first picture does not wait for them."""
     figure.png(figure.LivePicture().draw(Curves("loss", {0: (np.arange(2), np.ones(2))})), quickly=True)
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the arrays that drawing has done with, which for a long run outweigh its points."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Dashboard:
@@ -66,14 +76,18 @@ class Dashboard:
         if self._widgets and not self._drawn:
             self._widgets.close()
             self._widgets = None
+        began_s, is_late = time.thread_time(), False
         for key in keys[:MOST_PANELS]:
-            self._draw(key, look, final=True)
-        self._slot.show(*self._image(quickly=False))
+            if key in self._pixels or not is_late:
+                self._draw(key, look, final=not is_late)
+            is_late = bool(self._run.stop_times) and time.thread_time() - began_s > _AFTER_STOP_S
+        self._slot.show(*self._image(quickly=is_late))
         if self._widgets:
             self._widgets.close()
-        if len(keys) <= MOST_PANELS:
+        _return_freed_memory()
+        if len(keys) == len(self._pixels):
             return ""
-        return f"The first {MOST_PANELS} of {len(keys):,} charts. Draw others with cluster.metrics.plot(name)."
+        return f"The first {len(self._pixels)} of {len(keys):,} charts. Draw others with cluster.metrics.plot(name)."
 
     def _look(self) -> Look:
         return self._widgets.controls.look() if self._widgets else Look()
