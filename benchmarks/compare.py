@@ -73,30 +73,31 @@ class Bench:
 
     def start(self) -> None:
         """One contender is up at a time, so memory, idling and torchrun's relaunch are measured here too."""
-        seconds, memory, idle, mending = (defaultdict(list) for _ in range(4))
+        seconds, stepping, memory, idle, mending = (defaultdict(list) for _ in range(5))
         bare_ranks = []
         for turn in range(self._rounds):
             for kind in self._chosen([Nbddp, NbddpUnforked, Torchrun, Ipyparallel, JupyterDistributed]):
                 with kind(RANKS) as contender:
                     seconds[kind.name].append(contender.start_s)
                     first_step_s = contender.run(TRAINING)
+                    stepping[kind.name].append(contender.start_s + first_step_s)
                     memory[kind.name].append(memory_mb(contender.processes()))
                     if turn == 0:
                         idle[kind.name].append(_idle_percent(contender))
                     if kind is Torchrun:
-                        mending[kind.name].append(contender.start_s + first_step_s)
                         bare_ranks.append(memory_mb(contender.processes()[1:]))
                     if kind is Nbddp:
-                        mending["error"] += [_error_to_step_s(contender) for _ in range(5)]
-                        mending["Stop"] += [_stop_to_step_s(contender) for _ in range(5)]
+                        mending["error"] += [_error_to_step_s(contender) for _ in range(3)]
+                        mending["Stop"] += [_stop_to_step_s(contender) for _ in range(3)]
         report(f"Start to the first collective, {RANKS} ranks (s)", seconds, {"torchrun": 1.0, "ipyparallel": 0.6})
+        report("Start to the first DDP step (s)", stepping)
         report("An idle cluster and its kernel (% of a core)", idle, most=1)
         if bare_ranks:
             bare_mb = statistics.median(bare_ranks)
             beyond = {name: [mb - bare_mb for mb in values] for name, values in memory.items()}
             report(f"Memory beyond the {bare_mb:.0f} MB of torchrun's ranks (MB)", beyond, {"ipyparallel": 0.5})
             for fault in ("error", "Stop"):
-                samples = {"nbddp": mending[fault], "torchrun": mending["torchrun"]}
+                samples = {"nbddp": mending[fault], "torchrun": stepping["torchrun"]}
                 report(f"From {fault} to the next good step, against a relaunch (s)", samples, {"torchrun": 0.1})
 
     def step(self) -> None:

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import json
+from datetime import datetime
 
 PRINTING = {
     "lines": "print(rank, i)",
@@ -38,10 +39,8 @@ for i in itertools.count():
 
 def busiest_window(cell):
     """The most messages, and the most bytes of text, that any window held."""
-    times = sorted(message["header"]["date"].timestamp() for message in cell.messages)
-    sizes = [
-        _size(m) if m["msg_type"] == "stream" else 0 for m in sorted(cell.messages, key=lambda m: m["header"]["date"])
-    ]
+    messages = sorted(cell.messages, key=sent_at)
+    times, sizes = list(map(sent_at, messages)), [_size(m) if m["msg_type"] == "stream" else 0 for m in messages]
     totals = list(itertools.accumulate(sizes, initial=0))
     windows = [(start, bisect.bisect_right(times, time + WINDOW_S)) for start, time in enumerate(times)]
     return max(end - start for start, end in windows), max(totals[end] - totals[start] for start, end in windows)
@@ -54,3 +53,8 @@ def saved_bytes(cell):
 def _size(message):
     parts = [message[part] for part in ("header", "parent_header", "metadata", "content")]
     return len(json.dumps(parts, default=str, ensure_ascii=False).encode())
+
+
+def sent_at(message):
+    # Dates stay strings in a process that has made an ipyparallel client.
+    return datetime.fromisoformat(str(message["header"]["date"])).timestamp()

@@ -1,0 +1,129 @@
+"""How costs grow with the number of ranks: python benchmarks/scale.py [ROW...]
+
+`real` starts ranks through a kernel. `replayed` has none: it feeds their events to the notebook's own code, and counts
+CPU time. It needs Linux.
+"""
+
+import contextlib
+import io
+import pickle
+import random
+import statistics
+import time
+from array import array
+from collections.abc import Callable
+
+from contenders import Nbddp
+from meters import cpu_s, memory_mb, number, run_rows
+
+from nbddp import protocol as p
+from nbddp.charts import figure
+from nbddp.cluster.driver import Driver
+from nbddp.cluster.metrics import Board
+from nbddp.cluster.options import Options
+from nbddp.cluster.ranks import Ranks
+from nbddp.cluster.run import Run
+from nbddp.cluster.textview import print_outputs
+from nbddp.launch import messages as m
+from nbddp.launch.launcher import Launcher
+
+LOGGING = "import random, time\nfor _ in range(250): nbddp.log(loss=random.random()); time.sleep(0.02)"
+TICKS, POINTS_PER_TICK = 100, 10
+
+
+def _table(sizes: list[int], measure: Callable[[int], dict[str, float]]) -> None:
+    columns = [measure(size) for size in sizes]
+    print(f"{'ranks':52}" + "".join(f"{size:>9}" for size in sizes))
+    for title in columns[0]:
+        print(f"{title:52}" + "".join(f"{number(column[title]):>9}" for column in columns))
+
+
+def _real(ranks: int) -> dict[str, float]:
+    with Nbddp(ranks) as notebook:
+        cell_s = statistics.median(notebook.run("pass") for _ in range(30))
+        kernel = notebook.processes()[:1]
+        before_s = cpu_s(kernel)
+        logging_s = notebook.run(LOGGING)
+        return {
+            "start to the first collective (s)": notebook.start_s,
+            "an empty cell (ms)": cell_s * 1e3,
+            "the notebook during 5 s of logging (% of a core)": 100 * (cpu_s(kernel) - before_s) / logging_s,
+            "memory of all processes (MB)": memory_mb(notebook.processes()),
+        }
+
+
+class _Replay(Launcher):
+    """Answers each task with what ranks that did one collective would send."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._size = size
+        self.script: list[bytes] = []
+
+    def rehearse(self, task: int) -> None:
+        channel = p.Channel("collective", "0", range(self._size))
+        op = p.Op(channel, task, "all_reduce", "all_reduce(float32[1], SUM)")
+        finished = p.Finished(task, p.RankState(task, {channel: p.Tally(task, 0)}, (op,)))
+        self.script = [pickle.dumps(p.Batch(rank, 0, (finished,))) for rank in range(self._size)]
+
+    def ask(self, node: int, request: m.Request) -> None:
+        while self.script and isinstance(request, m.Deliver):
+            self.on_news(0, pickle.loads(self.script.pop()))
+
+    def close(self) -> None:
+        pass
+
+
+def _tick(rank: int, tick: int) -> bytes:
+    """A tenth of a second of training: ten points, a gathered value, and a line that all ranks print."""
+    steps = range(tick * POINTS_PER_TICK, (tick + 1) * POINTS_PER_TICK)
+    points = p.Points("loss", array("q", steps), array("d", (random.random() for _ in steps)), tick / 10)
+    return pickle.dumps(p.Batch(rank, 0, (points, p.Gathered("norm", tick, 1.0), p.Text("stdout", f"{tick}\n"))))
+
+
+def _cpu_ms(work: Callable[[], object]) -> float:
+    began = time.process_time()
+    work()
+    return (time.process_time() - began) * 1e3
+
+
+def _replayed(size: int) -> dict[str, float]:
+    ranks = Ranks(launcher := _Replay(size))
+    for rank in range(size):
+        ranks.start(p.RankSpec(rank, size, "cpu", "gloo", "", 1, "", True, {}))
+        ranks.all[rank].in_group = True
+    driver, run = Driver(ranks, Options()), Run(range(size), Board(size, []), ranks)
+    cells, ticks, picture = [], [], figure.LivePicture()
+    for task in range(1, 21):
+        launcher.rehearse(task)
+        cells.append(_cpu_ms(lambda: driver.perform(run, dict.fromkeys(range(size), p.Execute("", 1)))))
+
+    def take_in(batches: list[bytes]) -> None:
+        for batch in batches:
+            launcher.on_news(0, pickle.loads(batch))
+            ranks.pump(run, 0)
+        print_outputs(run.take_output()[0])
+
+    with contextlib.redirect_stdout(io.StringIO()) as shown:
+        for tick in range(TICKS):
+            batches = [_tick(rank, tick) for rank in range(size)]
+            ticks.append(_cpu_ms(lambda batches=batches: take_in(batches)))
+    assert shown.getvalue().splitlines() == [f"[0-{size - 1}] {tick}" for tick in range(TICKS)]
+    pictures = [_cpu_ms(lambda: figure.png(picture.draw(run.board.data((p.Points, "loss"))), True)) for _ in range(9)]
+    return {
+        "a cell (ms)": statistics.median(cells),
+        "taking in 0.1 s of training (ms)": statistics.median(ticks),
+        f"a picture of {TICKS * POINTS_PER_TICK:,} steps (ms)": statistics.median(pictures),
+    }
+
+
+def real() -> None:
+    _table([2, 8, 32], _real)
+
+
+def replayed() -> None:
+    _table([32, 128, 512], _replayed)
+
+
+if __name__ == "__main__":
+    run_rows(__doc__, [real, replayed])
