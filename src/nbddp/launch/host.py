@@ -55,7 +55,7 @@ class Host:
         with self._asking, contextlib.suppress(OSError):  # the keeper has ended, and the listener says so
             if not isinstance(request, m.Deliver):
                 self._requests.send(request)
-            elif self._client:
+            elif self._client is not None:  # its length, and so its truth, waits for the hub's heartbeats
                 self._client.send(request.names, request.command)
 
     def close(self) -> None:
@@ -65,7 +65,7 @@ class Host:
         with self._asking:
             client, self._client = self._client, None
             self._requests.close()
-        if client:
+        if client is not None:
             client.disconnect()
         self._keeper.send_signal(signal.SIGHUP)
         self._listener.join(_ENDING_S)
