@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Kernels are started as "python", which must be this environment's.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo lab test lint
+.PHONY: demo lab test lint bench
 
 demo: $(VENV)/.tutorials
 	$(BIN)/python scripts/demo.py notebooks/01-quick-start.ipynb build/quick-start.html
@@ -20,6 +20,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/compare.py $(ROWS)
 
 # One stamp for each extra in pyproject.toml. torch comes first, so that the package's range does not pick another.
 $(VENV)/.%: pyproject.toml
