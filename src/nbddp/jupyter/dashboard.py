@@ -61,12 +61,13 @@ class Dashboard:
         for key in (key for key in order if self._drawn.get(key) != wanted[key]):
             if self._credit_s <= 0:
                 break
-            began_s = time.thread_time()
+            began_s, began_at = time.thread_time(), time.monotonic()
             self._drawn.pop(key, None)
             self._drawn[key] = wanted[key]
             self._draw(key, look, final=False)
             self._slot.show(*(self._widgets.bundle if self._widgets else self._image(quickly=True)))
-            self._credit_s -= time.thread_time() - began_s
+            # Where drawing had to wait for a core, the ranks wait for drawing. So that counts too, up to as much again.
+            self._credit_s -= min(time.monotonic() - began_at, 2 * (time.thread_time() - began_s))
         if self._widgets:
             self._widgets.strip.value = strip(self._run)
 
