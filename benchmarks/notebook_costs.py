@@ -15,6 +15,7 @@ import nbformat
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from floods import sent_at
 from support import ROOT, Kernel
 
 LOOP = """%%ddp
@@ -34,7 +35,7 @@ def dashboard(kernel: Kernel) -> None:
         cpu_s, began = sum(kernel.process.cpu_times()[:2]), time.time()
         cell = kernel.ok(LOOP.format(body))
         shares.append((sum(kernel.process.cpu_times()[:2]) - cpu_s) / (time.time() - began))
-    frames = [message["header"]["date"].timestamp() for message in cell.messages if message["buffers"]]
+    frames = [sent_at(message) for message in cell.messages if message["buffers"]]
     print(f"first picture {frames[0] - began:.2f} s after the cell began")
     print(f"{len(frames) / 3 / (frames[-1] - frames[0]):.1f} pictures a second for each of 3 panels")
     print(f"the notebook used {shares[1]:.1%} of a core, against {shares[0]:.1%} with nothing logged")

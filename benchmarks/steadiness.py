@@ -89,6 +89,20 @@ def flood() -> None:
             kernel._cells.clear()
 
 
+def huge() -> None:
+    size, check = 4_400_000_000, "assert x.numel() == {} and (x[::4093] == 7).all() and x[-1] == 9"
+    with _notebook() as (kernel, _):
+        kernel.ok(f"import torch\nx = torch.full(({size},), 7, dtype=torch.uint8); x[-1] = 9")
+        began = time.monotonic()
+        kernel.ok("nbddp.current_cluster().push({'x': x}, ranks=0); del x")
+        pushed = time.monotonic()
+        kernel.ok("%ddp_pull x")
+        print(
+            f"{size / 1e9} GB went to a rank in {pushed - began:.1f} s, and back in {time.monotonic() - pushed:.1f} s"
+        )
+        kernel.ok(check.format(size))
+
+
 def cycles() -> None:
     with tempfile.TemporaryDirectory() as folder, Kernel(Path(folder), TMPDIR=folder) as kernel:
         first = None
@@ -108,4 +122,4 @@ def cycles() -> None:
 
 
 if __name__ == "__main__":
-    run_rows(__doc__, [cells, points, flood, cycles])
+    run_rows(__doc__, [cells, points, flood, huge, cycles])
