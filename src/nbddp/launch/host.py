@@ -10,11 +10,14 @@ import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
 
-from nbddp._ipyparallel import Client, controller_is_up
 from nbddp.launch import machine
 from nbddp.launch import messages as m
 from nbddp.launch.children import kill_tree, python_command, remove_files, tail
+
+if TYPE_CHECKING:
+    from nbddp._ipyparallel import Client
 
 _ENDING_S = 5.0
 _POLL_S = 0.02
@@ -75,10 +78,12 @@ class Host:
         self._stderr.close()
 
     def _connect(self) -> None:
-        while not controller_is_up(self._folder):
-            if self._ending.wait(_POLL_S):
-                return
         try:
+            from nbddp._ipyparallel import Client, controller_is_up  # here, so as not to hold up the keeper's start
+
+            while not controller_is_up(self._folder):
+                if self._ending.wait(_POLL_S):
+                    return
             self._client = Client(self._folder, self._on_news)
         except Exception:
             self._on_news(m.Exited(m.CONTROLLER, 1, traceback.format_exc(limit=0)))
