@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from contenders import Contender, Ipyparallel, JupyterDistributed, Nbddp, NbddpUnforked, Torchrun
-from meters import cpu_s, memory_mb, number, parse_rows, peak_growth_mb, spread
+from meters import cpu_s, gloo_polling_s, memory_mb, number, parse_rows, peak_growth_mb, spread
 
 RANKS = 4
 PUSHED_MB = 256
@@ -72,8 +72,8 @@ class Bench:
         self._rounds, self._without = rounds, without
 
     def start(self) -> None:
-        """One contender is up at a time, so memory, idling and torchrun's relaunch are measured here too."""
-        seconds, stepping, memory, idle, mending = (defaultdict(list) for _ in range(5))
+        """One contender is up at a time, so memory and torchrun's relaunch are measured here too."""
+        seconds, stepping, memory, mending = (defaultdict(list) for _ in range(4))
         bare_ranks = []
         for turn in range(self._rounds):
             for kind in self._chosen([Nbddp, NbddpUnforked, Torchrun, Ipyparallel, JupyterDistributed]):
@@ -82,8 +82,6 @@ class Bench:
                     first_step_s = contender.run(TRAINING)
                     stepping[kind.name].append(contender.start_s + first_step_s)
                     memory[kind.name].append(memory_mb(contender.processes()))
-                    if turn == 0:
-                        idle[kind.name].append(_idle_percent(contender))
                     if kind is Torchrun:
                         bare_ranks.append(memory_mb(contender.processes()[1:]))
                     if kind is Nbddp:
@@ -91,7 +89,6 @@ class Bench:
                         mending["Stop"] += [_stop_to_step_s(contender) for _ in range(3)]
         report(f"Start to the first collective, {RANKS} ranks (s)", seconds, {"torchrun": 1.0, "ipyparallel": 0.6})
         report("Start to the first DDP step (s)", stepping)
-        report("An idle cluster and its kernel (% of a core)", idle, most=1)
         if bare_ranks:
             bare_mb = statistics.median(bare_ranks)
             beyond = {name: [mb - bare_mb for mb in values] for name, values in memory.items()}
@@ -128,7 +125,12 @@ class Bench:
             )
 
     def cell(self) -> None:
-        with self._up(NOTEBOOKS, RANKS) as contenders:
+        """While all are up, this also measures idling."""
+        with self._up([*NOTEBOOKS, Torchrun], RANKS) as everyone:
+            time.sleep(1)
+            for title, meter in [("", cpu_s), (", less gloo's own polling", lambda p: cpu_s(p) - gloo_polling_s(p))]:
+                report(f"An idle cluster and its kernel{title} (% of a core)", _idle_percent(everyone, meter), most=1)
+            contenders = [contender for contender in everyone if isinstance(contender, NOTEBOOKS)]
             samples = self._by_turns(contenders, lambda contender: contender.run("pass") * 1e3, 50)
             samples["nbddp's kernel alone"] = [contenders[0].cell("pass") * 1e3 for _ in range(50)]
         report(f"An empty cell, {RANKS} ranks (ms)", samples, {kind.name: 0.5 for kind in NOTEBOOKS})
@@ -193,12 +195,12 @@ def _two_cores() -> Iterator[None]:
         os.sched_setaffinity(0, cores)
 
 
-def _idle_percent(contender: Contender) -> float:
-    time.sleep(0.5)
-    processes = contender.processes()
-    before_s, began = cpu_s(processes), time.perf_counter()
+def _idle_percent(contenders: list[Contender], meter: Callable[[list], float]) -> Samples:
+    processes = {contender.name: contender.processes() for contender in contenders}
+    before_s, began = {name: meter(own) for name, own in processes.items()}, time.perf_counter()
     time.sleep(3)  # ipyparallel's heartbeat has this period
-    return 100 * (cpu_s(processes) - before_s) / (time.perf_counter() - began)
+    share = 100 / (time.perf_counter() - began)
+    return {name: [share * (meter(own) - before_s[name])] for name, own in processes.items()}
 
 
 def _error_to_step_s(notebook: Nbddp) -> float:

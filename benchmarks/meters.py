@@ -43,6 +43,13 @@ def cpu_s(processes: Iterable[psutil.Process]) -> float:
     return sum(time.clock_gettime((~process.pid << 3) | 2) for process in processes)  # clock_getcpuclockid(3)
 
 
+def gloo_polling_s(processes: Iterable[psutil.Process]) -> float:
+    """The CPU time of gloo's event loops, which wake a hundred times a second under any launcher."""
+    threads = [thread for process in processes for thread in Path(f"/proc/{process.pid}/task").iterdir()]
+    polling = [thread for thread in threads if (thread / "comm").read_text().startswith("gloo_tcp_loop")]
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in polling) / 1e9
+
+
 def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
