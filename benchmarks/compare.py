@@ -75,7 +75,7 @@ class Bench:
         """One contender is up at a time, so memory and torchrun's relaunch are measured here too."""
         seconds, stepping, memory, mending = (defaultdict(list) for _ in range(4))
         bare_ranks = []
-        for turn in range(self._rounds):
+        for _ in range(self._rounds):
             for kind in self._chosen([Nbddp, NbddpUnforked, Torchrun, Ipyparallel, JupyterDistributed]):
                 with kind(RANKS) as contender:
                     seconds[kind.name].append(contender.start_s)
