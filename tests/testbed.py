@@ -61,6 +61,15 @@ class Testbed:
             self.run("switch", "ip", "link", "set", host, "master", "br0")
 
     @contextlib.contextmanager
+    def down(self, node):
+        """On Slurm's word."""
+        self.run("login", "scontrol", "update", f"nodename={node}", "state=down", "reason=test")
+        try:
+            yield
+        finally:
+            self.run("login", "scontrol", "update", f"nodename={node}", "state=idle")
+
+    @contextlib.contextmanager
     def link_cut(self, one, other):
         """Between two nodes. Each still reaches all the others."""
         routes = [(host, "unreachable", f"10.77.0.1{peer[-1]}") for host, peer in ((one, other), (other, one))]

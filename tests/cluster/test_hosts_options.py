@@ -51,6 +51,7 @@ def test_spellings_of_one_request(line):
         ("--slurm --comment $two_lines", "cannot hold a line break"),
         ("--slurm --qos $two_lines", "cannot hold a line break"),
         ("--slurm --ntasks 8", "Use --nodes and --nprocs"),
+        ("--slurm --out log", "--output cannot be passed"),
         ("--slurm --time soon", "Try --time 2:00:00"),
         ("--slurm --gpus 4", "Use --gpus-per-node"),
         ("--slurm --hosts a", "Give one of"),

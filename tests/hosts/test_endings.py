@@ -33,7 +33,7 @@ def test_a_job_saves_on_notice_and_on_preemption(testbed, kernel):
     assert os.path.exists(kernel.folder / re.search(r"Ended by SIGTERM at step \d+ and saved (\S+)\. ", cell.text)[1])
 
 
-def test_scancel_is_reported_in_a_cell_and_init_starts_again(testbed, kernel):
+def test_scancel_and_nodes_that_go_down_are_reported(testbed, kernel):
     kernel.ok("%ddp_init --slurm --nprocs 2")
     cell = kernel.start("%%ddp\nprint('going')\nwhile True: dist.barrier()")
     kernel.until(lambda: "going" in cell.text)
@@ -42,15 +42,22 @@ def test_scancel_is_reported_in_a_cell_and_init_starts_again(testbed, kernel):
     assert f"Slurm job {job} was cancelled from outside" in kernel.finish(cell).traceback
     assert "cancelled" in kernel.run("%ddp 1").traceback
 
-    kernel.ok("%ddp_init --slurm --nodes 2 --nodelist node[2-3] --nprocs 1")
-    testbed.run("login", "scontrol", "update", "nodename=node3", "state=down", "reason=test")
-    stories.await_status(kernel, "lost a node, which Slurm reports as down")
-    testbed.run("login", "scontrol", "update", "nodename=node3", "state=idle")
+    kernel.ok("%ddp_init --slurm --nodes 2 --nodelist node[2-3] --nprocs 1 --no-kill\n%ddp mine = 7")
+    with testbed.down("node3"):
+        stories.await_status(kernel, "node3 is lost: Slurm has taken it out of job")
+        assert kernel.run("%ddp 1").error == "RankDiedError"
+        kernel.ok("%ddp_pull mine")
+        assert kernel.value("mine") == 7
+        with testbed.down("node2"):
+            stories.await_status(kernel, "lost a node, which Slurm reports as down")
 
 
-def test_the_time_limit_is_announced_and_then_reported(testbed, kernel):
+def test_suspension_is_survived_and_the_time_limit_is_announced_and_then_reported(testbed, kernel):
     assert "Warning" not in kernel.ok("%ddp_init --slurm --nprocs 1 --time 30").shown
     (job,) = testbed.queue()
+    testbed.run("login", "scontrol", "suspend", job)
+    stories.await_status(kernel, f"Slurm has suspended job {job}")
+    testbed.run("login", "scontrol", "resume", job)
     testbed.run("login", "scontrol", "update", f"job={job}", "timelimit=9")
     stories.await_status(kernel, f"Warning: Slurm ends job {job} in ")
     cell = kernel.start("%ddp __import__('time').sleep(1000)")

@@ -1,10 +1,12 @@
 import re
 import stat
+import subprocess
 import sys
 
 import pytest
 
 import stories
+from commands import NBDDP, write_notebook
 from support import ROOT, wait_until
 
 COMMENT = """it's "$(touch pwned)" `id` \\ # 100%j"""
@@ -106,6 +108,7 @@ def test_a_queued_job_is_shown_and_stop_cancels_it(testbed, kernel):
     ("options", "message"),
     [
         ("--partition nope", "Slurm refused:\n.*[Ii]nvalid partition"),
+        ("--requeue", "Use it with nbddp run --detach"),
         ("--nprcs 2", "unrecognized option '--nprcs=2'"),
         ("--nodes 9 --partition debug", "can never run.*Partition.* nodes|Node count specification invalid"),
         ("--partition urgent --time 99", "can never run.*Partition.* time"),
@@ -126,12 +129,35 @@ def test_inside_an_allocation_nothing_is_submitted_and_a_node_has_all_its_gpus(t
 import os, subprocess, nbddp
 with nbddp.Cluster(2, slurm=True, partition="urgent") as cluster:
     print(cluster.call(lambda: (os.environ["SLURMD_NODENAME"], os.environ["CUDA_VISIBLE_DEVICES"])))
+    print("--partition changed nothing" in cluster.status().note)
     print(subprocess.check_output(["squeue", "-ho", "%i"], text=True).split() == [os.environ["SLURM_JOB_ID"]])
 """
     salloc = ("salloc", "--nodelist=node[1-2]", "--nodes=2", "--ntasks-per-node=2", "--gpus-per-task=1")
     printed = testbed.run("login", *salloc, sys.executable, "-c", script, cwd=tmp_path)
-    assert printed.splitlines() == [str([("node1", "0,1")] * 2 + [("node2", "0,1")] * 2), "True"]
+    assert printed.splitlines() == [str([("node1", "0,1")] * 2 + [("node2", "0,1")] * 2), "True", "True"]
     assert list(tmp_path.iterdir()) == []
+
+
+def test_what_an_allocation_lacks_is_refused(testbed, tmp_path):
+    script = """
+import nbddp
+for more in ({"gpus_per_node": 1}, {"nodes": 2}):
+    try:
+        nbddp.Cluster(slurm=True, **more)
+    except nbddp.LaunchError as error:
+        print(error)
+"""
+    printed = testbed.run("login", "salloc", sys.executable, "-c", script, cwd=tmp_path)
+    assert re.findall("which has (.*?)[.]", printed) == ["no GPU", "1 node"]
+
+
+def test_a_detached_run_takes_the_notebooks_constants_and_refuses_to_guess(testbed, tmp_path):
+    command = testbed.command("login", *NBDDP, "run", tmp_path / "a.ipynb", "--slurm", "--detach", "--dry-run")
+    write_notebook(tmp_path / "a.ipynb", "N = 3", "%ddp_init --slurm --nodes {N} --account me")
+    assert "--nodes=3\n#SBATCH --account=me\n" in subprocess.check_output(command, text=True)
+    write_notebook(tmp_path / "a.ipynb", "N = 3\nN += 1", "%ddp_init --slurm --nodes {N} --account me")
+    refused = subprocess.run(command, capture_output=True, text=True)
+    assert refused.returncode == 2 and "only plain constants" in refused.stderr
 
 
 def test_a_killed_kernel_cancels_its_queued_job(testbed, tmp_path):

@@ -10,6 +10,7 @@ from typing import Any
 
 from nbddp.cli import magic_lines
 from nbddp.cli.notebook_file import NotebookFile
+from nbddp.cli.statements import Statement
 from nbddp.cluster.launching import slurm_request
 from nbddp.cluster.options import Options
 from nbddp.errors import LaunchError, UsageError
@@ -41,15 +42,26 @@ def submit(options: Options, name: str, words: Sequence[str]) -> None:
     print(f"Submitted Slurm job {number}. Its output goes to nbddp-{number}.log. To end it: scancel {number}")
 
 
-def own_options(notebook: Path) -> dict[str, Any]:
-    """Those of the notebook's first ``%ddp_init``."""
+def own_options(notebook: Path, must_know: bool) -> dict[str, Any]:
+    """Those of the notebook's first ``%ddp_init``, which may use constants that stand before it."""
+    constants: dict[str, Any] = {}
     for cell in NotebookFile(notebook).cells:
         with contextlib.suppress(SyntaxError):
-            for magic in map(magic_lines.magic_of, ast.parse(magic_lines.as_python(cell.source)).body):
+            for node in ast.parse(magic_lines.as_python(cell.source)).body:
+                magic = magic_lines.magic_of(node)
                 if magic and magic.name == "ddp_init" and "--dry" not in magic.line:
-                    try:
-                        return cluster_parser("%ddp_init").parse(magic.line, {})
-                    except UsageError as error:
-                        print(f"nbddp: only the command line's options go to Slurm. {error}", file=sys.stderr)
-                        return {}
+                    return _parsed(magic.line, constants, must_know)
+                statement = Statement("", ast.unparse(node))
+                constants = {n: v for n, v in constants.items() if n not in statement.mentions()} | statement.literal()
     return {}
+
+
+def _parsed(line: str, constants: dict[str, Any], must_know: bool) -> dict[str, Any]:
+    try:
+        return cluster_parser("%ddp_init").parse(line, constants)
+    except UsageError as error:
+        if must_know:
+            raise UsageError(
+                f"{error}\nSlurm is asked before any cell runs, so use only plain constants there."
+            ) from None
+        return {}

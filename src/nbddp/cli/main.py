@@ -71,7 +71,7 @@ def _run(file: Path, output: Path | None, arguments: list[str], options: dict[st
         options["hosts"] = hosts  # a notebook runs in its own folder, where a host file's path would mean another
     needs_own = is_notebook and (detached or dry_run or not options.keys().isdisjoint((*SLURM_ONLY, *REMOTE_ONLY)))
     # A mistake should not wait for the cell that has %ddp_init.
-    checked = Options(**(merged(detach.own_options(file), options) if needs_own else options))
+    checked = Options(**(merged(detach.own_options(file, detached or dry_run), options) if needs_own else options))
     notebook = NotebookRun(file, output or file, options) if is_notebook else None
     words = [f"--max-restarts={max_restarts}", *[f"--output={output}"] * bool(output), str(file.absolute())]
     words += ["--", *arguments] * bool(arguments)

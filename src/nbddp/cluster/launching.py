@@ -1,5 +1,6 @@
 """From the user's options to a launcher."""
 
+import os
 import sys
 
 from nbddp.cluster.options import Options
@@ -40,7 +41,7 @@ def slurm_request(options: Options) -> Request:
     flags += options.sbatch
     if not any(flag.startswith(("--cpus-per-", "--exclusive")) for flag in flags):
         flags.append(f"--cpus-per-task={_ranks(options)}")  # Slurm's own default is one CPU for all a node's ranks
-    return Request(tuple(flags), options.setup, options.python or sys.executable)
+    return Request(tuple(flags), options.setup, os.path.expanduser(options.python or sys.executable))
 
 
 def _ranks(options: Options) -> int:

@@ -64,6 +64,10 @@ class RemoteLauncher(Launcher):
     def _on_signal(self, line: Line, number: int) -> None:
         """An agent had one of a scheduler's signals."""
 
+    def _is_suspended(self) -> bool:
+        """Whether a scheduler holds the hosts' processes still, so that their silence means nothing."""
+        return False
+
     def ask(self, node: int, request: m.Request) -> None:
         line = self._lines[node]
         if isinstance(request, m.Begin):
@@ -142,7 +146,7 @@ class RemoteLauncher(Launcher):
         # Seconds are counted, not read off a clock: while this process is held up, no host can be heard.
         while not self._closing.wait(1):
             for line in list(self._lines.values()):
-                line.silent_s += 1
+                line.silent_s = min(line.silent_s + 1, UNREACHABLE_AFTER_S if self._is_suspended() else sys.maxsize)
                 if line.silent_s > LOST_AFTER_S and not line.closed.is_set():
                     self._lose(line, f"{line.host} is lost: it has not answered for {LOST_AFTER_S} s.")
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from nbddp.errors import LaunchError
 from nbddp.launch.slurm import commands
 from nbddp.launch.slurm.request import env_for_sbatch
-from nbddp.wording import parse_ranges
 
 _FIELDS = "State:|,StartTime:|,TimeLeft:|,TimeLimit:|,PreemptTime:|,NodeList:|,Reason:"
 _QUERY_S = 8.0
@@ -108,15 +107,6 @@ def first_verdict(job: str) -> State | None:
         if not (state := query(job)) or state.name != "PENDING" or state.reason != "None":
             break
     return state
-
-
-def gpus_for_a_step(job: str) -> list[int]:
-    """How many GPUs its nodes have, if a step would not get them all without asking, as after --gpus-per-task."""
-    described = commands.run("scontrol", "--details", "show", "job", job)
-    if not re.search(r"\bTresPer(Task|Job|Socket)=\S*gpu", described):
-        return []
-    nodes = re.findall(r"^\s+Nodes=.* GRES=(.*)$", described, re.MULTILINE)
-    return [sum(len(parse_ranges(ids, "GPUs")) for ids in re.findall(r"gpu[^(,]*\(IDX:([0-9,-]+)", n)) for n in nodes]
 
 
 def _seconds(span: str) -> int | None:

@@ -10,37 +10,28 @@ import subprocess
 import threading
 import time
 
-from nbddp.errors import LaunchError
+from nbddp.errors import LaunchError, NbddpError
 from nbddp.launch import hostlist, network
 from nbddp.launch import messages as m
 from nbddp.launch.children import kill_tree, python_command, tail
 from nbddp.launch.curve import Switchboard
 from nbddp.launch.remote import AGENT, Line, RemoteLauncher
-from nbddp.launch.slurm import commands, job
+from nbddp.launch.slurm import allocation, commands, job
 from nbddp.launch.slurm.request import Request, batch_script, output_option, srun_lines
-from nbddp.wording import clock, count
+from nbddp.wording import clock
 
-_FIRST_POLL_S, _SLOWEST_QUEUE_POLL_S, _RUNNING_POLL_S, _WORRIED_POLL_S = 0.5, 15.0, 60.0, 3.0
+_FIRST_POLL_S, _SLOWEST_QUEUE_POLL_S, _RUNNING_POLL_S, _WORRIED_POLL_S = 0.5, 8.0, 60.0, 3.0
 _LEAST_PAUSE_S, _STALE_S = 0.5, 5.0
 _WARNING_S = 600
 _ENDING_S = 10.0
-_FOR_A_STEP = ("nodelist", "exclude")
-
-
-def enclosing_job() -> str | None:
-    return os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID")
 
 
 def script_for(request: Request, folder: str) -> str:
     """``folder`` holds the agents' invitation and the job's log."""
     agent = [request.python, "-m", AGENT, f"{folder}/invitation"]
-    if not enclosing_job():
-        return batch_script(_job_options(request, folder), request.setup, srun_lines(agent))
-    step = [f"--{name}={value}" for name in _FOR_A_STEP if (value := request.value(name))]
-    if gpus := min(job.gpus_for_a_step(str(enclosing_job())), default=0):
-        step.append(f"--gpus-per-node={gpus}")
-    nodes = request.value("nodes") or len(hostlist.expand(request.value("nodelist") or "")) or _nodes_left(request)
-    return batch_script([], request.setup, srun_lines(agent, [f"--nodes={nodes}", f"--ntasks={nodes}", *step]))
+    if allocation.enclosing_job():
+        return batch_script([], request.setup, srun_lines(agent, allocation.step_for(request).options))
+    return batch_script(_job_options(request, folder), request.setup, srun_lines(agent))
 
 
 def new_folder() -> str:
@@ -50,29 +41,20 @@ def new_folder() -> str:
 
 
 def _job_options(request: Request, folder: str) -> tuple[str, ...]:
-    # A requeued job would come back without the user's variables.
+    if request.value("requeue") is not None:
+        raise LaunchError(
+            "--requeue would bring the ranks back without your variables. Use it with nbddp run --detach."
+        )
     own = ("--ntasks-per-node=1", output_option(folder, "log"))
     return (*request.with_defaults("--job-name=nbddp"), *own, "--no-requeue")
-
-
-def _allocated() -> list[str]:
-    return hostlist.expand(os.environ.get("SLURM_JOB_NODELIST", ""))
-
-
-def _nodes_left(request: Request) -> int:
-    return len(set(_allocated()) - set(hostlist.expand(request.value("exclude") or "")))
 
 
 class SlurmLauncher(RemoteLauncher):
     exports_env = True
 
     def __init__(self, request: Request, interface: str | None) -> None:
-        self._is_ours = not enclosing_job()
-        if not self._is_ours and int(request.value("nodes") or 0) > len(_allocated()):
-            raise LaunchError(
-                f"--nodes {request.value('nodes')}: the notebook runs inside Slurm job {enclosing_job()}, which has "
-                f"{count(len(_allocated()), 'node')}. Leave --nodes out, or start Jupyter outside the job."
-            )
+        self._is_ours = not allocation.enclosing_job()
+        self._remark = "" if self._is_ours else allocation.step_for(request).remark
         addresses = self._addresses(interface)
         super().__init__()
         self._request, self._folder = request, new_folder()
@@ -81,7 +63,9 @@ class SlurmLauncher(RemoteLauncher):
         self._state: job.State | None = None
         self._helper: subprocess.Popen[bytes] | None = None
         """The guard of a job of ours, or else srun."""
-        self._ending, self._remark, self._terminated, self._warned = "", "", False, False
+        self._ending, self._warned = "", False
+        self._terminated: set[str] = set()
+        """The hosts that have had SIGTERM."""
         self._asking_slurm = threading.Lock()
         self._polled_at, self._longest_limit_s = 0.0, 0
         self._worry = threading.Event()
@@ -90,7 +74,7 @@ class SlurmLauncher(RemoteLauncher):
         self._follower.start()
 
     def _addresses(self, interface: str | None) -> list[str]:
-        if not self._is_ours and _allocated() in ([socket.gethostname()], [os.environ.get("SLURMD_NODENAME")]):
+        if not self._is_ours and allocation.nodes() in ([socket.gethostname()], [os.environ.get("SLURMD_NODENAME")]):
             return [m.LOOPBACK]
         try:
             own = network.interfaces()
@@ -101,7 +85,12 @@ class SlurmLauncher(RemoteLauncher):
     # --- What the user is told
 
     def alert(self) -> str:
+        if self._state and self._is_suspended():
+            return f"Slurm has suspended job {self._state.id}. The ranks keep their variables, and go on when it does."
         return f"{self._ending}." if self._ending else super().alert()
+
+    def _is_suspended(self) -> bool:
+        return self._state is not None and self._state.name in ("SUSPENDED", "STOPPED")
 
     def summary(self) -> str:
         if self._ending or not (state := self._state):
@@ -146,7 +135,7 @@ class SlurmLauncher(RemoteLauncher):
 
     def _on_signal(self, line: Line, number: int) -> None:
         if number == signal.SIGTERM:
-            self._terminated = True
+            self._terminated.add(line.host)
             self._worry.set()
         elif line.node == 0:
             self._tell(0, m.Remark(f"Slurm sent {signal.Signals(number).name}, on which a Job saves. {self.summary()}"))
@@ -159,20 +148,22 @@ class SlurmLauncher(RemoteLauncher):
     def _follow(self) -> None:
         try:
             self._start()
-        except (LaunchError, OSError) as error:
+        except (NbddpError, OSError) as error:
             self.failure = LaunchError(str(error))
             return
-        pause_s, due_at = _FIRST_POLL_S, 0.0
+        pause_s = _FIRST_POLL_S
         while not self._closing.wait(_LEAST_PAUSE_S):
             worried = self.silent_nodes() or self._ending or self._agents_are_late()
-            if self._worry.is_set() or time.monotonic() > due_at - (pause_s - _WORRIED_POLL_S if worried else 0):
+            wait_s = _SLOWEST_QUEUE_POLL_S if self._is_suspended() else _WORRIED_POLL_S if worried else pause_s
+            if self._worry.is_set() or time.monotonic() > self._polled_at + wait_s:
                 self._worry.clear()
                 closed = [line for line in list(self._lines.values()) if line.closed.is_set()]
                 self._poll()
                 if self._conclude(closed):
                     return
                 pause_s = _RUNNING_POLL_S if self.hosts else min(1.5 * pause_s, _SLOWEST_QUEUE_POLL_S)
-                due_at = time.monotonic() + pause_s
+            if self.hosts and len(self.lost_nodes) == len(self.hosts):
+                self.close()  # the job may outlive its agents
             if not self._warned and (warning := self._time_warning()):
                 self._warned = True
                 self._tell(0, m.Remark(warning))
@@ -196,9 +187,7 @@ class SlurmLauncher(RemoteLauncher):
             )
             self.waiting = self._state.in_queue()
         else:
-            self._state = job.State(str(enclosing_job()), "RUNNING")
-            if len(counts := set(job.gpus_for_a_step(self._state.id))) > 1:
-                self._remark = f"Slurm job {self._state.id} has more GPUs on some nodes. Each uses {min(counts)}."
+            self._state = job.State(str(allocation.enclosing_job()), "RUNNING")
             with open(f"{self._folder}/log", "wb") as log:
                 self._helper = subprocess.Popen(
                     ["bash", "-c", script], stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
@@ -218,8 +207,14 @@ class SlurmLauncher(RemoteLauncher):
             os.unlink(f"{self._folder}/invitation")  # everybody has read the key
         if state.is_over or state.name == "PENDING" or (self._terminated and state.preempted):
             self._ending = self._ending or state.ending()
-        elif self._terminated:
+        elif self._terminated - set(self._taken_nodes()):
             self._ending = self._ending or f"Slurm job {state.id} was sent SIGTERM"
+
+    def _taken_nodes(self) -> list[str]:
+        """With --no-kill, a job goes on without a node that is down."""
+        assert self._state is not None
+        left = set(hostlist.expand(self._state.nodes))
+        return [host for host in self.hosts if host not in left] if left & set(self.hosts) else []
 
     def _conclude(self, closed: list[Line]) -> bool:
         """Act on the latest state, and on the lines that had closed before it. Returns whether all is over."""
@@ -233,6 +228,9 @@ class SlurmLauncher(RemoteLauncher):
                 self.failure = self.failure or LaunchError(f"{what}, before the ranks had started.{self.last_words()}")
             return self.failure is not None
         if not self._ending:
+            for host in self._taken_nodes():
+                if (node := self.hosts.index(host)) not in self.lost_nodes:
+                    self._lose(self._lines[node], f"{host} is lost: Slurm has taken it out of job {state.id}.")
             for line in closed:
                 if line.node not in self.lost_nodes:
                     self._lose(line, f"{line.host} is lost: nbddp's process there has ended.{self.last_words()}")

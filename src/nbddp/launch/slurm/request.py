@@ -41,11 +41,11 @@ class Request:
         return next(values, None)
 
     def with_defaults(self, *defaults: str) -> tuple[str, ...]:
-        named = {_name(option).removeprefix("no-") for option in self.options}
-        return (*(option for option in defaults if _name(option).removeprefix("no-") not in named), *self.options)
+        named = {name_of(option).removeprefix("no-") for option in self.options}
+        return (*(option for option in defaults if name_of(option).removeprefix("no-") not in named), *self.options)
 
 
-def _name(option: str) -> str:
+def name_of(option: str) -> str:
     return option.removeprefix("--").partition("=")[0]
 
 
@@ -62,7 +62,8 @@ def normalized(words: Iterable[str]) -> tuple[str, ...]:
         else:
             raise UsageError(f"{word!r} is not an option of sbatch's. Write it in its long form, as --qos=high")
     for option in options:
-        if (name := _name(option)) in _OURS:
+        given = name_of(option)  # sbatch takes abbreviations
+        if given != "gpus" and (name := next((ours for ours in _OURS if ours.startswith(given)), None)):
             instead = f"Use {_OURS[name]}." if _OURS[name] else "Leave it out."
             raise UsageError(f"--{name} cannot be passed to sbatch: nbddp starts one task on each node. {instead}")
     return tuple(options)
@@ -106,7 +107,7 @@ def _directive(option: str) -> str:
 def srun_lines(command: Sequence[str], more: Sequence[str] = ()) -> list[str]:
     """One task on each node, with all the node's share of the allocation, whatever its tasks were meant to be."""
     flags = ["--ntasks-per-node=1", "--overlap", "--whole", "--cpu-bind=none", "--gpu-bind=none", "--mpi=none"]
-    flags += ["--export=ALL", "--input=none", "--kill-on-bad-exit=0", "--wait=0", *more]
+    flags += ["--export=ALL", "--input=none", "--kill-on-bad-exit=0", "--wait=0", "--no-kill", *more]
     return [f"unset {_STEP_SETTINGS}", "exec " + shlex.join(["srun", *flags, *command])]
 
 

@@ -1,0 +1,65 @@
+"""The allocation that the notebook itself is in, as under salloc or Open OnDemand, and our step within it."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from nbddp.errors import LaunchError
+from nbddp.launch import hostlist
+from nbddp.launch.slurm import commands
+from nbddp.launch.slurm.request import Request, name_of
+from nbddp.wording import count, parse_ranges
+
+_FOR_A_STEP = ("nodelist", "exclude")
+_HEEDED = ("nodes", "gpus-per-node", "cpus-per-task", *_FOR_A_STEP)
+
+
+@dataclass(frozen=True)
+class Step:
+    options: list[str]
+    """For srun."""
+    remark: str
+    """Where it falls short of the request."""
+
+
+def enclosing_job() -> str | None:
+    return os.environ.get("SLURM_JOB_ID", os.environ.get("SLURM_JOBID")) or None
+
+
+def nodes() -> list[str]:
+    return hostlist.expand(os.environ.get("SLURM_JOB_NODELIST", ""))
+
+
+def step_for(request: Request) -> Step:
+    described = commands.run("scontrol", "--details", "show", "job", str(enclosing_job()))
+    left = set(nodes()) - set(hostlist.expand(request.value("exclude") or ""))
+    wanted = int(request.value("nodes") or len(hostlist.expand(request.value("nodelist") or "")) or len(left))
+    if wanted > len(nodes()):
+        raise _lacking(f"--nodes {wanted}", count(len(nodes()), "node"))
+    if (asked := request.value("gpus-per-node")) not in (None, "0") and not re.search(r"(?i)res\w*=\S*gpu", described):
+        raise _lacking(f"--gpus-per-node {asked}", "no GPU")
+    options = [f"--nodes={wanted}", f"--ntasks={wanted}"]
+    options += [f"--{name}={value}" for name in _FOR_A_STEP if (value := request.value(name))]
+    remarks = []
+    if unheeded := [f"--{name}" for name in map(name_of, request.options) if name not in _HEEDED]:
+        remarks.append(f"The notebook runs inside this job, so {', '.join(unheeded)} changed nothing.")
+    if gpus := _gpus_to_ask_for(described):
+        options.append(f"--gpus-per-node={min(gpus)}")
+        remarks += [f"Some of its nodes have more GPUs than the {min(gpus)} that each uses."] * (len(gpus) > 1)
+    return Step(options, " ".join(remarks))
+
+
+def _gpus_to_ask_for(described: str) -> set[int]:
+    """The nodes' counts, if a step would not get them all by itself, as after --gpus-per-task."""
+    if not re.search(r"\bTresPer(Task|Job|Socket)=\S*gpu", described):
+        return set()
+    lines = re.findall(r"^\s+Nodes=.* GRES=(.*)$", described, re.MULTILINE)
+    indices = (re.findall(r"gpu[^(,]*\(IDX:([0-9,-]+)", line) for line in lines)
+    return {len(parse_ranges(",".join(own), "GPUs")) for own in indices if own}
+
+
+def _lacking(option: str, has: str) -> LaunchError:
+    return LaunchError(
+        f"{option}: the notebook runs inside Slurm job {enclosing_job()}, which has {has}. "
+        "Leave that out, or to submit a job of its own, first run: %env SLURM_JOB_ID="
+    )
