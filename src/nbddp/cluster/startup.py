@@ -18,13 +18,14 @@ from nbddp.wording import clock, name_ranks, sentence
 
 T = TypeVar("T")
 _POLL_S = 0.02
+_GREETING_EVERY_S = 0.1
 _QUEUE_POLL_S = 0.25
 
 
 class Startup:
     def __init__(self, ranks: Ranks, options: Options, run: Run) -> None:
         self._ranks, self._launcher, self._options, self._run = ranks, ranks.launcher, options, run
-        self._began = time.monotonic()
+        self._began = self._greeted_at = time.monotonic()
 
     def complete(self) -> tuple[list[placement.Site], tuple[placement.Placement, ...]]:
         ranks, options = self._ranks, self._options
@@ -40,7 +41,7 @@ class Startup:
         sites = list(map(placement.Site, hosts, facts, machines))
         plans = placement.lay_out(options, sites)
         self._start_ranks(machines, plans, networks)
-        self._await("starting the ranks", lambda: greet(ranks))
+        self._await("starting the ranks", self._greet)
         task = ranks.assign(dict.fromkeys(range(len(ranks.all)), p.Join()), check_collectives=False)
         self._await("forming the process group", lambda: all(r.has_finished(task) for r in ranks.all))
         for joined in ranks.all:
@@ -94,6 +95,13 @@ class Startup:
                         rank, size, device, plan.backend, url, plan.threads, own.folder, recovery, env, node=node
                     )
                 )
+
+    def _greet(self) -> bool:
+        # Each answer wakes us. Greeting the others anew each time would snowball.
+        if time.monotonic() > self._greeted_at + _GREETING_EVERY_S:
+            self._greeted_at = time.monotonic()
+            greet(self._ranks)
+        return all(rank.info for rank in self._ranks.all)
 
     def _open_store(self, url: str) -> str:
         answers = self._ranks.answers
