@@ -125,12 +125,12 @@ class RankState:
 
 @dataclass(frozen=True)
 class ModelAudit:
-    """One rank's view of one DDP or FSDP model."""
+    """One rank's view of one DDP, FSDP or decentralized model."""
 
     key: str
     """The same on every rank that has this model."""
     label: str
-    kind: Literal["replicated", "sharded", "local"]
+    kind: Literal["replicated", "sharded", "local", "decentralized"]
     used: bool = False
     trained: bool = False
     steps: int = 0
@@ -149,7 +149,7 @@ class ModelAudit:
     other_parameters: bool = False
     """Its optimizer also holds parameters that no wrapper keeps equal."""
     schedule: int = 0
-    """How far its schedulers have come."""
+    """How far its schedulers have come. Of a decentralized model, its step."""
     digests: Mapping[str, int] = field(default_factory=dict)
 
 
@@ -162,6 +162,8 @@ class ModelRepair:
     sync_buffers: bool = False
     source: int | None = None
     targets: tuple[int, ...] = ()
+    step: int = 0
+    """Where a decentralized model goes on, if it is not further."""
 
 
 # --- Work for a rank's main thread
