@@ -33,6 +33,7 @@ TORCH = [
     *under("torch.distributed:", "_compute_bucket_assignment_by_size BuiltinCommHookType"),
     *under("torch.distributed:Reducer.", "_rebuild_buckets _get_zeros_like_grad_buckets"),
     *under(FSDP, "init _root_pre_forward _reset_iter_state"),
+    *under("torch:_foreach_", "add add_ addcdiv_ addcmul_ copy_ lerp lerp_ mul mul_ sqrt_ zero_"),
     *under("torch.optim:", "Optimizer.profile_hook_step"),
 ]
 IPYPARALLEL = [

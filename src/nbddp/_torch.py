@@ -397,5 +397,13 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
+class _Foreach:
+    """``foreach.add_(tensors, others)`` and its kin: one kernel for a whole list."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, f"_foreach_{name}")
+
+
+foreach = _Foreach()
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten

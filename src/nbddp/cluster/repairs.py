@@ -23,6 +23,8 @@ def plan(
 ) -> tuple[ModelRepair, list[str]]:
     """``regrouped`` says whether a process group had to be formed again."""
     each = list(audits.values())
+    if each[0].kind == "decentralized":
+        return _plan_decentralized(audits, tainted)
     trained = any(audit.trained for audit in each)
     # A model that is at the same point everywhere is left alone: the next cell may go on with its backward pass.
     in_step = len({(audit.forwards, audit.steps, audit.mid_step) for audit in each}) == 1
@@ -42,6 +44,21 @@ def plan(
         targets=targets,
     )
     return repair, notices
+
+
+def _plan_decentralized(audits: Audits, tainted: Collection[int]) -> tuple[ModelRepair, list[str]]:
+    """Its replicas differ on purpose, so each stays as it is. Only the step must agree, as it decides who meets whom."""
+    first, step = next(iter(audits.values())), max(audit.schedule for audit in audits.values())
+    notices = []
+    if behind := [rank for rank, audit in audits.items() if audit.schedule < step or audit.mid_backward]:
+        notices.append(
+            f"The step of {first.label} was cut short on {name_ranks(behind)}. Each rank keeps its own replica, "
+            f"and all go on from step {step:,}."
+        )
+    if doubtful := [rank for rank, audit in audits.items() if audit.torn or rank in tainted]:
+        notices.append(_cannot_mend(audits, doubtful))
+    clear = any(audit.gradients_changed or audit.mid_backward for audit in audits.values())
+    return ModelRepair(first.key, reset=True, clear_gradients=clear, step=step), notices
 
 
 def _realign(

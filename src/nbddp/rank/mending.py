@@ -7,6 +7,7 @@ from typing import Any, Literal
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _torch
+from nbddp.decentralized import DecentralizedDataParallel
 from nbddp.protocol import Audit, ModelAudit, ModelRepair, Repair
 from nbddp.rank.models import Activity, Model, Models
 from nbddp.rank.training_state import TrainingState, parameters_of
@@ -30,7 +31,8 @@ class Mender:
         for model in self._models.all():
             target = model.ref()
             # An FSDP module that has never run does not know yet whether it is a root.
-            if isinstance(target, DistributedDataParallel) or (target is not None and _torch.is_fsdp_root(target)):
+            is_wrapper = isinstance(target, DistributedDataParallel | DecentralizedDataParallel)
+            if is_wrapper or (target is not None and _torch.is_fsdp_root(target)):
                 yield model, target
 
     def _audit(self, model: Model, target: Any, order: Audit) -> ModelAudit:
@@ -39,6 +41,8 @@ class Mender:
         replicated = isinstance(target, DistributedDataParallel)
         before, after = activity.gradients_before, model.gradient_marks()
         changed = before is not None and _differ(before, after)
+        if isinstance(target, DecentralizedDataParallel):
+            return self._audit_decentralized(model.key, target, activity, changed)
         mid_backward = replicated and before is not None and _torch.is_mid_backward(target)
         # The forward pass may have been in an earlier cell.
         backward = ((changed and bool(after)) or mid_backward) and self._models.has_run_backward()
@@ -67,6 +71,22 @@ class Mender:
             **details,
         )
 
+    def _audit_decentralized(
+        self, key: str, target: DecentralizedDataParallel, activity: Activity, gradients_changed: bool
+    ) -> ModelAudit:
+        trained = activity.trained or target.engine.is_mid_backward
+        return ModelAudit(
+            key=key,
+            label=self._label(target),
+            kind="decentralized",
+            used=trained,
+            trained=trained,
+            torn=activity.updating,
+            mid_backward=target.engine.is_mid_backward,
+            gradients_changed=gradients_changed or bool(activity.steps),
+            schedule=target.steps,
+        )
+
     def _examine(self, model: Model, replicated: bool) -> dict[str, Any]:
         state = TrainingState(model, self._models)
         for scaler in state.scalers.values():
@@ -86,6 +106,11 @@ class Mender:
         return f"the {type(getattr(module, 'module', module)).__name__} model"
 
     def _repair(self, model: Model, target: Any, repair: ModelRepair) -> None:
+        if isinstance(target, DecentralizedDataParallel):
+            target.engine.go_on_from(repair.step)
+            if repair.clear_gradients:
+                target.zero_grad()
+            return
         if not isinstance(target, DistributedDataParallel):
             _torch.reset_fsdp(target, repair.clear_gradients)
         elif repair.rebuild_reducer:

@@ -4,7 +4,7 @@ import itertools
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from nbddp import _torch
+from nbddp.decentralized import DecentralizedDataParallel
+from nbddp.decentralized.engine import living
 
 
 class Progress(ABC):
@@ -44,7 +46,7 @@ class Activity:
 class Model:
     key: str
     ref: Callable[[], Any]
-    """To the DDP wrapper, or to FSDP's state."""
+    """To the wrapper, or to FSDP's state."""
     activity: Activity = field(default_factory=Activity)
     mid_step: bool = False
     synced: bool | None = None
@@ -58,6 +60,8 @@ class Model:
         target = self.ref()
         if isinstance(target, DistributedDataParallel):
             return list(_torch.replicated_parameters(target).values())
+        if isinstance(target, DecentralizedDataParallel):
+            return target.engine.parameters
         return list(_torch.fsdp_parameters(target)) if target is not None and _torch.is_fsdp_root(target) else []
 
     def gradient_marks(self) -> list[tuple[Any, int]]:
@@ -102,6 +106,11 @@ class Models:
 
     def let_go(self) -> None:
         self._held = []
+
+    def before_reform(self, groups: Collection[str]) -> None:
+        """A decentralized model has an exchange in flight between steps too, which must not outlast its group."""
+        for engine in living():
+            engine.restart(cut_groups=groups)
 
     def all(self) -> list[Model]:
         return list(self._models.values())

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from nbddp import _torch
 from nbddp.rank.models import Model, Models, Progress
 from nbddp.train.replicas import checksum
+from nbddp.train.values import laid_out_like
 from nbddp.train.world import collective_device, own_device
 
 T = TypeVar("T")
@@ -107,7 +108,7 @@ class TrainingState:
             for parameter, entries in zip(self._parameters, all_entries, strict=True):
                 optimizer.state.pop(parameter, None)
                 if entries:
-                    optimizer.state[parameter] = {k: _like(v, parameter) for k, v in placed(entries).items()}
+                    optimizer.state[parameter] = {k: laid_out_like(v, parameter) for k, v in placed(entries).items()}
             for group, settings in zip(optimizer.param_groups, all_settings, strict=False):
                 group.update(placed(settings))
         for name, other in self._others.items():
@@ -136,13 +137,6 @@ def _named(oldest_first: Iterable[tuple[str, T]]) -> dict[str, T]:
 
 def _crc(value: object) -> int:
     return zlib.crc32(repr(value).encode())
-
-
-def _like(value: Any, parameter: torch.Tensor) -> Any:
-    """Fused optimizers need their state laid out as the parameter is, channels-last for one."""
-    if torch.is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
-        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-    return value
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

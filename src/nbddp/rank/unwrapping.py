@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _torch
+from nbddp.decentralized import DecentralizedDataParallel
 from nbddp.errors import UsageError
 
 _ACCELERATES = ("forward", "_original_forward")
@@ -28,7 +29,7 @@ class Unwrapper:
         self._together, self._keep = together, keep
 
     def __call__(self, value: Any) -> Any:
-        if isinstance(value, DistributedDataParallel):
+        if isinstance(value, DistributedDataParallel | DecentralizedDataParallel):
             return _same, (value.module,)
         if (original := _torch.compiled_original(value)) is not None:
             return _same, (original,)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _torch
+from nbddp.decentralized import DecentralizedDataParallel
 from nbddp.errors import UsageError
 from nbddp.protocol import Fetch, Payload
 from nbddp.rank.models import Models
@@ -42,7 +43,7 @@ class Variables:
         self._staged = unpack(payload)
 
     def commit(self, keep: bool) -> tuple[str, ...]:
-        """Returns the keys of the DDP models that have arrived from another rank."""
+        """Returns the keys of the wrapped models that have arrived from another rank."""
         (values, borrowed), self._staged = self._staged, ({}, {})
         if not keep:
             return ()
@@ -80,7 +81,7 @@ class Variables:
 
 
 class _Copier:
-    """Reduces values for another rank. Pickled last, it becomes the list of the DDP models that it met."""
+    """Reduces values for another rank. Pickled last, it becomes the list of the wrapped models that it met."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
@@ -108,6 +109,8 @@ class _Copier:
         if isinstance(value, DistributedDataParallel) and (model := self._models.of(value)):
             self._met.append((value, model.key, model.builtin_hook))
             return object.__new__, (type(value),), _torch.ddp_state(value), None, None, _revive_ddp
+        if isinstance(value, DecentralizedDataParallel) and (model := self._models.of(value)):
+            self._met.append((value, model.key, None))
         if isinstance(value, torch.optim.Optimizer):
             self._optimizers.append(value)
         return NotImplemented

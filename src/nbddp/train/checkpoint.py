@@ -13,6 +13,7 @@ from nbddp import _torch
 from nbddp.errors import CheckpointError, UsageError
 from nbddp.train import randomness, shards, storage, together, values
 from nbddp.train.entries import Entry, ModelEntry, entry_for, wrappers
+from nbddp.train.self_stepping import SelfStepping, self_stepping
 from nbddp.train.storage import HEADER
 from nbddp.train.world import own_device, own_rank, world_size
 from nbddp.wording import count
@@ -43,8 +44,7 @@ def load(path: PathLike, state: Mapping[str, Any]) -> dict[str, Any]:
     """
     entries = _entries("load", state)
     checkpoint = Checkpoint(_path("load", path))
-    checkpoint.restore(entries)
-    checkpoint.restore_run(entries)
+    checkpoint.resume(entries)
     return checkpoint.plain_values()
 
 
@@ -95,15 +95,23 @@ def _own_part(encoded: dict[str, Any], entries: Mapping[str, Entry]) -> dict[str
             pieces[name, None] = value
     digests = {where: values.digest(value) for where, value in pieces.items()} if world_size() > 1 else {}
     first = together.on_first(lambda: digests)
-    return {
+    part = {
         "random": values.encode(randomness.capture(), "the random state", {}),
         "differs": [(*where, pieces[where]) for where in digests if digests[where] != first.get(where)],
         "ddp": {name: [_ddp_state(ddp) for ddp in models] for name, models in _wrappers(entries).items()},
     }
+    if training := {name: [m.training_state_dict() for m in ms] for name, ms in _decentralized(entries).items()}:
+        part["decentralized"] = together.on_each(lambda: values.encode(training, "training_state_dict()", {}))
+    return part
 
 
 def _wrappers(entries: Mapping[str, Entry]) -> dict[str, list[DistributedDataParallel]]:
     return {name: list(wrappers(entry.target)) for name, entry in entries.items() if isinstance(entry, ModelEntry)}
+
+
+def _decentralized(entries: Mapping[str, Entry]) -> dict[str, list[SelfStepping]]:
+    models = {name: self_stepping(entry.target) for name, entry in entries.items() if isinstance(entry, ModelEntry)}
+    return {name: found for name, found in models.items() if found}
 
 
 def _ddp_state(model: DistributedDataParallel) -> dict[str, Any]:
@@ -151,7 +159,27 @@ class Checkpoint:
         for name, entry in entries.items():
             entry.restore(saved[name])
 
-    def restore_run(self, entries: Mapping[str, Entry]) -> None:
+    def resume(self, entries: Mapping[str, Entry]) -> None:
+        """``restore``, and with it all else that an unbroken run would have."""
+        own = self._header["ranks"][own_rank() if self._same_ranks else 0].get("decentralized", {})
+        training = {
+            name: list(zip(models, self._decoded(own[name]), strict=False))
+            for name, models in _decentralized(entries).items()
+            if name in own
+        }
+        if training:
+            together.on_each(lambda: self._check_training_fits(training))
+        self.restore(entries)
+        for pairs in training.values():
+            for model, saved in pairs:
+                model.load_training_state_dict(saved)
+        for name in sorted(_decentralized(entries).keys() - training.keys()):
+            together.say(
+                f"{self._path} has only the weights of {name}, so its optimizers and schedule are as they were."
+            )
+        self._restore_run(entries)
+
+    def _restore_run(self, entries: Mapping[str, Entry]) -> None:
         """Restore what else decides the numbers to come, and say so if that is not possible."""
         ranks = self._header["ranks"]
         if own_rank() < len(ranks):
@@ -180,10 +208,18 @@ class Checkpoint:
 
     def _check_fit(self, entries: Mapping[str, Entry], saved: dict[str, Any]) -> None:
         for name, entry in entries.items():
-            if problem := entry.misfit(saved[name]):
-                raise CheckpointError(
-                    f"{self._path} does not fit {name}: {problem}. Nothing was loaded. Build it as it was when saved."
-                )
+            self._refuse(name, entry.misfit(saved[name]))
+
+    def _check_training_fits(self, training: Mapping[str, list[tuple[SelfStepping, Any]]]) -> None:
+        for name, pairs in training.items():
+            for model, saved in pairs:
+                self._refuse(name, model.training_state_misfit(saved))
+
+    def _refuse(self, name: str, problem: str | None) -> None:
+        if problem:
+            raise CheckpointError(
+                f"{self._path} does not fit {name}: {problem}. Nothing was loaded. Build it as it was when saved."
+            )
 
     def _decoded(self, value: Any) -> Any:
         return values.decode(value, lambda note: shards.blank(note, None))

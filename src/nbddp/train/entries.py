@@ -16,6 +16,7 @@ from nbddp import _torch
 from nbddp.errors import UsageError
 from nbddp.train import shards
 from nbddp.train.data import EvaluationLoader, Place, TrainingLoader
+from nbddp.train.self_stepping import SelfStepping
 from nbddp.train.world import own_rank
 
 _MOST_NAMED = 5
@@ -71,7 +72,7 @@ def wrappers(model: nn.Module) -> Iterator[DistributedDataParallel]:
 
 
 class ModelEntry(Entry):
-    """Keys are those of the plain module, whatever DDP or ``torch.compile`` has wrapped around it or its parts."""
+    """Keys are those of the plain module, whatever has been wrapped around it or its parts."""
 
     def state(self) -> Any:
         return _renamed(self.target.state_dict(), self._plain_names())
@@ -103,7 +104,7 @@ class ModelEntry(Entry):
         names, modules = {"": ""}, dict(self.target.named_modules(remove_duplicate=False))
         for path in filter(None, modules):
             parent, _, own = path.rpartition(".")
-            wraps = isinstance(modules[parent], DistributedDataParallel) or (
+            wraps = isinstance(modules[parent], DistributedDataParallel | SelfStepping) or (
                 _torch.compiled_original(modules[parent]) is modules[path]
             )
             names[path] = names[parent] if wraps else _joined(names[parent], own)
@@ -126,6 +127,19 @@ def _renamed(state: Any, paths: dict[str, str]) -> Any:
     return renamed
 
 
+def optimizer_misfit(optimizer: Optimizer, saved: Any) -> str | None:
+    if not isinstance(saved, dict) or "param_groups" not in saved:
+        return "what was saved is not an optimizer"
+    then, now = ([len(g["params"]) for g in groups] for groups in (saved["param_groups"], optimizer.param_groups))
+    if then != now:
+        return f"its groups had {then} parameters and now have {now}"
+    settings, own = saved["param_groups"][0].keys(), optimizer.defaults.keys()
+    # A later torch may add a setting, but only another algorithm has one of these more or less.
+    if differing := sorted((own ^ settings) & {"betas", "momentum", "alpha", "rho", "lr_decay", "accum_iter"}):
+        return f"it was another kind of optimizer (only one of the two has {differing[0]})"
+    return None
+
+
 class _OptimizerEntry(Entry):
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.target.param_groups for parameter in group["params"]]
@@ -134,16 +148,7 @@ class _OptimizerEntry(Entry):
         return {f"{name}.state.{number}": parameter for number, parameter in enumerate(self._parameters())}
 
     def misfit(self, saved: Any) -> str | None:
-        if not isinstance(saved, dict) or "param_groups" not in saved:
-            return "what was saved is not an optimizer"
-        then, now = ([len(g["params"]) for g in groups] for groups in (saved["param_groups"], self.target.param_groups))
-        if then != now:
-            return f"its groups had {then} parameters and now have {now}"
-        settings, own = saved["param_groups"][0].keys(), self.target.defaults.keys()
-        # A later torch may add a setting, but only another algorithm has one of these more or less.
-        if differing := sorted((own ^ settings) & {"betas", "momentum", "alpha", "rho", "lr_decay"}):
-            return f"it was another kind of optimizer (only one of the two has {differing[0]})"
-        return None
+        return optimizer_misfit(self.target, saved)
 
     def restore(self, saved: Any) -> None:
         parameters = self._parameters()

@@ -12,6 +12,7 @@ from torch import nn
 from nbddp.train import randomness, reduce, together
 from nbddp.train.data import EvaluationLoader
 from nbddp.train.entries import wrappers
+from nbddp.train.self_stepping import self_stepping
 from nbddp.train.values import is_sharded
 from nbddp.train.world import own_rank, world_size
 
@@ -30,7 +31,7 @@ def evaluate(
     """The mean over all samples of what ``measure`` gives for each batch, or ``None`` if any rank called it off."""
     sizes, sharded = batches.sizes(own_rank()), has_shards(model)
     sums: dict[str, list[torch.Tensor]] = defaultdict(list)
-    with _untouched(model), torch.no_grad():
+    with _averaged(model), _untouched(model), torch.no_grad():
         for number, batch in enumerate(batches):
             for name, value in measure(batch).items():
                 sums[name].append(torch.as_tensor(value, dtype=torch.float64).mean() * sizes[number])
@@ -44,6 +45,15 @@ def evaluate(
     samples = len(batches.sampler.dataset)
     names = dict.fromkeys(name for _, own in reports for name in own)
     return {name: reduce.exact_sum([s for _, own in reports for s in own.get(name, ())]) / samples for name in names}
+
+
+@contextlib.contextmanager
+def _averaged(model: nn.Module) -> Iterator[None]:
+    """Of decentralized replicas, it is the mean that counts."""
+    with contextlib.ExitStack() as stack:
+        for wrapper in self_stepping(model):
+            stack.enter_context(wrapper.averaged())
+        yield
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from nbddp.train.entries import ModelEntry, entry_for
 from nbddp.train.folder import Folder, Saved
 from nbddp.train.loop import Loop, Plan, Position
 from nbddp.train.policy import Policy, check_choice, check_positive
+from nbddp.train.self_stepping import self_stepping
 from nbddp.train.stepping import Step
 from nbddp.train.values import is_sharded
 from nbddp.train.world import own_rank
@@ -44,7 +45,7 @@ class Job:
         folder: PathLike,
         *,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | None = None,
         step: Step,
         train: Any,
         val: Any = None,
@@ -63,7 +64,11 @@ class Job:
         best_mode: str = "min",
         tensorboard: bool = False,
     ) -> None:
-        _check_parts(model, optimizer, step)
+        _check_parts(model, step)
+        if self_stepping(model):
+            _check_left_to_wrapper(optimizer=optimizer, scheduler=scheduler, clip_norm=clip_norm)
+        else:
+            _check_optimizer(model, optimizer)
         _check_loaders(train, val)
         self._metrics, self._val = _checked_metrics(metrics or {}, val), val
         check_choice("best", best, ["loss", *self._metrics])
@@ -81,6 +86,8 @@ class Job:
         stepper = stepping.Stepper(self._model, optimizer, step, precision, clip_norm)
         state = {"model": self._model, "optimizer": optimizer, "scaler": stepper.scaler, "train": train}
         state |= {} if scheduler is None else {"scheduler": scheduler}
+        if optimizer is None:  # they are part of a decentralized model
+            del state["optimizer"], state["scaler"]
         self._plan = Plan(
             self._folder,
             self._model,
@@ -156,8 +163,7 @@ class Job:
                 f"checkpoint is of epoch {saved.epoch}. Try epochs={saved.epoch + epochs}"
             )
         entries = {name: entry for name, value in self._plan.state.items() if (entry := entry_for(name, value))}
-        checkpoint.restore(entries)
-        checkpoint.restore_run(entries)
+        checkpoint.resume(entries)
         position = Position(**checkpoint.plain_values()["position"])
         done = ", so there is nothing left to train" if position.epoch >= epochs else ""
         together.say(f"Resumed from {self._folder.path / saved.name}{done}.")
@@ -228,12 +234,26 @@ def _spare_copy(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def _check_parts(model: Any, optimizer: Any, step: Any) -> None:
-    for name, value, kind in (("model", model, nn.Module), ("optimizer", optimizer, torch.optim.Optimizer)):
-        if not isinstance(value, kind):
-            raise UsageError(f"Job({name}=) takes a torch {kind.__name__}, not {value!r}.")
+def _check_parts(model: Any, step: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"Job(model=) takes a torch Module, not {model!r}.")
     if not callable(step):
         raise UsageError(f"Job(step=) takes a function step(model, batch) that returns the loss, not {step!r}.")
+
+
+def _check_left_to_wrapper(**options: Any) -> None:
+    homes = {"optimizer": "optim_fn", "scheduler": "lr_scheduler_fn", "clip_norm": "grad_clip_norm"}
+    for name, value in options.items():
+        if value is not None:
+            raise UsageError(
+                f"Job({name}=): a decentralized model takes its own steps. Leave {name} out, and give "
+                f"{homes[name]}= to DecentralizedDataParallel."
+            )
+
+
+def _check_optimizer(model: nn.Module, optimizer: Any) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(f"Job(optimizer=) takes a torch Optimizer, not {optimizer!r}.")
     stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     if stepped.isdisjoint(map(id, model.parameters())):
         raise UsageError("This optimizer has none of this model's parameters. Make it again from model.parameters().")

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nbddp import _torch
 from nbddp.errors import UsageError
 from nbddp.train.batchnorm import synchronize_batchnorm
+from nbddp.train.self_stepping import self_stepping
 from nbddp.train.world import ensure_group, own_device
 
 
@@ -19,6 +20,8 @@ def parallelize(module: nn.Module, *, sync_batchnorm: bool = False, **ddp_option
     """
     if not isinstance(module, nn.Module):
         raise UsageError(f"parallelize takes a torch.nn.Module, not {module!r}. Try parallelize(Net()).")
+    if self_stepping(module):
+        raise UsageError("This model is decentralized, and takes its own steps. For DDP, parallelize a fresh module.")
     ensure_group()
     if isinstance(module, DistributedDataParallel):
         # `model = parallelize(model)` in a cell that is run twice. Two wrappers would reduce every gradient twice.

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _torch
 from nbddp.errors import NbddpError, UsageError
+from nbddp.train.self_stepping import SelfStepping
 from nbddp.train.world import world_size
 from nbddp.wording import count, name_ranks
 
@@ -46,10 +47,10 @@ def check_replicas(model: nn.Module) -> None:
             differences.append(f"  {name}: " + " against ".join(map(name_ranks, camps.values())))
     if differences:
         lines = differences[:_MOST_NAMED] + ["  ..."] * (len(differences) > _MOST_NAMED)
-        raise NbddpError(
-            "\n".join([f"The replicas differ in {count(len(differences), 'parameter')}:", *lines])
-            + "\nTo go on from rank 0's: for p in model.parameters(): dist.broadcast(p.data, 0)"
-        )
+        advice = "To go on from rank 0's: for p in model.parameters(): dist.broadcast(p.data, 0)"
+        if isinstance(model, SelfStepping):
+            advice = "Decentralized replicas differ on purpose, and model.consensus_distance() says by how much."
+        raise NbddpError("\n".join([f"The replicas differ in {count(len(differences), 'parameter')}:", *lines, advice]))
 
 
 def checksum(tensor: torch.Tensor) -> int:

@@ -14,6 +14,7 @@ from nbddp.train.batchnorm import CPUSyncBatchNorm
 from nbddp.train.entries import wrappers
 from nbddp.train.evaluation import has_shards
 from nbddp.train.parallel import parallelize
+from nbddp.train.self_stepping import self_stepping
 from nbddp.train.world import own_device, world_size
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -22,7 +23,11 @@ Step = Callable[[Any, Any], Any]
 
 def prepare(model: nn.Module, sync_batchnorm: bool) -> nn.Module:
     """The model on this rank's device, wrapped unless it is already, or is alone."""
-    if not (list(wrappers(model)) or has_shards(model)):
+    if decentralized := self_stepping(model):
+        stepped = {id(parameter) for wrapper in decentralized for parameter in wrapper.parameters()}
+        if loose := [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in stepped]:
+            raise UsageError(f"Job(model=): nothing would train {loose[0]}. Wrap the whole model, not a part of it.")
+    elif not (list(wrappers(model)) or has_shards(model)):
         return parallelize(model, sync_batchnorm=sync_batchnorm) if world_size() > 1 else model.to(own_device())
     layers = [layer for layer in model.modules() if isinstance(layer, _torch.BatchNorm)]
     if sync_batchnorm and not all(isinstance(layer, nn.SyncBatchNorm | CPUSyncBatchNorm) for layer in layers):
@@ -35,11 +40,19 @@ def prepare(model: nn.Module, sync_batchnorm: bool) -> nn.Module:
 
 class Stepper:
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, step: Step, precision: str, clip_norm: float | None
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        step: Step,
+        precision: str,
+        clip_norm: float | None,
     ) -> None:
         self._model, self._optimizer, self._step, self._clip_norm = model, optimizer, step, clip_norm
         self._dtype, self._device = PRECISIONS[precision], own_device()
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=precision == "fp16")
+        self._wrappers = [*wrappers(model), *self_stepping(model)]
+        if optimizer is None:
+            self.scaler = _wrappers_scaler(model, self.scaler)
 
     def apply(self, function: Step, batch: Any) -> Any:
         """``function(model, batch)``, on the device and at the job's precision."""
@@ -56,26 +69,43 @@ class Stepper:
 
     def train(self, batches: Iterator[Any], sizes: Sequence[int]) -> torch.Tensor:
         """Take one step on the next batches, as if they were one. Returns their mean loss."""
-        self._optimizer.zero_grad()
+        (self._optimizer or self._model).zero_grad()
         total = torch.zeros((), dtype=torch.float64, device=self._device)
         for number, size in enumerate(sizes, 1):
             with self._reducing(number == len(sizes)):
                 loss = self.loss(next(batches)) / (sum(sizes) / size)
                 self.scaler.scale(loss).backward()
             total += loss.detach()
-        if self._clip_norm is not None:
-            self.scaler.unscale_(self._optimizer)
-            nn.utils.clip_grad_norm_(self._model.parameters(), self._clip_norm)
-        self.scaler.step(self._optimizer)
-        self.scaler.update()
+        if self._optimizer is not None:  # a decentralized model has stepped inside backward
+            self._update(self._optimizer)
         return total
+
+    def _update(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._clip_norm is not None:
+            self.scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(self._model.parameters(), self._clip_norm)
+        self.scaler.step(optimizer)
+        self.scaler.update()
 
     @contextlib.contextmanager
     def _reducing(self, reduces: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for model in () if reduces else wrappers(self._model):
+            for model in () if reduces else self._wrappers:
                 stack.enter_context(model.no_sync())
             yield
+
+
+def _wrappers_scaler(model: nn.Module, default: torch.amp.GradScaler) -> torch.amp.GradScaler:
+    """The loss must be scaled by the very scaler with which a decentralized model unscales its gradients."""
+    scalers = [wrapper.scaler for wrapper in self_stepping(model)]
+    if not any(scalers) and not default.is_enabled():
+        return default
+    if len(scalers) > 1 or scalers[0] is None:
+        raise UsageError(
+            "To scale the loss, as fp16 needs, a job takes one DecentralizedDataParallel that has the scaler. "
+            f"Wrap the whole model with scaler=torch.amp.GradScaler({own_device().type!r})."
+        )
+    return scalers[0]
 
 
 def _moved(batch: Any, device: torch.device) -> Any:

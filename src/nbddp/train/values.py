@@ -21,6 +21,13 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(value, "placements")
 
 
+def laid_out_like(value: Any, parameter: torch.Tensor) -> Any:
+    """Fused optimizers need their state laid out as the parameter is, channels-last for one."""
+    if torch.is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
+        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    return value
+
+
 def encode(value: Any, where: str, shards: dict[str, torch.Tensor]) -> Any:
     """Sharded tensors go into ``shards``, and leave their key behind."""
     kind = type(value)

@@ -7,6 +7,7 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from nbddp import _torch
+from nbddp.decentralized import DecentralizedDataParallel
 from nbddp.rank.collectives import Interceptor
 from nbddp.rank.groups import NO_DEADLINE, Groups
 from nbddp.rank.models import Models
@@ -38,6 +39,9 @@ def watch_models(models: Models) -> None:
     before(ddp, _torch.DDP_FORWARD_HOOK, models.on_forward)
     after(fsdp, _torch.FSDP_INIT_HOOK, lambda state, *_: models.add(state, "sharded"))
     after(fsdp, _torch.FSDP_FORWARD_HOOK, models.on_forward)
+    for name in ("__init__", "__setstate__"):
+        after(DecentralizedDataParallel, name, lambda model, *_: models.add(model, "decentralized"))
+    before(DecentralizedDataParallel, "forward", models.on_forward)
     for cls in (Optimizer, torch.amp.GradScaler, *(getattr(lr_scheduler, name) for name in _SCHEDULERS)):
         after(cls, "__init__", models.add_companion)
     # Copies, and what was pushed or loaded, never see __init__. Schedulers lack this method.

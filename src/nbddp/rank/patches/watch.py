@@ -10,6 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nbddp import _torch
+from nbddp.decentralized.engine import living
 from nbddp.errors import UsageError
 from nbddp.rank import frames
 from nbddp.rank.patches.wrapping import before, eager_only
@@ -44,7 +45,9 @@ class _Watch:
         stack = list(frames.outwards(sys._getframe(1)))
         self._at_backward = self._locals(stack, users=True), self._locals(stack, users=False)
 
-    def on_step(self, *_: Any) -> None:
+    def on_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if any(bucket.optimizer is optimizer for engine in living() for bucket in engine.buckets[1:]):
+            return  # a decentralized model has an optimizer for each bucket
         stack = list(frames.outwards(sys._getframe(1)))
         if sum(_torch.is_optimizer_step(frame.f_code) for frame in stack) > 1:
             return  # one optimizer inside another
