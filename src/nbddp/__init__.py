@@ -56,6 +56,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "decentralized":
+        return import_module("nbddp.decentralized")
     if name not in _HOMES:
         raise AttributeError(f"module 'nbddp' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"nbddp.{_HOMES[name]}"), name)
