@@ -201,6 +201,7 @@ class Worker:
             case p.ListGroups():
                 return self._groups.specs()
             case p.Reform():
+                self._models.before_reform({spec.name for spec in work.groups} | work.forget)
                 return self._groups.reform(work)
             case p.Audit():
                 return self._mender.audit(work)
