@@ -3,6 +3,7 @@
 import pkgutil
 
 import pytest
+from torch.utils.data import DataLoader
 
 C10D = "torch.distributed.distributed_c10d:"
 DDP = "torch.nn.parallel:DistributedDataParallel."
@@ -48,3 +49,9 @@ IPYPARALLEL = [
 @pytest.mark.parametrize("name", TORCH + IPYPARALLEL)
 def test_it_is_still_there(name):
     pkgutil.resolve_name(name)
+
+
+def test_a_loader_keeps_its_persistent_workers_in_iterator():
+    """It is set on the instance, so it cannot be found by name."""
+    assert "_iterator" in vars(DataLoader([]))
+    assert "_iterator" in DataLoader.__iter__.__code__.co_names

@@ -377,6 +377,14 @@ def finish_scaler_step(scaler: torch.amp.GradScaler, optimizers: Sequence[torch.
         states.pop(id(optimizer), None)
 
 
+# --- Loaders
+
+
+def retire_workers(loader: torch.utils.data.DataLoader[Any]) -> None:
+    """Let go of its persistent workers. The next epoch starts new ones."""
+    loader._iterator = None
+
+
 # --- Tensors
 
 

@@ -125,7 +125,7 @@ def _retire_torn_loaders(innermost: FrameType) -> None:
     """A loader that is interrupted while it wakes its persistent workers would take their answers for batches."""
     for frame in frames.outwards(innermost):
         if frame.f_code is DataLoader.__iter__.__code__:
-            frame.f_locals["self"]._iterator = None
+            _torch.retire_workers(frame.f_locals["self"])
 
 
 def _is_updating(innermost: FrameType) -> bool:
