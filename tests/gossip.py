@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import os
 
 import torch
 from torch import nn
@@ -12,6 +13,12 @@ from nbddp.decentralized import DecentralizedDataParallel
 
 LR, DECAY, WINDOW = 0.01, 0.1, 4
 OPTIMIZERS = ["adam", "adamw", "accum_adam", "accum_adamw"]
+PRELUDE = f"""
+import os, sys, time
+sys.path.append({os.path.dirname(__file__)!r})
+from gossip import *
+from nbddp.decentralized import *
+"""
 
 
 class Net(nn.Module):

@@ -1,20 +1,22 @@
 import pytest
+import torch
 
 import nbddp
-from support import ROOT
-
-PRELUDE = f"""
-import os, sys
-sys.path.append({str(ROOT / "tests")!r})
-from gossip import *
-from nbddp.decentralized import *
-"""
+from gossip import PRELUDE
 
 
 @pytest.fixture(scope="module")
 def ranks(request):
-    """As many as the module's ``RANKS``, or the test's parameter, with ``gossip`` imported."""
-    with nbddp.Cluster(getattr(request, "param", None) or request.module.RANKS, device="cpu") as cluster:
+    """Three, or as many as the test's parameter, with ``gossip`` imported."""
+    with nbddp.Cluster(getattr(request, "param", 3), device="cpu") as cluster:
         cluster.run(PRELUDE)
-        cluster.prelude = PRELUDE
         yield cluster
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On tensors this small, and with ranks beside them, several threads only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

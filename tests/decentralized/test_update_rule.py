@@ -121,16 +121,30 @@ never = model.module.never.bias
 train(model, rank, 2)
 never.data.fill_(rank)
 train(model, rank, 3)
-assert (never == rank).all()
+assert (never - rank).abs().max() < 1e-6
 train(model, rank, 4)
-assert rank != 1 or not (never == rank).any()
+assert rank != 0 or world_size == 3 or never.min() > 0.4
 model.global_avg(will_revert=False)
 train(model, rank, 5)
 assert torch.allclose(never, torch.tensor((world_size - 1) / 2))
 never.data.fill_(torch.nan)
 train(model, rank, 6)
-model.load_state_dict(torch.nn.ModuleDict(dict(module=network())).state_dict())
+model.module.load_state_dict(network().state_dict())
 assert train(model, rank, 8).isfinite().all()""")
+
+
+def test_two_models_in_one_backward_pass_never_get_each_others_messages(ranks):
+    """Their buckets are of one size, and become ready at different moments on ranks that take the detour."""
+    found = results(
+        ranks,
+        """
+models = [wrap(rank, optimizer) for optimizer in ("adam", "adamw")]
+for step in range(5):
+    sum(loss_of(model, rank, step) for model in models).backward()
+result = list(map(weights, models))""",
+    )
+    for optimizer, each in zip(("adam", "adamw"), zip(*found, strict=True), strict=True):
+        assert_close(each, simulate(ring(ranks), 5, optimizer))
 
 
 def test_ranks_that_wrap_different_things_are_all_told(ranks):

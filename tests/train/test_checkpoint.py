@@ -296,3 +296,59 @@ def test_augmentation_depends_on_the_sample_alone():
     assert [first, second] == epochs(2, shuffle=False, num_workers=2, persistent_workers=True)
     assert torch.equal(before[0], torch.get_rng_state())
     assert before[1] == random.getstate()
+
+
+@pytest.fixture
+def hosts(pair, tmp_path):
+    """Each rank has a working folder of its own, so a relative path is another file on each, as on two hosts."""
+    folders = [tmp_path / "first", tmp_path / "second"]
+    for folder in folders:
+        folder.mkdir()
+    pair.run(f"import jobs, os; home = os.getcwd(); os.chdir({list(map(str, folders))}[rank])")
+    yield folders
+    pair.run("os.chdir(home)")
+
+
+def test_with_no_shared_folder_all_ranks_load_the_first_ranks_file(pair, hosts):
+    first, second = hosts
+    pair.run("assert nbddp.load('last.pt', {}, missing_ok=True) == {}")
+    for value in (1, 2):  # the second time, rank 1 has a file of that name, and an old one
+        pair.run(f"nbddp.save('last.pt', dict(own=(rank, {value})))")
+        pair.run(f"assert nbddp.load('last.pt', {{}}, missing_ok=True) == dict(own=(rank, {value}))")
+        shutil.copy(first / "last.pt", second)
+    with pytest.raises(nbddp.RankError, match="give all the same path"):
+        pair.run("nbddp.load(os.path.abspath('last.pt'), {})")
+    (first / "last.pt").unlink()
+    with pytest.raises(nbddp.RankError, match="is on rank 1, but not on rank 0"):
+        pair.run("nbddp.load('last.pt', {}, missing_ok=True)")
+
+
+def test_with_no_shared_folder_a_job_resumes_exactly_and_never_starts_afresh(pair, hosts, capsys):
+    first, second = hosts
+    pair.run("""
+job, unbroken = jobs.make("run"); job.start(epochs=2)
+job, model = jobs.make("run", seed=1); job.resume(ckpt=1, epochs=2)
+assert jobs.weights(model) == jobs.weights(unbroken)""")
+    assert not list(second.iterdir())
+    shutil.copytree(first / "run", second / "run")
+    (first / "run/epoch-0002.pt").unlink()
+    pair.run("job.evaluate('latest')")
+    assert "On rank 1, run is another folder, with the later epoch-0002.pt" in capsys.readouterr().err
+    shutil.rmtree(first / "run")
+    with pytest.raises(nbddp.RankError, match="The run in run is on rank 1, but not on rank 0"):
+        pair.run("job.resume(epochs=2)")
+
+
+def test_with_no_shared_folder_shards_are_refused_until_every_host_has_them(pair, hosts):
+    first, second = hosts
+    pair.run(f"job, model = jobs.make('run', wrap=jobs.sharded); nbddp.save('{first}/last.pt', dict(model=model))")
+    saved = sorted(first.iterdir())
+    for code in ("nbddp.save('last.pt', dict(model=model))", "job.start(epochs=1)"):
+        with pytest.raises(nbddp.RankError, match="not the same folder on rank 1 as on rank 0"):
+            pair.run(code)
+    assert sorted(first.iterdir()) == [*saved, first / "run"]
+    pair.run("other = jobs.sharded(jobs.network(1))")
+    with pytest.raises(nbddp.RankError, match="rank 1 does not see those that rank 0 sees"):
+        pair.run("nbddp.load('last.pt', dict(model=other))")
+    shutil.copytree(first, second, dirs_exist_ok=True)
+    pair.run("nbddp.load('last.pt', dict(model=other)); assert jobs.weights(other) == jobs.weights(model)")

@@ -47,7 +47,7 @@ def plan(
 
 
 def _plan_decentralized(audits: Audits, tainted: Collection[int]) -> tuple[ModelRepair, list[str]]:
-    """Its replicas differ on purpose, so each stays as it is. Only the step must agree, as it decides who meets whom."""
+    """Replicas differ on purpose, so each stays as it is. Only the step must agree: it decides who meets whom."""
     first, step = next(iter(audits.values())), max(audit.schedule for audit in audits.values())
     notices = []
     if behind := [rank for rank, audit in audits.items() if audit.schedule < step or audit.mid_backward]:

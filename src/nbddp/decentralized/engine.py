@@ -20,12 +20,23 @@ def living() -> list["Engine"]:
     return list(_living)
 
 
+def note_new_weights(module: torch.nn.Module, *_: Any) -> None:
+    """What is in flight concerns the old weights, and must not be mixed into these."""
+    changed = set(map(id, module.parameters()))
+    for bucket in (bucket for engine in living() for bucket in engine.buckets):
+        bucket.exchange.may_be_replaced |= not changed.isdisjoint(map(id, bucket.parameters))
+
+
 @dataclass
 class _Pass:
     """A backward pass that is under way."""
 
     missing: list[set[int]]
     """For each bucket, the places of the parameters that have no gradient yet."""
+    backward: int
+    """torch's number for it."""
+    is_first: bool
+    """Of several models in one pass, only the first updates early, or ranks could interleave their exchanges apart."""
     ready: list[int] = field(default_factory=list)
     updated: int = 0
     is_step: bool = False
@@ -133,26 +144,29 @@ class Engine:
 
     def _current_pass(self) -> _Pass:
         if self._pass is None:
-            self._pass = _Pass([set(range(len(bucket.parameters))) for bucket in self.buckets])
+            backward = _torch.current_backward()
+            is_first = not any(other._pass and other._pass.backward == backward for other in living())
+            self._pass = _Pass([set(range(len(bucket.parameters))) for bucket in self.buckets], backward, is_first)
             _torch.when_backward_has_computed(functools.partial(self._finish, self._pass))
         return self._pass
 
     @_torch.outside_graph
     def _on_gradient(self, number: int, place: int) -> None:
         if self.accumulating:
-            return None
+            return
         current = self._current_pass()
         current.is_step = True
         if place not in current.missing[number]:
-            return self._refuse_if_updated(current, number, place)
+            self._refuse_if_updated(current, number, place)
+            return
         current.missing[number].remove(place)
         if current.missing[number]:
-            return None
+            return
         current.ready.append(number)
         # Every rank issues its exchanges in one order, whichever parameters its own batch has used.
-        while not self._needs_all_gradients() and current.updated < len(self.buckets):
+        while current.is_first and not self._needs_all_gradients() and current.updated < len(self.buckets):
             if current.missing[self._order[current.updated]]:
-                return None
+                return
             self._update(current, current.updated + 1, use_gradients=True)
 
     def _refuse_if_updated(self, current: _Pass, number: int, place: int) -> None:

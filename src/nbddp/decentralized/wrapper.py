@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import math
 import numbers
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import nn
 
 from nbddp import _torch
 from nbddp.decentralized import agreement, buckets
-from nbddp.decentralized.engine import Engine
+from nbddp.decentralized.engine import Engine, note_new_weights
 from nbddp.decentralized.network import Network
 from nbddp.decentralized.recipes import LR_SCHEDULER_FN_TYPE, OPTIM_FN_TYPE
 from nbddp.decentralized.topology import Topology
@@ -73,7 +74,7 @@ class DecentralizedDataParallel(SelfStepping):
         self._averages_buffers = sync_buffer_in_global_avg
         self._own_replica: list[tuple[torch.Tensor, torch.Tensor]] | None = None
         self._averaged_at = 0
-        self.register_load_state_dict_post_hook(_note_new_weights)
+        weakref.finalize(self, module.register_load_state_dict_post_hook(note_new_weights).remove)
         module.zero_grad()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -167,7 +168,7 @@ class DecentralizedDataParallel(SelfStepping):
         known = {id(tensor) for tensor, _ in kept}
         self._own_replica = kept + [(t, t.clone()) for t in own if id(t) not in known] if will_revert else None
         self._averaged_at = self.steps
-        _note_new_weights(self)
+        note_new_weights(self)
         _torch.foreach.copy_(own, means)
         return distance
 
@@ -225,11 +226,6 @@ class DecentralizedDataParallel(SelfStepping):
         if self.scaler is not None and saved["scaler"]:
             self.scaler.load_state_dict(saved["scaler"])
         self.engine.factor, self._own_replica = saved["factor"], None
-
-
-def _note_new_weights(model: DecentralizedDataParallel, *_: Any) -> None:
-    for bucket in model.engine.buckets:
-        bucket.exchange.may_be_replaced = True
 
 
 def _distance(these: list[torch.Tensor], those: list[torch.Tensor]) -> float:

@@ -10,8 +10,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _torch
-from nbddp.errors import CheckpointError, UsageError
-from nbddp.train import randomness, shards, storage, together, values
+from nbddp.errors import CheckpointError, DamagedCheckpointError, UsageError
+from nbddp.train import hosts, randomness, shards, storage, together, values
 from nbddp.train.entries import Entry, ModelEntry, entry_for, wrappers
 from nbddp.train.self_stepping import SelfStepping, self_stepping
 from nbddp.train.storage import HEADER
@@ -37,13 +37,16 @@ def save(path: PathLike, state: Mapping[str, Any]) -> None:
     together.on_first(lambda: storage.write(file, values.on_cpu(encoded, {}) | _header(entries, parts), folder))
 
 
-def load(path: PathLike, state: Mapping[str, Any]) -> dict[str, Any]:
+def load(path: PathLike, state: Mapping[str, Any], *, missing_ok: bool = False) -> dict[str, Any]:
     """Restore the objects in ``state`` in place, and the random state. Returns the checkpoint's plain values.
 
-    All ranks must call it. ``state`` may name fewer objects than were saved.
+    All ranks must call it. ``state`` may name fewer objects than were saved. With ``missing_ok``, it returns an
+    empty dict if there is no file.
     """
-    entries = _entries("load", state)
-    checkpoint = Checkpoint(_path("load", path))
+    entries, file = _entries("load", state), _path("load", path)
+    if not hosts.is_on_first(str(file), os.path.exists(file)) and missing_ok:
+        return {}
+    checkpoint = Checkpoint(file)
     checkpoint.resume(entries)
     return checkpoint.plain_values()
 
@@ -134,14 +137,26 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self._path = path
         together.on_first(lambda: storage.verify_file(path))
-        self._contents = together.on_each(lambda: storage.read(path))
+        copy = hosts.fetch(path)
+        self._contents = together.on_each(lambda: storage.read(path, copy))
         self._header = self._contents.pop(HEADER)
         if "shards" in self._header:
             together.on_first(lambda: storage.verify_shards(path, self._header["shards"]))
+            together.on_each(lambda: None if copy is None else self._verify_own_hosts_shards())
         self._same_ranks = len(self._header["ranks"]) == world_size()
         for name, key, value in self._header["ranks"][own_rank()]["differs"] if self._same_ranks else ():
             holder = self._contents if key is None else self._contents[name]
             holder[name if key is None else key] = value
+
+    def _verify_own_hosts_shards(self) -> None:
+        try:
+            storage.verify_shards(self._path, self._header["shards"])
+        except DamagedCheckpointError:  # on rank 0 it is whole, so an earlier one is no way out
+            raise CheckpointError(
+                f"Each rank reads its own shards of {self._path}, and rank {own_rank()} does not see those that rank 0 "
+                f"sees. Nothing was loaded. Copy {self._header['shards']['folder']} to every host, or use a file "
+                "system that all share."
+            ) from None
 
     def has(self, name: str) -> bool:
         return name in self._header["objects"]

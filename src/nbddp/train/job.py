@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from nbddp.errors import CheckpointError, DamagedCheckpointError, UsageError
-from nbddp.train import evaluation, history, signals, stepping, together
+from nbddp.train import evaluation, history, hosts, signals, stepping, together
 from nbddp.train.checkpoint import Checkpoint, PathLike
 from nbddp.train.data import EvaluationLoader, Place, TrainingLoader
 from nbddp.train.entries import ModelEntry, entry_for
@@ -139,6 +139,8 @@ class Job:
                 self._folder.sweep()
 
             together.on_first(take_folder)
+            if evaluation.has_shards(self._model):  # now, and not an epoch later
+                together.on_first(hosts.new_shared_folder(self._folder.path / Saved(0).name).rmdir)
             yield request
 
     def _run(self, position: Position, epochs: int, request: signals.Request) -> None:
@@ -175,6 +177,7 @@ class Job:
 
     def _open(self, ckpt: Which) -> tuple[Saved, Checkpoint] | None:
         """The newest of those that ``ckpt`` can mean that is whole."""
+        self._check_other_hosts()
         candidates = together.on_first(lambda: self._candidates(ckpt))
         for saved in reversed(candidates):
             try:
@@ -184,6 +187,18 @@ class Job:
                     raise
                 together.say(f"{str(error).rpartition('. ')[0]}. Falling back to the checkpoint before it.")
         return None
+
+    def _check_other_hosts(self) -> None:
+        own: list[Saved] = []
+        with contextlib.suppress(OSError):  # only rank 0 needs to be able to read the folder
+            own = self._folder.checkpoints()[-1:]
+        if hosts.is_on_first(f"The run in {self._folder.path}", bool(own)):
+            latest = together.from_each(own)
+            if (rank := latest.index(max(latest))) != 0:
+                together.say(
+                    f"On rank {rank}, {self._folder.path} is another folder, with the later {latest[rank][0].name}. "
+                    "Only rank 0's counts."
+                )
 
     def _candidates(self, ckpt: Which) -> list[Saved]:
         existing = self._folder.checkpoints()

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from nbddp.errors import CheckpointError
-from nbddp.train import storage, together
+from nbddp.train import hosts, storage, together
 from nbddp.train.values import is_sharded
 
 
@@ -17,7 +17,7 @@ def write(path: Path, tensors: dict[str, torch.Tensor]) -> Path:
     from torch.distributed.checkpoint.api import CheckpointException
     from torch.distributed.checkpoint.state_dict_saver import save
 
-    folder = together.on_first(lambda: storage.new_companion(path, "shards"))
+    folder = hosts.new_shared_folder(path)
     try:
         save(tensors, checkpoint_id=folder)
     except CheckpointException as error:

@@ -117,6 +117,15 @@ def verify_file(path: Path) -> None:
         raise damaged(path, f"its record {bad} fails its checksum")
 
 
+def checksums(file: IO[bytes]) -> list[int]:
+    """Those that it notes for its records, or none if it is damaged."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return [record.CRC for record in archive.infolist()]
+    except Exception:  # a changed byte in a header can raise nearly anything
+        return []
+
+
 def verify_shards(path: Path, shards: dict[str, Any]) -> None:
     for name, crc in shards["files"].items():
         file = path.with_name(shards["folder"]) / name
@@ -124,9 +133,11 @@ def verify_shards(path: Path, shards: dict[str, Any]) -> None:
             raise damaged(path, f"{file} {'fails its checksum' if file.is_file() else 'is missing'}")
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, copy: IO[bytes] | None = None) -> dict[str, Any]:
+    """``copy`` stands in for a file that is on another host."""
     foreign = CheckpointError(f"{path} was not written by nbddp.save. If you trust it, open it with torch.load.")
-    with open(path, "rb") as file:
+    with copy or open(path, "rb") as file:
+        file.seek(0)
         try:
             contents = torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:

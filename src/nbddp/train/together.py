@@ -44,6 +44,15 @@ def on_first(work: Callable[[], T]) -> T:
     return cast(T, result)
 
 
+def from_first(work: Callable[[], T]) -> T:
+    """``on_first`` for a large result, which is sent only once. Rank 0 may go on before the others have it."""
+    outcome: list[Any] = list(_attempt(work) if own_rank() == 0 else (None, None))
+    dist.broadcast_object_list(outcome, 0)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return cast(T, outcome[0])
+
+
 def say(text: str) -> None:
     if own_rank() == 0:
         print(text, file=sys.stderr, flush=True)
