@@ -103,6 +103,7 @@ def test_asking_autograd_for_gradients_is_no_step():
 def test_only_the_newest_living_wrapper_steps_a_module():
     net = network()
     old, new = wrap(0, net=net), wrap(0, net=net)
+    train(new, 0, 1)
     twin = copy.deepcopy(new)
     assert_close([train(new, 0, 3), train(twin, 0, 3)], simulate(ALONE, 3).expand(2, -1))
     with pytest.raises(UsageError, match="wrapped again"):

@@ -32,8 +32,8 @@ def assert_trains_on_from_own_replicas(ranks, topology):
 def test_an_exchange_that_is_pending_at_a_cells_end_is_no_deadlock_and_is_used(ranks, topology, capsys):
     ranks.run(f"model = wrap(rank, topology={topology!r})")
     for step in range(1, 5):
-        ranks.run(f"time.sleep(0.25 * (rank == {step})); train(model, rank, {step})")
-        ranks.run("loss_of(model, rank, 0)", ranks=0)
+        ranks.run(f"time.sleep(0.25 * (rank == {step})); train(model, rank, {step});")
+        ranks.run("loss_of(model, rank, 0);", ranks=0)
         ranks.run("dist.barrier()")
     assert_close(each(ranks, "weights(model)"), simulate(MATRICES[topology], 4))
     assert capsys.readouterr() == ("", "")

@@ -126,12 +126,9 @@ class Engine:
     def _end_broken_pass(self, broken: _Pass) -> None:
         """The user has caught an error in backward. A step that had begun is finished, as the neighbours expect."""
         self._pass = None
-        if broken.updated:
+        if broken.is_step:
             self._update(broken, len(self.buckets), use_gradients=False)
             self._settle_order(broken)
-        elif broken.is_step:
-            for bucket in self.buckets:
-                bucket.clear_gradients()
 
     def watch(self, output: torch.Tensor) -> None:
         """A reentrant checkpoint runs passes within the pass. Only the one that reaches the output ends the step."""
