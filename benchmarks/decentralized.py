@@ -2,12 +2,14 @@
 
 It needs the `bench` extra. The case `slow-link` needs Linux and root: it gives each rank a network namespace.
 
-All contenders live in the same processes and take turns, with the same model, buckets, fused AdamW and stalls. A ratio
-is the median over the rounds of the peer's step time over ours in that round, so above 1 ours is faster.
+All contenders live in the same processes and take turns, with the same model, buckets and stalls. decent-dp runs twice:
+with its own optim_fn_adamw, and with ours, which is fused and which DDP gets too. A ratio is the median over the rounds
+of the other's step time over ours in that round, so above 1 ours is faster.
 """
 
 import argparse
 import contextlib
+import functools
 import os
 import random
 import statistics
@@ -24,10 +26,11 @@ from torch import nn
 from nbddp.decentralized import DecentralizedDataParallel, optim_fn_adamw
 
 CASES = ("loopback", "stalls", "slow-link")
-WIDTH, BLOCKS, BATCH, BUCKET_MB = 256, 8, 128, 4
+WIDTH, BLOCKS, BATCH, BUCKET_MB = 256, 4, 128, 2.1
 WARM_UP_STEPS, STEPS = 2, 10
-STALL_CHANCE, STALL_S = 0.15, 0.15
+STALL_CHANCE, STALL_S = 0.15, 0.1
 PATIENCE_S = 3600
+Contender = tuple[str, str]  # a name and a topology
 
 
 class Block(nn.Sequential):
@@ -38,9 +41,10 @@ class Block(nn.Sequential):
         return x + super().forward(x)
 
 
-def contenders(topologies: list[str]) -> dict[str, Callable[[], None]]:
+def contenders(topologies: list[str]) -> dict[Contender, Callable[[], None]]:
     """For each, a function that takes one step."""
     from decent_dp.ddp import DecentralizedDataParallel as DecentDP
+    from decent_dp.optim import optim_fn_adamw as their_adamw
     from loguru import logger
 
     logger.remove()
@@ -60,10 +64,17 @@ def contenders(topologies: list[str]) -> dict[str, Callable[[], None]]:
         backward_of(ddp)()
         optimizer.step()
 
-    return {"DDP": ddp_step} | {
-        f"{name} {topology}": backward_of(wrap(network(), optim_fn_adamw, None, topology, bucket_size_in_mb=BUCKET_MB))
+    kinds = {
+        "decent-dp": (DecentDP, their_adamw),
+        "decent-dp, fused": (DecentDP, optim_fn_adamw),
+        "nbddp": (DecentralizedDataParallel, optim_fn_adamw),
+        "nbddp, clipping": (functools.partial(DecentralizedDataParallel, grad_clip_norm=1.0), optim_fn_adamw),
+    }
+    return {("DDP", ""): ddp_step} | {
+        (name, topology): backward_of(wrap(network(), optim_fn, None, topology, bucket_size_in_mb=BUCKET_MB))
         for topology in topologies
-        for name, wrap in (("decent-dp", DecentDP), ("nbddp", DecentralizedDataParallel))
+        for name, (wrap, optim_fn) in kinds.items()
+        if "clipping" not in name or topology == topologies[0]
     }
 
 
@@ -87,7 +98,7 @@ def measure(options: argparse.Namespace) -> None:
     for step in steps.values():
         step_time(step, [0])
     for case in options.cases:
-        times: dict[str, list[float]] = {name: [] for name in steps}
+        times: dict[Contender, list[float]] = {name: [] for name in steps}
         for number in range(options.rounds):
             stalls = [STALL_S * (case == "stalls" and chance.random() < STALL_CHANCE) for _ in range(STEPS)]
             for name in reversed(steps) if number % 2 else steps:
@@ -98,17 +109,15 @@ def measure(options: argparse.Namespace) -> None:
     dist.barrier()
 
 
-def report(case: str, options: argparse.Namespace, times: dict[str, list[float]]) -> None:
-    def against(peer: str, ours: list[float]) -> str:
-        low, middle, high = statistics.quantiles([a / b for a, b in zip(times[peer], ours, strict=True)], n=4)
-        return f"{middle:.2f}x {peer.split()[0]} (quartiles {low:.2f}-{high:.2f})"
-
+def report(case: str, options: argparse.Namespace, times: dict[Contender, list[float]]) -> None:
     for topology in options.topologies:
-        ours = times[f"nbddp {topology}"]
-        ratios = f"{against('DDP', ours)}, {against(f'decent-dp {topology}', ours)}"
-        print(
-            f"{case}, {options.ranks} ranks, {topology}: {1000 * statistics.median(ours):.0f} ms, {ratios}", flush=True
-        )
+        ours = times["nbddp", topology]
+        print(f"{case}, {options.ranks} ranks, {topology}: {1000 * statistics.median(ours):.0f} ms a step")
+        for (name, its_topology), theirs in times.items():
+            if name != "nbddp" and its_topology in ("", topology):
+                ratios = [other / own for other, own in zip(theirs, ours, strict=True)]
+                spread = f"from {min(ratios):.2f} to {max(ratios):.2f}"
+                print(f"  {statistics.median(ratios):.2f}x the speed of {name} ({spread})", flush=True)
 
 
 def ip(words: str) -> None:
@@ -155,8 +164,8 @@ def main() -> None:
         "cases", nargs="*", default=CASES, metavar="CASE", help=f"of {', '.join(CASES)}; all by default"
     )
     parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--mbit", type=int, default=1000, help="the slow link's rate")
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--mbit", type=int, default=400, help="the slow link's rate")
     parser.add_argument("--topologies", nargs="+", default=["ring", "complete"])
     parser.add_argument("--store", help=argparse.SUPPRESS)
     options = parser.parse_args()
