@@ -12,6 +12,7 @@ import contextlib
 import functools
 import os
 import random
+import signal
 import statistics
 import subprocess
 import sys
@@ -176,6 +177,7 @@ def main() -> None:
     if options.store:
         measure(options)
         return
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Ended."))  # so that the namespaces are removed
     if local := [case for case in options.cases if case != "slow-link"]:
         launch(options, local, [[]] * options.ranks, "lo0" if sys.platform == "darwin" else "lo")
     if "slow-link" in options.cases:

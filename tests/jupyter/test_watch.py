@@ -36,3 +36,14 @@ def test_what_could_not_be_plotted_is_said(notebook):
     assert "--watch lsos: there was no variable" in cell.text and "'optimizer' is a SGD" in cell.text
     assert "w: 1" in cell.shown
     assert "no optimizer stepped" in notebook.ok("%%ddp --watch loss\npass").text
+
+
+def test_a_decentralized_model_is_plotted_once_a_step_however_many_buckets_it_has(notebook):
+    notebook.ok("""%%ddp --watch loss
+from nbddp.decentralized import DecentralizedDataParallel, optim_fn_adam
+model = DecentralizedDataParallel(torch.nn.Linear(2, 2), optim_fn_adam, bucket_size_in_mb=1e-6)
+for step in range(3):
+    loss = 0 * model(torch.ones(2)).sum() + step
+    loss.backward()""")
+    assert notebook.gather("len(model.optimizers)") == [2, 2]
+    assert notebook.value("nbddp.current_cluster().metrics['loss'].values.tolist()") == [[0, 0], [1, 1], [2, 2]]
