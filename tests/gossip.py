@@ -55,7 +55,7 @@ def wrap(rank, optimizer="adamw", topology="ring", net=None, **options):
     """Ranks build different weights, since the wrapper must start them all from rank 0's."""
     optim_fn = functools.partial(getattr(decentralized, f"optim_fn_{optimizer}"), lr=LR, weight_decay=DECAY, eps=1e-3)
     schedule = functools.partial(decentralized.lr_scheduler_fn_cosine_with_warmup, t_max=20, t_warmup=3)
-    options = {"bucket_size_in_mb": 0.0003} | options
+    options = {"bucket_size_in_mb": 0.0007} | options
     return DecentralizedDataParallel(net or network(rank), optim_fn, schedule, topology, **options)
 
 

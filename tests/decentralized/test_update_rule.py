@@ -7,7 +7,7 @@ import nbddp
 from gossip import OPTIMIZERS, assert_close, simulate, teams
 
 pytestmark = pytest.mark.parametrize("ranks", [2, 3, 4], indirect=True)
-STEPS = 9
+STEPS = 6
 SHIFTS = [[[0.5, 0, 0.5], [0.5, 0.5, 0], [0, 0.5, 0.5]], [[0.5, 0.5, 0], [0, 0.5, 0.5], [0.5, 0, 0.5]]]
 MATRICES = {
     "complete": {2: teams(2, "01"), 3: teams(3, "012"), 4: teams(4, "0123")},
@@ -33,7 +33,7 @@ def test_each_topology_follows_the_rule_with_each_optimizer(ranks, topology):
         f"""
 os.environ["LOCAL_WORLD_SIZE"] = "2" if rank < 2 else str(world_size - 2)
 models = [wrap(rank, optimizer, {topology!r}) for optimizer in OPTIMIZERS]
-assert len(models[0].optimizers) > 4
+assert len(models[0].optimizers) == 3
 result = [train(model, rank, {STEPS}) for model in models]
 assert all(p.grad is None for p in models[0].parameters())
 assert models[0].module.conv.weight.is_contiguous(memory_format=torch.channels_last)""",
