@@ -4,7 +4,7 @@ import itertools
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,7 +56,7 @@ class Model:
     ever_rebuilt_buckets: bool = False
     builtin_hook: Any = None
 
-    def parameters(self) -> list[torch.nn.Parameter]:
+    def parameters(self) -> Sequence[torch.Tensor]:
         target = self.ref()
         if isinstance(target, DistributedDataParallel):
             return list(_torch.replicated_parameters(target).values())

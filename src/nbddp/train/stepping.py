@@ -14,7 +14,7 @@ from nbddp.train.batchnorm import CPUSyncBatchNorm
 from nbddp.train.entries import wrappers
 from nbddp.train.evaluation import has_shards
 from nbddp.train.parallel import parallelize
-from nbddp.train.self_stepping import self_stepping
+from nbddp.train.self_stepping import SelfStepping, self_stepping
 from nbddp.train.world import own_device, world_size
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -50,7 +50,10 @@ class Stepper:
         self._model, self._optimizer, self._step, self._clip_norm = model, optimizer, step, clip_norm
         self._dtype, self._device = PRECISIONS[precision], own_device()
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=precision == "fp16")
-        self._wrappers = [*wrappers(model), *self_stepping(model)]
+        self._wrappers: list[nn.parallel.DistributedDataParallel | SelfStepping] = [
+            *wrappers(model),
+            *self_stepping(model),
+        ]
         if optimizer is None:
             self.scaler = _wrappers_scaler(model, self.scaler)
 
