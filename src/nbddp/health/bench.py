@@ -1,0 +1,166 @@
+"""Asking ranks to run probes, so that one rank's hang or death costs only its own answer."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nbddp import protocol as p
+from nbddp.cluster import reports
+from nbddp.cluster.driver import Driver
+from nbddp.cluster.ranks import Rank, Ranks
+from nbddp.cluster.run import Run
+from nbddp.cluster.task import Task
+from nbddp.errors import NbddpError, RankDiedError, Stopped
+from nbddp.health import requests
+from nbddp.health.findings import Fault, Seat
+from nbddp.transfer.pickling import pack, unpack
+from nbddp.wording import name_ranks
+
+LEAST_PATIENCE_S = 20.0
+_PATIENCE_FACTOR = 10
+_INTERRUPT_S = 3.0
+_POLL_S = 0.05
+
+
+class Bench:
+    """For the thread that drives ``run``. As a context manager, it leaves a user's cluster fit for the next cell."""
+
+    def __init__(self, driver: Driver, run: Run, on_progress: Callable[[str], None]) -> None:
+        self._driver, self._ranks, self._run, self._on_progress = driver, driver.ranks, run, on_progress
+        self._interrupted: dict[Rank, int] = {}
+        self._stuck_earlier: list[Rank] = []
+
+    def __enter__(self) -> "Bench":
+        self._ranks.pump(self._run, 0)
+        earlier = self._driver.unsettled
+        if earlier and earlier.was_stopped and earlier.advance(self._run):
+            self._stuck_earlier = earlier.busy()  # likely the very reason for the check
+        else:
+            self._settle()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ranks.pump_until(self._run, lambda: not self._stuck(), _INTERRUPT_S)
+        self._close_stores()
+        if stuck := [rank.spec.rank for rank in self._stuck()]:
+            self._driver.unsettled = self._driver.unsettled or _Leftover(self._ranks, stuck)
+            offer = reports.offer_to_replace(stuck, self._driver.options.recovery)
+            self._run.notify(f"The check could not interrupt {name_ranks(stuck)}.\n{offer}")
+        elif not self._stuck_earlier and not self._ranks.lost and not self._run.stop_times:
+            self._settle()
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return self._ranks.all
+
+    @property
+    def gpus_asked(self) -> int:
+        """Of Slurm, for each node."""
+        return 0 if self._driver.options.device == "cpu" else self._driver.options.gpus_asked()
+
+    def seat(self, number: int) -> Seat:
+        spec = self.ranks[number].spec
+        return Seat(self._ranks.launcher.hosts[spec.node], int(spec.env["LOCAL_RANK"]))
+
+    def ask(
+        self, doing: str, asked: Mapping[int, requests.Request], timeout_s: float, together: bool = False
+    ) -> dict[int, Any]:
+        """Each rank's answer, or a ``Fault``. Ranks that work ``together`` may all be held up by one."""
+        answers = {number: fault for number in asked if (fault := self._unfit(self.ranks[number]))}
+        waiting = {number: self.ranks[number] for number in asked if number not in answers}
+        work = {number: _call(rank, asked[number]) for number, rank in waiting.items()}
+        task, began = self._ranks.assign(work, check_collectives=False), time.monotonic()
+        while waiting and (elapsed_s := time.monotonic() - began) < timeout_s:
+            self._on_progress(f"{doing}, {len(answers)} of {len(asked)} done")
+            self._ranks.pump(self._run, _POLL_S)
+            for number, rank in list(waiting.items()):
+                if rank.exit or rank.has_finished(task):
+                    answers[number] = _answer(waiting.pop(number), task, doing)
+            if self._run.stop_times or self._ranks.lost:
+                break
+            if not together and sum(not isinstance(a, Fault) for a in answers.values()) >= len(waiting):
+                # The others have shown how long it takes on this machine, today.
+                timeout_s = min(timeout_s, max(LEAST_PATIENCE_S, _PATIENCE_FACTOR * elapsed_s))
+        self._interrupt(list(waiting.values()), task)
+        if self._run.stop_times:
+            raise Stopped("The check was stopped.")
+        if self._ranks.lost:
+            raise NbddpError(reports.lost(self._ranks.lost))
+        return answers | dict.fromkeys(waiting, Fault("no_answer", f"no answer in {timeout_s:.0f} s, while {doing}"))
+
+    def _unfit(self, rank: Rank) -> Any:
+        if rank.exit:
+            return _death(rank, "starting" if rank.info is None else "idle")
+        if rank.info is None:
+            return Fault("no_answer", f"its process did not start in {self._driver.options.timeout:g} s")
+        if rank in self._stuck_earlier:
+            return Fault("no_answer", "it is stuck in an earlier cell, and did not respond to Stop")
+        return None
+
+    def _interrupt(self, ranks: list[Rank], task: int) -> None:
+        self._interrupted |= dict.fromkeys(ranks, task)
+        self._ranks.question(ranks, p.Hold(task))
+        self._ranks.send(ranks, p.Stop(task, {}, 0))
+
+    def _stuck(self) -> list[Rank]:
+        return [rank for rank, task in self._interrupted.items() if not rank.exit and not rank.has_finished(task)]
+
+    def _close_stores(self) -> None:
+        idle = [rank for rank in self.ranks if not self._unfit(rank) and rank not in self._stuck()]
+        work = {rank.spec.rank: _call(rank, requests.CloseStore()) for rank in idle}
+        task = self._ranks.assign(work, check_collectives=False)
+        self._ranks.pump_until(self._run, lambda: all(r.exit or r.has_finished(task) for r in idle), _INTERRUPT_S)
+
+    def _settle(self) -> None:
+        try:
+            self._driver.settle(self._run)
+        except RankDiedError as error:
+            self._run.notify(reports.after_death(error.ranks, len(self.ranks), self._driver.options.recovery))
+            self._driver.settle(self._run)
+
+
+def sift(answers: Mapping[int, Any], condemn: Callable[[int, Fault], None]) -> dict[int, Any]:
+    """The answers that are not faults. Those go to ``condemn``."""
+    for number, answer in answers.items():
+        if isinstance(answer, Fault):
+            condemn(number, answer)
+    return {number: answer for number, answer in answers.items() if not isinstance(answer, Fault)}
+
+
+class _Leftover(Task):
+    """Queued behind the probes that ranks are stuck in. Until it is done, later cells are refused, and do not hang."""
+
+    def __init__(self, ranks: Ranks, stuck: list[int]) -> None:
+        work = {number: _call(ranks.all[number], requests.CloseStore()) for number in stuck}
+        super().__init__(ranks, work, check_collectives=False)
+
+    @property
+    def was_stopped(self) -> bool:
+        return True
+
+
+def _call(rank: Rank, request: requests.Request) -> p.Call:
+    arguments = (request, rank.spec.rank, rank.spec.device)
+    return p.Call(pack({"function": requests.perform, "args": arguments, "kwargs": {}}))
+
+
+def _answer(rank: Rank, task: int, doing: str) -> Any:
+    if rank.finished is None or not rank.has_finished(task):
+        return _death(rank, doing)
+    if failure := rank.finished.failure:
+        return Fault("device_error", f"{failure.name}: {failure.message}, while {doing}")
+    if rank.finished.value is None:
+        return Fault("device_error", f"sys.exit was called, while {doing}")
+    answer = unpack(rank.finished.value)[0]["the result"]
+    if isinstance(answer, Fault) and answer.verdict != "wrong_result":
+        return Fault(answer.verdict, f"{answer.evidence}, while {doing}")
+    return answer
+
+
+def _death(rank: Rank, doing: str) -> Fault:
+    assert rank.exit is not None
+    if rank.exit.cause:  # its host has gone
+        return Fault("no_answer", rank.exit.cause)
+    lines = [line for line in rank.exit.last_output.splitlines() if "rror" in line]
+    last_words = f": {lines[-1].strip()}" if lines else ""
+    return Fault("device_error", f"its process {reports.ending(rank.exit)} while {doing}{last_words}")

@@ -1,0 +1,103 @@
+"""``nbddp.check``."""
+
+import dataclasses
+import difflib
+import os
+from typing import Any
+
+from nbddp import protocol as p
+from nbddp.cluster.cluster import Cluster
+from nbddp.cluster.driver import Driver
+from nbddp.cluster.metrics import Board
+from nbddp.cluster.options import Options
+from nbddp.cluster.run import Run
+from nbddp.cluster.textview import TextView
+from nbddp.errors import UsageError
+from nbddp.health import blame
+from nbddp.health.bench import Bench
+from nbddp.health.exam import Exam, Paces
+from nbddp.health.findings import Findings
+from nbddp.health.fleet import fleet_of
+from nbddp.health.planner import Planner
+from nbddp.health.report import Report
+from nbddp.health.settings import Settings, prepare_folder
+from nbddp.health.survey import Survey
+from nbddp.launch import machine
+
+_MEMORY_SHARE = 0.5  # of what is free beside the user's own tensors
+_GPU_TESTERS_NAMES = {"gpu_per_node": "gpus_per_node", "job_comment": "comment"}
+_PLACES = ("local", "ssh", "slurm")
+
+
+def check(
+    cluster: Cluster | str | None = None,
+    *,
+    test_kind: str = "ddp",
+    duration: float | str = 0,
+    job_timeout: float | str = 150,
+    parallel_tests: int = 1,
+    output_folder: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Report:
+    """Test every device and link, and name those that are wrong, broken, silent or slow.
+
+    Given a running ``Cluster``, it tests those ranks, and leaves their variables and random state alone. Otherwise it
+    starts ranks of its own, and ``options`` are those of ``Cluster``::
+
+        nbddp.check()                                             # this machine
+        nbddp.check(hosts="a,b")                                  # over SSH
+        nbddp.check(partition="gpu", nodes=2, parallel_tests=50)  # on Slurm, in pairs
+    """
+    settings = Settings.checked(test_kind, duration, job_timeout, parallel_tests)
+    if isinstance(cluster, Cluster):
+        if given := [*options, *["parallel_tests"] * (parallel_tests != 1)]:
+            raise UsageError(f"{given[0]} is for a check that starts its own ranks. Leave it out, or the cluster.")
+        folder = None if output_folder is None else prepare_folder(output_folder)
+        findings = cluster._follow(range(cluster.world_size), lambda run, driver: _examine(run, driver, settings))
+    else:
+        machine.refuse_windows()
+        survey = Survey(fleet_of(_for_cluster(cluster, options), settings), settings)
+        folder = None if output_folder is None else prepare_folder(output_folder)
+        findings = Run((), Board(0, []), _NoRanks()).follow(TextView(), survey.conduct)
+    report = Report.of(findings)
+    if folder:
+        report.save_in(folder)
+    return report
+
+
+def _examine(run: Run, driver: Driver, settings: Settings) -> Findings:
+    exam = Exam(settings, Paces(), _MEMORY_SHARE)
+    with Bench(driver, run, lambda step: setattr(run, "status", f"Checking: {exam.describe(step)}")) as bench:
+        exam.conduct(bench)
+    hosts = driver.ranks.launcher.hosts
+    planner = Planner(hosts, len(hosts))
+    planner.record(hosts, blame.outcome_of(exam.findings, settings.tests_links))
+    blame.assign(exam.findings, planner)
+    return exam.findings
+
+
+def _for_cluster(place: object, options: dict[str, Any]) -> dict[str, Any]:
+    options = {_GPU_TESTERS_NAMES.get(name, name): value for name, value in options.items()}
+    known = [field.name for field in dataclasses.fields(Options)]
+    for name in options.keys() - set(known):
+        similar = difflib.get_close_matches(name, known, n=1)
+        raise UsageError(f"check has no option {name}." + (f" Did you mean {similar[0]}?" if similar else ""))
+    if place is None:
+        return options
+    if (place := str(place).lower()) not in _PLACES:
+        raise UsageError(f"--cluster {place}: expected slurm, ssh or local, or in Python a running Cluster.")
+    if (place == "ssh") != bool(options.get("hosts") or options.get("hostfile")):
+        raise UsageError(f"--cluster {place} {'needs' if place == 'ssh' else 'does not go with'} --hosts or --hostfile.")
+    return options | {"slurm": place == "slurm"}
+
+
+class _NoRanks:
+    """The run that shows a survey's progress has no ranks of its own."""
+
+    log_pattern = ""
+
+    def wake(self) -> None:
+        pass
+
+    def reply(self, rank: int, answer: p.Answer) -> None:
+        pass

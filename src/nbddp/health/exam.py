@@ -1,0 +1,110 @@
+"""Examining the devices of one cluster: each by itself, and then together."""
+
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from nbddp.health import counters, reference, requests
+from nbddp.health.bench import Bench, sift
+from nbddp.health.findings import Device, Fault, Findings, Seat
+from nbddp.health.links import LinkExam
+from nbddp.health.pace import Like, Pace
+from nbddp.health.settings import Settings
+from nbddp.health.units import flops
+from nbddp.wording import clock, count
+
+_WINDOW_S = 0.25
+# A CPU's rank may share its core with anything, for any length of time.
+_LEAST_SHARE = {"cpu": 0.4, "cuda": 0.75}
+
+
+@dataclass(frozen=True)
+class Paces:
+    devices: Pace[Seat] = field(default_factory=Pace)
+    links: Pace[tuple[Seat, ...]] = field(default_factory=Pace)
+
+
+class Exam:
+    def __init__(self, settings: Settings, paces: Paces, memory_share: float) -> None:
+        self._settings, self._paces, self._memory_share = settings, paces, memory_share
+        self._sound: dict[int, Device] = {}
+        """By rank: those in which nothing has been found so far."""
+        self._bench: Bench
+        self._passes, self._ends_at = 0, 0.0
+        self.findings = Findings()
+        """They hold what is known even if the examination is cut short."""
+
+    def describe(self, step: str) -> str:
+        """The step in progress, as the user is told."""
+        if not self._passes:
+            return step
+        left = clock(self._ends_at - time.monotonic())
+        return f"burn-in, pass {self._passes + 1}, {left} left, {count(self.findings.faults(), 'fault')} so far"
+
+    def conduct(self, bench: Bench) -> None:
+        self._bench, self._ends_at = bench, time.monotonic() + self._settings.duration_s
+        self._sound = {n: Device(bench.seat(n), rank.spec.device, n) for n, rank in enumerate(bench.ranks)}
+        for device in self._sound.values():
+            self.findings.add(device)
+        self._identify()
+        while self._sound and (not self._passes or time.monotonic() < self._ends_at):
+            self._make_pass(seed=self._passes)
+            self._passes += 1
+            passed = f"passed {self._settings.test_kind}" + f" {self._passes:,} times" * (self._passes > 1)
+            for device in self._sound.values():
+                self.findings.add(replace(device, verdict="ok", evidence=passed + counters.throttling(device.counters)))
+
+    def _make_pass(self, seed: int) -> None:
+        compute = requests.Compute(reference.product(seed), *reference.forward_and_backward(seed))
+        for number, errors in self._ask("checking forward and backward", compute).items():
+            self._update(number, errors=errors)
+        for number, tested_bytes in self._ask("testing memory", requests.FillMemory(self._memory_share)).items():
+            self._update(number, memory_tested_bytes=tested_bytes)
+        self._judge_speed()
+        if self._settings.tests_links:
+            links = LinkExam(self._bench, self._sound, self._condemn, self._settings.job_timeout_s, seed)
+            for link in links.conduct(self._paces.links):
+                self.findings.add(link)
+
+    def _identify(self) -> None:
+        for number, found in self._ask("opening the device", requests.Describe()).items():
+            self._update(number, model=found.model, uuid=found.uuid)
+            place, asked = self._sound[number].seat.local_rank or 0, self._bench.gpus_asked
+            if found.visible_gpus is not None and found.visible_gpus <= place < asked:
+                evidence = f"Slurm set {count(asked, 'GPU')} aside, and torch sees {found.visible_gpus}"
+                self._condemn(number, Fault("device_error", evidence))
+            elif found.uuid is None:
+                why = "this torch is a CPU build" if found.visible_gpus is None else "they were given no GPU"
+                self.findings.note(f"Ranks ran on the CPU, as {why}. No GPU was tested there.")
+
+    def _judge_speed(self) -> None:
+        ranks = {device.seat: number for number, device in self._sound.items()}
+
+        def measure(seats: Collection[Seat], longer: int) -> dict[Seat, float]:
+            doing = "timing the forward pass" + " again" * (longer > 1)
+            timed = self._ask(doing, requests.TimeForward(_WINDOW_S * longer), [ranks[seat] for seat in seats])
+            for number, found in timed.items():
+                self._update(number, forward_flop_per_s=found.flop_per_s, counters=found.counters)
+                if self._sound[number].uuid and not found.counters:
+                    self.findings.note("A GPU's ECC counters could not be read. They need: pip install nvidia-ml-py")
+                if damage := counters.damage(found.counters):
+                    self._condemn(number, damage)
+            return {self._sound[n].seat: found.flop_per_s for n, found in timed.items() if n in self._sound}
+
+        likes = {device.seat: Like(device.model, _LEAST_SHARE[device.kind]) for device in self._sound.values()}
+        for seat, slowness in self._paces.devices.find_slow(measure(ranks, 1), likes, measure).items():
+            throttled = counters.throttling(self._sound[ranks[seat]].counters)
+            self._condemn(ranks[seat], Fault("slow", slowness.describe(flops) + throttled))
+
+    def _ask(self, doing: str, request: requests.Request, ranks: Collection[int] | None = None) -> Mapping[int, Any]:
+        """The answers of the sound devices that pass."""
+        asked = {number: request for number in self._sound if ranks is None or number in ranks}
+        return sift(self._bench.ask(doing, asked, self._settings.job_timeout_s), self._condemn)
+
+    def _update(self, number: int, **facts: Any) -> None:
+        self._sound[number] = replace(self._sound[number], **facts)
+
+    def _condemn(self, number: int, fault: Fault) -> None:
+        if device := self._sound.pop(number, None):
+            self.findings.add(device.with_fault(fault))

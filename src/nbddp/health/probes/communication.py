@@ -1,0 +1,111 @@
+"""Checked collectives, DDP steps with checked gradients, and a link's speed."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from nbddp.health import reference
+from nbddp.health.findings import Fault, LinkSpeed
+from nbddp.health.probes import arithmetic
+from nbddp.health.probes.meeting import group_of
+from nbddp.health.probes.tensors import brief, seconds, to_device, to_host
+from nbddp.health.requests import Communicate, Talk
+from nbddp.rank.failures import is_out_of_memory
+
+_CHECKED_VALUES = 1 << 17
+_TIMED_BYTES = {"cpu": 2 << 20, "cuda": 64 << 20}
+_LEAST_SAMPLES = 3
+_NETWORK_WORDS = re.compile(r"gloo|nccl|connect|timed out|timeout", re.IGNORECASE)
+_DEVICE_WORDS = re.compile(r"CUDA error|unhandled cuda|ECC|illegal memory")
+
+
+def check(request: Communicate, rank: int, device: torch.device) -> Talk:
+    """Raises only what is this device's own fault."""
+    try:
+        with group_of(request.meeting, rank) as group:
+            # A wrong value must not end the test early, or the other members would seem to hang.
+            wrong = []
+            if request.training:
+                wrong = [*_check_collectives(group, device), *_check_ddp(*request.training, group, device)]
+            speed = _time_link(request.timing_window_s, group, device) if request.timing_window_s else None
+    except RuntimeError as error:
+        is_between = isinstance(error, dist.DistError) or _NETWORK_WORDS.search(str(error))
+        if not is_between or _DEVICE_WORDS.search(str(error)) or is_out_of_memory(error):
+            raise
+        return Talk(Fault("no_answer", brief(error)))
+    return Talk(Fault("wrong_result", wrong[0]) if wrong else None, speed)
+
+
+def _check_collectives(group: dist.ProcessGroup, device: torch.device) -> Iterator[str]:
+    place, members = group.rank(), group.size()
+    base = np.arange(_CHECKED_VALUES, dtype=np.float64) * 7919 % 251  # sums of these are exact in float32
+
+    def own(length: int = _CHECKED_VALUES) -> torch.Tensor:
+        return to_device(base[:length] + place % 251, torch.float32, device)
+
+    def compare(name: str, result: torch.Tensor, expected: reference.Array) -> Iterator[str]:
+        if wrong := np.count_nonzero(to_host(result) != expected):
+            yield f"{name} gave {wrong:,} wrong values of {expected.size:,}"
+
+    offsets = np.arange(members) % 251
+    for root in (0, members - 1):
+        dist.broadcast(tensor := own(), group=group, group_src=root)
+        yield from compare("broadcast", tensor, base + offsets[root])
+    dist.all_reduce(tensor := own(), group=group)
+    yield from compare("all_reduce", tensor, base * members + offsets.sum())
+    length = max(1, _CHECKED_VALUES // members)
+    parts = list(torch.zeros(members, length, dtype=torch.float32, device=device))
+    dist.all_gather(parts, own(length), group=group)
+    yield from compare("all_gather", torch.stack(parts), base[:length] + offsets[:, None])
+
+
+def _check_ddp(
+    network: reference.Network, steps: tuple[reference.Pass, ...], group: dist.ProcessGroup, device: torch.device
+) -> Iterator[str]:
+    module = arithmetic.Model(network, torch.float32, device)
+    model = DistributedDataParallel(module, [device] if device.type == "cuda" else None, process_group=group)
+    inputs, targets = (
+        to_device(np.split(array, reference.SHARDS)[group.rank() % reference.SHARDS], torch.float32, device)
+        for array in (network.inputs, network.targets)
+    )
+    # Other members may have chosen coarser products than this one.
+    allowed = torch.tensor([arithmetic.tolerance(torch.float32, device)], dtype=torch.float32, device=device)
+    dist.all_reduce(allowed, dist.ReduceOp.MAX, group=group)
+    for number, expected in enumerate(steps, 1):
+        model.zero_grad()
+        arithmetic.loss(model(inputs), targets).backward()
+        if (error := module.gradient_error(expected)) > allowed.item():
+            yield f"DDP's gradients were off by {error:.1e} in step {number}, where {allowed.item():.2g} is allowed"
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter -= reference.LEARNING_RATE * parameter.grad
+
+
+def _time_link(window_s: float, group: dist.ProcessGroup, device: torch.device) -> LinkSpeed:
+    large = torch.zeros(_TIMED_BYTES[device.type] // 4, dtype=torch.float32, device=device)
+    small = torch.zeros(1, dtype=torch.float32, device=device)
+
+    def least_s(action: Callable[[], object], window_s: float) -> float:
+        times, deadline, going_on = list[float](), time.monotonic() + window_s, torch.ones_like(small)
+        while going_on.item():
+            times.append(seconds(action, device))
+            going_on.fill_(len(times) < _LEAST_SAMPLES or time.monotonic() < deadline)
+            dist.all_reduce(going_on, dist.ReduceOp.MIN, group=group)  # both stop together, and start together
+        return min(times)
+
+    def there_and_back(tensor: torch.Tensor) -> None:
+        """A broadcast's root is done before the data arrives, so one way cannot be timed."""
+        for root in (0, 1):
+            dist.broadcast(tensor, group=group, group_src=root)
+
+    return LinkSpeed(
+        broadcast_bytes_per_s=large.nbytes / (least_s(lambda: there_and_back(large), window_s / 4) / 2),
+        all_reduce_bytes_per_s=large.nbytes / least_s(lambda: dist.all_reduce(large, group=group), window_s / 2),
+        broadcast_latency_s=least_s(lambda: there_and_back(small), window_s / 8) / 2,
+        all_reduce_latency_s=least_s(lambda: dist.all_reduce(small, group=group), window_s / 8),
+    )

@@ -1,0 +1,72 @@
+"""What a device is, and what its driver has counted."""
+
+import contextlib
+import platform
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbddp.health.requests import Description
+
+
+def describe(device: torch.device) -> Description:
+    visible_gpus = torch.cuda.device_count() if torch.backends.cuda.is_built() else None
+    if device.type == "cuda":
+        return Description(torch.cuda.get_device_name(device), _uuid(device), visible_gpus)
+    model = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError):
+        if match := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            model = match[1]
+    return Description(model, None, visible_gpus)
+
+
+def counters(device: torch.device) -> dict[str, int]:
+    return read_counters(_uuid(device)) if device.type == "cuda" else {}
+
+
+def _uuid(device: torch.device) -> str:
+    """NVML numbers GPUs in its own order and ignores CUDA_VISIBLE_DEVICES, so only this names the same GPU to both."""
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+
+def read_counters(uuid: str) -> dict[str, int]:
+    """Those that this GPU has. There are none without nvidia-ml-py."""
+    try:
+        import pynvml as nvml
+    except ImportError:
+        return {}
+    found = {}
+    with contextlib.suppress(nvml.NVMLError), contextlib.ExitStack() as stack:
+        nvml.nvmlInit()
+        stack.callback(nvml.nvmlShutdown)
+        for name, read in _readers(nvml, nvml.nvmlDeviceGetHandleByUUID(uuid)).items():
+            with contextlib.suppress(nvml.NVMLError):  # consumer GPUs have no ECC, and Ampere remaps rows instead
+                found[name] = int(read())
+    return found
+
+
+def _readers(nvml: Any, gpu: Any) -> dict[str, Callable[[], int]]:
+    def ecc_errors(kind: int) -> Any:
+        return nvml.nvmlDeviceGetTotalEccErrors(gpu, kind, nvml.NVML_VOLATILE_ECC)
+
+    def throttled_by(reasons: int) -> bool:
+        return bool(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu) & reasons)
+
+    causes = range(nvml.NVML_PAGE_RETIREMENT_CAUSE_COUNT)
+    heat = nvml.nvmlClocksThrottleReasonSwThermalSlowdown | nvml.nvmlClocksThrottleReasonHwThermalSlowdown
+    hardware = nvml.nvmlClocksThrottleReasonHwSlowdown | nvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown
+    return {
+        "ecc_corrected": lambda: ecc_errors(nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
+        "ecc_uncorrected": lambda: ecc_errors(nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
+        "retired_pages": lambda: sum(len(nvml.nvmlDeviceGetRetiredPages(gpu, cause)) for cause in causes),
+        "retirement_pending": lambda: nvml.nvmlDeviceGetRetiredPagesPendingStatus(gpu),
+        "remapped_rows": lambda: sum(nvml.nvmlDeviceGetRemappedRows(gpu)[:2]),
+        "remapping_pending": lambda: nvml.nvmlDeviceGetRemappedRows(gpu)[2],
+        "remapping_failed": lambda: nvml.nvmlDeviceGetRemappedRows(gpu)[3],
+        "throttled_by_heat": lambda: throttled_by(heat),
+        "throttled_by_hardware": lambda: throttled_by(hardware),
+        "throttled_by_power_cap": lambda: throttled_by(nvml.nvmlClocksThrottleReasonSwPowerCap),
+    }

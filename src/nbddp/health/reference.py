@@ -1,0 +1,91 @@
+"""The test problems and their answers, worked out in float64 by NumPy in the notebook's process.
+
+No device is judged by its own arithmetic or by a vote, so a lone device can be judged too. Every input is a number
+that bfloat16 holds exactly, so all precisions solve the same problem.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+SHARDS = 8
+"""The member of a group at place ``i`` trains on shard ``i % SHARDS`` of the batch."""
+LEARNING_RATE = 0.125
+_DDP_STEPS = 3
+_PRODUCT_SIZE = 128  # bfloat16 counts exactly to 256
+
+
+@dataclass(frozen=True)
+class Network:
+    """``tanh(inputs @ first.T) @ second``, with half the mean over rows of the squared error as its loss."""
+
+    inputs: Array
+    targets: Array
+    first: Array
+    second: Array
+
+
+@dataclass(frozen=True)
+class Pass:
+    output: Array
+    gradients: tuple[Array, Array]
+
+
+@dataclass(frozen=True)
+class Product:
+    """Of small whole numbers, so that no precision and no order of summing rounds it."""
+
+    left: Array
+    right: Array
+    result: Array
+
+
+def forward_and_backward(seed: int) -> tuple[Network, Pass]:
+    network = _network(seed, rows=64, width=256)
+    return network, _solve(network, network.first, network.second, np.full(64, 1 / 64))
+
+
+def product(seed: int) -> Product:
+    left, right = np.random.default_rng(seed).integers(-1, 2, (2, _PRODUCT_SIZE, _PRODUCT_SIZE)).astype(np.float64)
+    return Product(left, right, left @ right)
+
+
+@functools.lru_cache(maxsize=8)
+def training(seed: int, members: int) -> tuple[Network, tuple[Pass, ...]]:
+    """Steps of SGD on the mean of the members' gradients."""
+    rows = 4
+    network = _network(seed, rows * SHARDS, width=64)
+    row_weights = np.repeat(np.bincount(np.arange(members) % SHARDS, minlength=SHARDS), rows) / (members * rows)
+    first, second, steps = network.first, network.second, []
+    for _ in range(_DDP_STEPS):
+        steps.append(step := _solve(network, first, second, row_weights))
+        first, second = first - LEARNING_RATE * step.gradients[0], second - LEARNING_RATE * step.gradients[1]
+    return network, tuple(steps)
+
+
+def error(result: Array, expected: Array) -> float:
+    """The largest difference, as a share of the largest expected value. A NaN or a wrong shape is infinitely wrong."""
+    if result.shape != expected.shape or not np.isfinite(result).all():
+        return float("inf")
+    return float(np.abs(result - expected).max() / np.abs(expected).max())
+
+
+def _network(seed: int, rows: int, width: int) -> Network:
+    generator = np.random.default_rng(seed)
+
+    def draw(*shape: int) -> Array:
+        return generator.integers(-64, 65, shape) / 64
+
+    inputs, outputs = width // 2, width // 4
+    return Network(draw(rows, inputs), draw(rows, outputs), draw(width, inputs) / 4, draw(width, outputs) / 8)
+
+
+def _solve(network: Network, first: Array, second: Array, row_weights: Array) -> Pass:
+    hidden = np.tanh(network.inputs @ first.T)
+    output = hidden @ second
+    at_output = (output - network.targets) * row_weights[:, None]
+    at_hidden = (at_output @ second.T) * (1 - hidden**2)
+    return Pass(output, (at_hidden.T @ network.inputs, hidden.T @ at_output))
