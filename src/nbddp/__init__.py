@@ -7,6 +7,7 @@ from nbddp.errors import CheckpointError, DeadlockError, LaunchError, NbddpError
 
 if TYPE_CHECKING:
     from nbddp.cluster.cluster import Cluster
+    from nbddp.health.check import check
     from nbddp.jupyter.magics import current_cluster
     from nbddp.jupyter.magics import load_ipython_extension as load_ipython_extension
     from nbddp.train.checkpoint import load, save
@@ -28,6 +29,7 @@ __all__ = [
     "RankDiedError",
     "RankError",
     "all_gather",
+    "check",
     "check_replicas",
     "current_cluster",
     "load",
@@ -41,6 +43,7 @@ __all__ = [
 # Imported on first use: the notebook should not pay for torch, nor a training script for Jupyter.
 _HOMES = {
     "Cluster": "cluster.cluster",
+    "check": "health.check",
     "current_cluster": "jupyter.magics",
     "load_ipython_extension": "jupyter.magics",
     "all_gather": "train.gather",

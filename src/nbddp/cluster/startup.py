@@ -40,14 +40,18 @@ class Startup:
         sites = list(map(placement.Site, hosts, facts, machines))
         plans = placement.lay_out(options, sites)
         self._start_ranks(machines, plans, networks)
+        self._join_ranks()
+        for notice in dict.fromkeys(plan.notice for plan in plans if plan.notice):
+            self._run.notify(notice)
+        return sites, plans
+
+    def _join_ranks(self) -> None:
+        ranks = self._ranks
         self._await("starting the ranks", lambda: greet(ranks))
         task = ranks.assign(dict.fromkeys(range(len(ranks.all)), p.Join()), check_collectives=False)
         self._await("forming the process group", lambda: all(r.has_finished(task) for r in ranks.all))
         for joined in ranks.all:
             joined.in_group = True
-        for notice in dict.fromkeys(plan.notice for plan in plans if plan.notice):
-            self._run.notify(notice)
-        return sites, plans
 
     def _await_hosts(self) -> tuple[str, ...]:
         launcher, queued_at = self._launcher, self._began

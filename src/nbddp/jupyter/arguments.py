@@ -34,7 +34,7 @@ class Parser(argparse.ArgumentParser):
         except ValueError as error:
             self.error(str(error).lower())
         # Variables are filled in after the split, so that a value with spaces or quotes stays one value.
-        words = [_VARIABLE.sub(lambda match: self._value(match, namespace), _dashed(word)) for word in words]
+        words = [_VARIABLE.sub(lambda match: self._value(match, namespace), dashed(word)) for word in words]
         options, unknown = self.parse_known_args(with_sbatch_glued([word.replace("\0", "$") for word in words]))
         if unknown := pass_to_sbatch(vars(options), unknown, self.under_slurm):
             known = [flag for action in self._actions for flag in action.option_strings]
@@ -50,7 +50,7 @@ class Parser(argparse.ArgumentParser):
         return ",".join(map(str, value)) if isinstance(value, list | tuple | range | set) else str(value)
 
 
-def _dashed(word: str) -> str:
+def dashed(word: str) -> str:
     flag, equals, value = word.partition("=")
     return flag.replace("_", "-") + equals + value if word.startswith("--") else word
 

@@ -7,7 +7,9 @@ from itertools import groupby
 
 from nbddp.jupyter.session import Session
 
-_OWN_MAGIC = re.compile(r"\?{0,2}(%%?ddp\w*|%%local|%(load|reload|unload)_ext\s+nbddp|%config\s+DDPMagics)\b")
+_OWN_MAGIC = re.compile(
+    r"\?{0,2}(%%?ddp\w*|\w+\s*=\s*%ddp_check|%%local|%(load|reload|unload)_ext\s+nbddp|%config\s+DDPMagics)\b"
+)
 _ONCE_ONLY = re.compile(r"([%!](pip|conda|mamba|uv))\b")  # ranks would race each other
 
 
