@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nbddp.cli import attempts, detach, export
+from nbddp.cli import attempts, check, detach, export
 from nbddp.cli.notebook_run import NotebookRun, merged
 from nbddp.cli.script_run import run_script
 from nbddp.cluster import launching
@@ -18,6 +18,8 @@ from nbddp.jupyter.arguments import cluster_parser, pass_to_sbatch, with_sbatch_
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit code."""
     words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] == ["check"]:
+        return check.main(words[1:])
     split = words.index("--") if "--" in words else len(words)
     parser = _parser()
     known, unknown = parser.parse_known_args(with_sbatch_glued(words[:split]))
@@ -34,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("nbddp", description="Run a script or a notebook on ranks, or export a notebook.")
+    parser = argparse.ArgumentParser("nbddp", description="Run code on ranks, export a notebook, or check devices.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     run = commands.add_parser(
         "run",
@@ -54,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     exporting.add_argument("file", type=Path, help="an .ipynb notebook")
     exporting.add_argument("--output", "-o", type=Path, help="the script to write; by default, standard output")
     exporting.set_defaults(command=_export)
+    commands.add_parser("check", help="find devices and links that are wrong, broken, silent or slow")
     return parser
 
 

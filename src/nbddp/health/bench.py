@@ -25,8 +25,9 @@ _POLL_S = 0.05
 class Bench:
     """For the thread that drives ``run``. As a context manager, it leaves a user's cluster fit for the next cell."""
 
-    def __init__(self, driver: Driver, run: Run, on_progress: Callable[[str], None]) -> None:
-        self._driver, self._ranks, self._run, self._on_progress = driver, driver.ranks, run, on_progress
+    def __init__(self, driver: Driver, run: Run, describe: Callable[[str], str]) -> None:
+        """``describe`` makes the run's status from the step in progress."""
+        self._driver, self._ranks, self._run, self._describe = driver, driver.ranks, run, describe
         self._interrupted: dict[Rank, int] = {}
         self._stuck_earlier: list[Rank] = []
 
@@ -66,12 +67,15 @@ class Bench:
         self, doing: str, asked: Mapping[int, requests.Request], timeout_s: float, together: bool = False
     ) -> dict[int, Any]:
         """Each rank's answer, or a ``Fault``. Ranks that work ``together`` may all be held up by one."""
+        if self._run.stop_times:
+            raise Stopped
         answers = {number: fault for number in asked if (fault := self._unfit(self.ranks[number]))}
         waiting = {number: self.ranks[number] for number in asked if number not in answers}
         work = {number: _call(rank, asked[number]) for number, rank in waiting.items()}
         task, began = self._ranks.assign(work, check_collectives=False), time.monotonic()
+        least_s = max(LEAST_PATIENCE_S, timeout_s / _PATIENCE_FACTOR)
         while waiting and (elapsed_s := time.monotonic() - began) < timeout_s:
-            self._on_progress(f"{doing}, {len(answers)} of {len(asked)} done")
+            self._run.status = self._describe(f"{doing}, {len(answers)} of {len(asked)} done")
             self._ranks.pump(self._run, _POLL_S)
             for number, rank in list(waiting.items()):
                 if rank.exit or rank.has_finished(task):
@@ -80,10 +84,10 @@ class Bench:
                 break
             if not together and sum(not isinstance(a, Fault) for a in answers.values()) >= len(waiting):
                 # The others have shown how long it takes on this machine, today.
-                timeout_s = min(timeout_s, max(LEAST_PATIENCE_S, _PATIENCE_FACTOR * elapsed_s))
+                timeout_s = min(timeout_s, max(least_s, _PATIENCE_FACTOR * elapsed_s))
         self._interrupt(list(waiting.values()), task)
         if self._run.stop_times:
-            raise Stopped("The check was stopped.")
+            raise Stopped
         if self._ranks.lost:
             raise NbddpError(reports.lost(self._ranks.lost))
         return answers | dict.fromkeys(waiting, Fault("no_answer", f"no answer in {timeout_s:.0f} s, while {doing}"))

@@ -2,7 +2,9 @@
 
 import dataclasses
 import difflib
+import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 from nbddp import protocol as p
@@ -12,7 +14,7 @@ from nbddp.cluster.metrics import Board
 from nbddp.cluster.options import Options
 from nbddp.cluster.run import Run
 from nbddp.cluster.textview import TextView
-from nbddp.errors import UsageError
+from nbddp.errors import Stopped, UsageError
 from nbddp.health import blame
 from nbddp.health.bench import Bench
 from nbddp.health.exam import Exam, Paces
@@ -25,7 +27,7 @@ from nbddp.health.survey import Survey
 from nbddp.launch import machine
 
 _MEMORY_SHARE = 0.5  # of what is free beside the user's own tensors
-_GPU_TESTERS_NAMES = {"gpu_per_node": "gpus_per_node", "job_comment": "comment"}
+_GPU_TESTERS_NAMES = {"gpu_per_node": "gpus_per_node", "job_comment": "comment", "job_account": "account"}
 _PLACES = ("local", "ssh", "slurm")
 
 
@@ -52,28 +54,38 @@ def check(
     if isinstance(cluster, Cluster):
         if given := [*options, *["parallel_tests"] * (parallel_tests != 1)]:
             raise UsageError(f"{given[0]} is for a check that starts its own ranks. Leave it out, or the cluster.")
-        folder = None if output_folder is None else prepare_folder(output_folder)
-        findings = cluster._follow(range(cluster.world_size), lambda run, driver: _examine(run, driver, settings))
-    else:
-        machine.refuse_windows()
-        survey = Survey(fleet_of(_for_cluster(cluster, options), settings), settings)
-        folder = None if output_folder is None else prepare_folder(output_folder)
-        findings = Run((), Board(0, []), _NoRanks()).follow(TextView(), survey.conduct)
+        exam = Exam(settings, Paces(), _MEMORY_SHARE)
+        conduct = functools.partial(cluster._follow, range(cluster.world_size), functools.partial(_examine, exam))
+        return _report(conduct, exam.findings, output_folder)
+    machine.refuse_windows()
+    survey = Survey(fleet_of(_for_cluster(cluster, options), settings), settings)
+    run = Run((), Board(0, []), _NoRanks())
+    return _report(lambda: run.follow(TextView(), survey.conduct), survey.findings, output_folder)
+
+
+def _report(conduct: Callable[[], None], findings: Findings, output_folder: str | os.PathLike[str] | None) -> Report:
+    folder = None if output_folder is None else prepare_folder(output_folder)
+    try:
+        conduct()
+    except Stopped:
+        so_far = f" What it had found by then:\n\n{Report.of(findings)}" if findings.faults() else ""
+        raise Stopped(f"The check was stopped.{so_far}") from None
     report = Report.of(findings)
-    if folder:
-        report.save_in(folder)
+    try:
+        if folder:
+            report.save_in(folder)
+    except OSError as error:
+        report.notes.append(f"The report could not be saved in {folder}: {error.strerror}.")
     return report
 
 
-def _examine(run: Run, driver: Driver, settings: Settings) -> Findings:
-    exam = Exam(settings, Paces(), _MEMORY_SHARE)
-    with Bench(driver, run, lambda step: setattr(run, "status", f"Checking: {exam.describe(step)}")) as bench:
+def _examine(exam: Exam, run: Run, driver: Driver) -> None:
+    with Bench(driver, run, lambda step: f"Checking: {exam.describe(step)}") as bench:
         exam.conduct(bench)
     hosts = driver.ranks.launcher.hosts
     planner = Planner(hosts, len(hosts))
-    planner.record(hosts, blame.outcome_of(exam.findings, settings.tests_links))
+    planner.record(hosts, blame.outcome_of(exam.findings, tests_links=bool(exam.findings.links)))
     blame.assign(exam.findings, planner)
-    return exam.findings
 
 
 def _for_cluster(place: object, options: dict[str, Any]) -> dict[str, Any]:
@@ -87,7 +99,9 @@ def _for_cluster(place: object, options: dict[str, Any]) -> dict[str, Any]:
     if (place := str(place).lower()) not in _PLACES:
         raise UsageError(f"--cluster {place}: expected slurm, ssh or local, or in Python a running Cluster.")
     if (place == "ssh") != bool(options.get("hosts") or options.get("hostfile")):
-        raise UsageError(f"--cluster {place} {'needs' if place == 'ssh' else 'does not go with'} --hosts or --hostfile.")
+        raise UsageError(
+            f"--cluster {place} {'needs' if place == 'ssh' else 'does not go with'} --hosts or --hostfile."
+        )
     return options | {"slurm": place == "slurm"}
 
 

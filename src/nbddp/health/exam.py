@@ -1,6 +1,7 @@
 """Examining the devices of one cluster: each by itself, and then together."""
 
 import time
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -59,7 +60,9 @@ class Exam:
         compute = requests.Compute(reference.product(seed), *reference.forward_and_backward(seed))
         for number, errors in self._ask("checking forward and backward", compute).items():
             self._update(number, errors=errors)
-        for number, tested_bytes in self._ask("testing memory", requests.FillMemory(self._memory_share)).items():
+        sharers = Counter((device.seat.host, device.device) for device in self._sound.values())
+        fill = requests.FillMemory(self._memory_share / max(sharers.values(), default=1))
+        for number, tested_bytes in self._ask("testing memory", fill).items():
             self._update(number, memory_tested_bytes=tested_bytes)
         self._judge_speed()
         if self._settings.tests_links:
@@ -75,8 +78,8 @@ class Exam:
                 evidence = f"Slurm set {count(asked, 'GPU')} aside, and torch sees {found.visible_gpus}"
                 self._condemn(number, Fault("device_error", evidence))
             elif found.uuid is None:
-                why = "this torch is a CPU build" if found.visible_gpus is None else "they were given no GPU"
-                self.findings.note(f"Ranks ran on the CPU, as {why}. No GPU was tested there.")
+                why = "" if found.visible_gpus else ", as torch sees no GPU"
+                self.findings.note(f"Ranks ran on the CPU{why}. No GPU was tested there.")
 
     def _judge_speed(self) -> None:
         ranks = {device.seat: number for number, device in self._sound.items()}
@@ -100,7 +103,8 @@ class Exam:
     def _ask(self, doing: str, request: requests.Request, ranks: Collection[int] | None = None) -> Mapping[int, Any]:
         """The answers of the sound devices that pass."""
         asked = {number: request for number in self._sound if ranks is None or number in ranks}
-        return sift(self._bench.ask(doing, asked, self._settings.job_timeout_s), self._condemn)
+        window_s = request.window_s if isinstance(request, requests.TimeForward) else 0
+        return sift(self._bench.ask(doing, asked, self._settings.job_timeout_s + window_s), self._condemn)
 
     def _update(self, number: int, **facts: Any) -> None:
         self._sound[number] = replace(self._sound[number], **facts)

@@ -57,9 +57,11 @@ def fleet_of(given: dict[str, Any], settings: Settings) -> Fleet:
     for_slurm = given.keys() & set(SLURM_ONLY) - set(_ALSO_WITHOUT_SLURM) or given.get("nodes", 1) != 1
     if given.setdefault("slurm", bool(for_slurm) and not has_hosts):
         return _on_slurm(Options(**given), settings)
-    choices = {name: given.pop(name, None) for name in (*_ALSO_WITHOUT_SLURM, *(("nodelist", "exclude") * has_hosts))}
+    choosing = [*_ALSO_WITHOUT_SLURM, *["nodelist", "exclude"] * has_hosts]
+    choices: dict[str, Any] = {name: given.pop(name, None) for name in choosing}
     chosen = Options(slurm=True, **choices)  # which checks them
-    options = Options(**{"nprocs": chosen.gpus_asked() or None} | given)
+    given.setdefault("nprocs", chosen.gpus_asked() or None)
+    options = Options(**given)
     hosts = _filtered([name for name, _ in options.hosts or [(socket.gethostname(), None)]], chosen, "--hosts")
     _refuse_too_few(hosts, chosen.nodes)
     return Fleet(options, tuple(hosts), chosen.nodes or len(hosts))

@@ -1,20 +1,19 @@
-"""One job of a check: a cluster of its own on some hosts, which is examined and then ended."""
+"""One job of a check: ranks of its own on some hosts, which are examined and then ended."""
 
-import dataclasses
-import threading
 import time
 
-from nbddp.cluster.cluster import Cluster
+from nbddp.cluster import launching
 from nbddp.cluster.driver import Driver
+from nbddp.cluster.metrics import Board
 from nbddp.cluster.options import Options
 from nbddp.cluster.ranks import Ranks
-from nbddp.cluster.run import Run, View
+from nbddp.cluster.run import Run
 from nbddp.cluster.startup import Startup, greet
-from nbddp.errors import LaunchError, NbddpError
+from nbddp.errors import LaunchError, Stopped
 from nbddp.health.bench import Bench
 from nbddp.health.exam import Exam
 
-_POLL_S = 0.02
+_POLL_S = 0.05
 
 
 class NeverScheduled(LaunchError):
@@ -22,43 +21,41 @@ class NeverScheduled(LaunchError):
 
 
 class Job:
-    """It is also the view of its own runs, of which it keeps the status and shows nothing."""
+    """One thread runs it. Others may read its status, and stop it."""
 
-    def __init__(self, options: Options, exam: Exam, queue_timeout_s: float, stopping: threading.Event) -> None:
-        self._options, self._exam, self._stopping = options, exam, stopping
-        self.queue_timeout_s = queue_timeout_s
-        self.status = "waiting for its turn"
+    def __init__(self, options: Options, exam: Exam, queue_timeout_s: float) -> None:
+        self._options, self.exam, self._queue_timeout_s = options, exam, queue_timeout_s
+        self._ranks: Ranks | None = None
+        self._run: Run | None = None
+        self._is_stopped = False
+
+    @property
+    def status(self) -> str:
+        return self._run.status.partition("\n")[0].removeprefix("Starting the cluster: ") if self._run else ""
+
+    @property
+    def is_queued(self) -> bool:
+        return self._ranks is None or self._ranks.launcher.is_queued
 
     def run(self) -> None:
         """Raises ``LaunchError`` if no rank was started, and another ``NbddpError`` if it was cut short."""
-        if self._stopping.is_set():
-            raise NbddpError("The check was stopped.")
-        with _Cluster(self, self._options) as cluster:
-            cluster._follow((), self._examine)
+        if self._is_stopped:
+            raise Stopped
+        ranks = self._ranks = Ranks(launching.open_launcher(self._options))
+        try:
+            run = self._run = Run((), Board(0, []), ranks)
+            if self._is_stopped:
+                raise Stopped
+            _LenientStartup(ranks, self._options, run, self._queue_timeout_s).complete()
+            bench = Bench(Driver(ranks, self._options), run, self.exam.describe)
+            self.exam.conduct(bench)
+        finally:
+            ranks.close(farewell=False)
 
-    def _examine(self, run: Run, driver: Driver) -> None:
-        self._exam.conduct(Bench(driver, run, lambda step: setattr(run, "status", self._exam.describe(step))))
-
-    def update(self, run: Run) -> None:
-        run.take_output()
-        self.status = run.status.partition("\n")[0] or self.status
-        if self._stopping.is_set() and not run.stop_times:
-            run.stop()
-
-    def close(self, run: Run) -> None:
-        pass
-
-
-class _Cluster(Cluster):
-    def __init__(self, job: Job, options: Options) -> None:
-        self._job = job
-        super().__init__(**dataclasses.asdict(options))
-
-    def _view(self, background: bool = False) -> View:
-        return self._job
-
-    def _startup(self, ranks: Ranks, run: Run) -> Startup:
-        return _LenientStartup(ranks, self._options, run, self._job.queue_timeout_s)
+    def stop(self) -> None:
+        self._is_stopped = True
+        if self._run and not self._run.stop_times:
+            self._run.stop()
 
 
 class _LenientStartup(Startup):

@@ -76,7 +76,9 @@ class LinkExam:
         """Returns the bandwidth of those that pass."""
         speeds = {}
         for place, simultaneous in enumerate(rounds := pairing.in_rounds(pairs), 1):
-            for ends, link in self._meet(f"{doing}, set {place} of {len(rounds)}", simultaneous, window_s, check).items():
+            for ends, link in self._meet(
+                f"{doing}, set {place} of {len(rounds)}", simultaneous, window_s, check
+            ).items():
                 self._links[ends] = link
                 if link.verdict == "ok" and link.speed:
                     speeds[ends] = link.speed.all_reduce_bytes_per_s

@@ -17,7 +17,7 @@ class Description:
     model: str
     uuid: str | None
     visible_gpus: int | None
-    """``None`` if this torch was built without GPU support."""
+    """``None`` if torch cannot be expected to see any: it is a CPU build, or the host has no GPU driver."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,9 @@ class Settings:
     parallel_tests: int
 
     @classmethod
-    def checked(cls, test_kind: str, duration: float | str, job_timeout: float | str, parallel_tests: int) -> "Settings":
+    def checked(
+        cls, test_kind: str, duration: float | str, job_timeout: float | str, parallel_tests: int
+    ) -> "Settings":
         kind = str(test_kind).lower().replace("-", "_")
         if kind not in TEST_KINDS:
             raise UsageError(f"--test-kind {test_kind}: expected simple_forward, or ddp, which includes it.")
@@ -58,7 +60,9 @@ def prepare_folder(folder: str | os.PathLike[str]) -> str:
     try:
         os.makedirs(path, exist_ok=True)
     except (OSError, ValueError) as error:
-        raise UsageError(f"--output-folder {folder}: {getattr(error, 'strerror', error)}. Name another folder.") from None
+        raise UsageError(
+            f"--output-folder {folder}: {getattr(error, 'strerror', error)}. Name another folder."
+        ) from None
     if not os.access(path, os.W_OK | os.X_OK):
         raise UsageError(f"--output-folder {folder}: you may not write there. Name another folder.")
     return path

@@ -1,7 +1,6 @@
 """A check of hosts that have no ranks yet: rounds of jobs, as the planner asks for them."""
 
 import contextlib
-import threading
 from concurrent import futures
 
 from nbddp.cluster.run import Run
@@ -24,23 +23,21 @@ class Survey:
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
         self._fleet, self._settings, self._paces = fleet, settings, Paces()
         self._planner = Planner(fleet.hosts, fleet.size, fleet.spares, all_pairs=settings.tests_links)
-        self._findings = Findings(notes=[fleet.note] * bool(fleet.note))
+        self.findings = Findings(notes=[fleet.note] * bool(fleet.note))
         self._unreached = {host: Fault("untested", why) for host, why in fleet.out_of_service.items()}
         """Why no rank ran on a host, the last time that none did."""
         self._crowds: dict[Group, str] = {}
         """Larger jobs that failed to start for no known reason."""
         self._examined: list[Group] = []
-        self._stopping = threading.Event()
         self._rounds = 0
 
-    def conduct(self, run: Run) -> Findings:
+    def conduct(self, run: Run) -> None:
         self._follow_planner(run)
         self._perform(run, self._overtaken_groups())
         self._follow_planner(run)
-        self._unreached |= blame.assign(self._findings, self._planner)
+        self._unreached |= blame.assign(self.findings, self._planner)
         self._report_crowds()
         self._report_unreached()
-        return self._findings
 
     def _follow_planner(self, run: Run) -> None:
         while groups := self._planner.next_round():
@@ -60,32 +57,35 @@ class Survey:
         if not groups:
             return
         self._rounds += 1
-        exams = {group: Exam(self._settings, self._paces, _MEMORY_SHARE) for group in groups}
-        timeout_s = self._settings.job_timeout_s
-        jobs = {g: Job(self._fleet.options_for(g), exam, timeout_s, self._stopping) for g, exam in exams.items()}
+        jobs = {group: self._job_for(group) for group in groups}
         # Smaller jobs may take up as many hosts as the user's own would.
         width = max(1, self._settings.parallel_tests * self._fleet.size // max(map(len, groups)))
         with futures.ThreadPoolExecutor(min(width, MOST_PARALLEL_TESTS), "nbddp-check") as pool:
             running = {group: pool.submit(job.run) for group, job in jobs.items()}
             while futures.wait(running.values(), _POLL_S).not_done:
-                if run.stop_times:
-                    self._stopping.set()
-                faults = self._findings.faults() + sum(exam.findings.faults() for exam in exams.values())
-                run.status = self._status({g: job for g, job in jobs.items() if not running[g].done()}, groups, faults)
+                left = [job for group, job in jobs.items() if not running[group].done()]
+                run.status = "Ending every job..." if run.stop_times else self._status(jobs, left)
+                for job in left if run.stop_times else ():
+                    job.stop()
         if run.stop_times:
-            raise Stopped("The check was stopped, and every job of it has been ended.")
-        for group, exam in exams.items():
-            self._planner.record(group, self._take_in(group, exam.findings, running[group].exception()))
+            for job in jobs.values():
+                self.findings.absorb(job.exam.findings)
+            raise Stopped
+        for group, job in jobs.items():
+            self._planner.record(group, self._take_in(group, job.exam.findings, running[group].exception()))
 
-    def _status(self, left: dict[Group, Job], groups: list[Group], faults: int) -> str:
-        if self._stopping.is_set():
-            return "Ending every job..."
-        lead = f"Round {self._rounds}: " * (self._rounds > 1)
-        if len(groups) == 1:
-            return "".join(f"{lead}Checking {compress(group)}: {job.status}" for group, job in left.items())
-        queued = sum("PENDING" in job.status for job in left.values())
-        progress = f"{len(groups) - len(left)} of {len(groups)} jobs done" + f", {queued} queued" * bool(queued)
-        return f"{lead}Checking {count(sum(map(len, groups)), 'host')}: {progress}, {count(faults, 'fault')} so far"
+    def _job_for(self, group: Group) -> Job:
+        exam = Exam(self._settings, self._paces, _MEMORY_SHARE)
+        return Job(self._fleet.options_for(group), exam, self._settings.job_timeout_s)
+
+    def _status(self, jobs: dict[Group, Job], left: list[Job]) -> str:
+        lead = "Checking" if self._rounds == 1 else f"Round {self._rounds}, checking"
+        if len(jobs) == 1:
+            return "".join(f"{lead} {compress(group)}: {job.status or 'starting'}" for group, job in jobs.items())
+        faults = self.findings.faults() + sum(job.exam.findings.faults() for job in jobs.values())
+        queued = sum(job.is_queued for job in left)
+        progress = f"{len(jobs) - len(left)} of {len(jobs)} jobs done" + f", {queued} waiting" * bool(queued)
+        return f"{lead} {count(sum(map(len, jobs)), 'host')}: {progress}, {count(faults, 'failure')} so far"
 
     def _take_in(self, group: Group, found: Findings, error: BaseException | None) -> Outcome:
         if isinstance(error, LaunchError):
@@ -98,7 +98,7 @@ class Survey:
                 found.add(device.with_fault(Fault("untested", _one_line(error))))
         if error:
             found.note(f"The job on {compress(group)} was cut short: {_one_line(error)}")
-        self._findings.absorb(found)
+        self.findings.absorb(found)
         outcome = blame.outcome_of(found, self._settings.tests_links)
         return Outcome(outcome.worked, outcome.faulty, frozenset(group)) if error else outcome
 
@@ -112,7 +112,7 @@ class Survey:
             reasons = {host: f"{why}. {state}" for host, state in busy.items()} or dict.fromkeys(group, why)
             self._unreached |= {host: Fault("untested", reason) for host, reason in reasons.items()}
             return Outcome(unavailable=frozenset(reasons))
-        pairs = error.links if isinstance(error, UnreachableError) else []
+        pairs: list[Group] = list(error.links) if isinstance(error, UnreachableError) else []
         if not pairs and (guilty := set(error.hosts) & set(group) or set(group if len(group) == 1 else ())):
             self._unreached |= dict.fromkeys(guilty, Fault("no_answer", why))
             return Outcome(faulty=frozenset(guilty))
@@ -124,18 +124,18 @@ class Survey:
         for pair in pairs or [group]:
             own = [line for line in str(error).splitlines() if set(pair) <= set(line.split())] if pairs else [why]
             evidence = own[0].rstrip(".") if own else "they cannot connect to each other"
-            self._findings.add(Link(tuple(map(Seat, pair)), verdict="no_answer", evidence=evidence))
+            self.findings.add(Link(tuple(map(Seat, pair)), verdict="no_answer", evidence=evidence))
         return Outcome(failed_pairs=frozenset(map(frozenset, pairs or [group])))
 
     def _report_crowds(self) -> None:
-        accused = self._findings.accused_hosts() | {h for h, f in self._unreached.items() if f.verdict != "untested"}
+        accused = self.findings.accused_hosts() | {h for h, f in self._unreached.items() if f.verdict != "untested"}
         for group, why in self._crowds.items():
             if accused.isdisjoint(group):
                 evidence = f"all together, but in no pair: {why}"
-                self._findings.add(Link(tuple(map(Seat, group)), verdict="no_answer", evidence=evidence))
+                self.findings.add(Link(tuple(map(Seat, group)), verdict="no_answer", evidence=evidence))
 
     def _report_unreached(self) -> None:
-        findings = self._findings
+        findings = self.findings
         nothing_ran = not findings.devices  # then the fault is far likelier in the options than in every host
         if nothing_ran:
             findings.links.clear()

@@ -25,8 +25,7 @@ def as_text(report: "Report") -> str:
 def tables(report: "Report") -> list[Table]:
     """Each begins with its headings."""
     devices = [
-        [row.host, device_name(row), _or_blank(str, row.rank), row.verdict]
-        + [_or_blank(units.flops, row.forward_flop_per_s), _evidence(row)]
+        [row.host, device_name(row), _or_blank(str, row.rank), row.verdict, _throughput(row), _evidence(row)]
         for row in _shown(report.devices)
     ]
     links = [
@@ -55,7 +54,9 @@ def remarks(report: "Report") -> list[str]:
 def device_name(row: "Row") -> str:
     if row.local_rank is None:
         return "all"
-    return str(row.device) if row.device == f"cuda:{row.local_rank}" else f"{row.device or ''} #{row.local_rank}".strip()
+    return (
+        str(row.device) if row.device == f"cuda:{row.local_rank}" else f"{row.device or ''} #{row.local_rank}".strip()
+    )
 
 
 def link_name(row: "Row") -> str:
@@ -73,6 +74,10 @@ def _evidence(row: "Row") -> str:
     # --gpus and Slurm renumber GPUs, so only the UUID tells an administrator which card to pull.
     text = row.evidence + (f" [{row['uuid']}]" if row.get("uuid") and row.verdict != "ok" else "")
     return _printable(text if len(text) <= _LONGEST_EVIDENCE else f"{text[:300]} [...] {text[-293:]}")
+
+
+def _throughput(row: "Row") -> str:
+    return _or_blank(units.flops, row.forward_flop_per_s)
 
 
 def _speed(row: "Row", collective: str) -> str:

@@ -5,6 +5,7 @@ from IPython.core.magic import magics_class
 
 from nbddp.cluster.cluster import Cluster
 from nbddp.jupyter.auto import Router
+from nbddp.jupyter.check_magic import CheckMagic
 from nbddp.jupyter.cluster_magics import ClusterMagics
 from nbddp.jupyter.editor import Editor
 from nbddp.jupyter.run_magics import RunMagics
@@ -13,7 +14,7 @@ from nbddp.jupyter.transfer_magics import TransferMagics
 
 
 @magics_class  # it takes in the magics that have been declared since the last class that it decorated
-class DDPMagics(ClusterMagics, RunMagics, TransferMagics):
+class DDPMagics(ClusterMagics, RunMagics, TransferMagics, CheckMagic):
     pass
 
 

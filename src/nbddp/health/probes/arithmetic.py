@@ -64,8 +64,9 @@ def _wrong_product(product: reference.Product, dtype: torch.dtype, device: torch
     left = to_device(np.tile(product.left, (tiles, 1)), dtype, device)
     right = to_device(np.tile(product.right, (1, tiles)), dtype, device)
     expected = np.tile(product.result, (tiles, tiles))
-    for multiply in (torch.matmul, torch.mm):
-        result = to_host(multiply(left, right))
+    bias = torch.zeros(len(expected), dtype=dtype, device=device)  # with one, cuBLAS takes other kernels
+    for computed in (torch.matmul(left, right), torch.mm(left, right), nn.functional.linear(left, right.T, bias)):
+        result = to_host(computed)
         if wrong := np.count_nonzero(result != expected):
             return f"{wrong:,} of {expected.size:,} values wrong, by up to {reference.error(result, expected):.1e}"
     return ""

@@ -83,7 +83,8 @@ def _check_ddp(
             yield f"DDP's gradients were off by {error:.1e} in step {number}, where {allowed.item():.2g} is allowed"
         with torch.no_grad():
             for parameter in model.parameters():
-                parameter -= reference.LEARNING_RATE * parameter.grad
+                if parameter.grad is not None:
+                    parameter.sub_(parameter.grad, alpha=reference.LEARNING_RATE)
 
 
 def _time_link(window_s: float, group: dist.ProcessGroup, device: torch.device) -> LinkSpeed:

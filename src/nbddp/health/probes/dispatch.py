@@ -34,7 +34,8 @@ def _probe(request: r.Request, rank: int, device: torch.device) -> object:
         case r.OpenStore():
             return stores.open_own()
         case r.CloseStore():
-            return stores.close_own()
+            stores.close_own()
+            return None
         case r.Knock():
             return stores.knock(request.addresses)
         case r.Communicate():

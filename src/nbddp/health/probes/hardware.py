@@ -1,6 +1,7 @@
 """What a device is, and what its driver has counted."""
 
 import contextlib
+import os
 import platform
 import re
 from collections.abc import Callable
@@ -11,9 +12,12 @@ import torch
 
 from nbddp.health.requests import Description
 
+_SIGNS_OF_A_DRIVER = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/kfd", "/usr/bin/nvidia-smi")
+
 
 def describe(device: torch.device) -> Description:
-    visible_gpus = torch.cuda.device_count() if torch.backends.cuda.is_built() else None
+    expects_gpus = torch.backends.cuda.is_built() and any(map(os.path.exists, _SIGNS_OF_A_DRIVER))
+    visible_gpus = torch.cuda.device_count() if expects_gpus else None
     if device.type == "cuda":
         return Description(torch.cuda.get_device_name(device), _uuid(device), visible_gpus)
     model = platform.processor() or platform.machine()

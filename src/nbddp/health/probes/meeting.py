@@ -36,7 +36,8 @@ def group_of(meeting: Meeting, rank: int) -> Iterator[dist.ProcessGroup]:
 @contextlib.contextmanager
 def _formed(meeting: Meeting, rank: int, store: dist.Store, timeout: timedelta) -> Iterator[dist.ProcessGroup]:
     # Where there is no default group, this one becomes it for a moment, and counts its members from 0.
-    members = meeting.members if dist.is_initialized() else tuple(range(len(meeting.members)))
+    is_default = not dist.is_initialized()
+    members = tuple(range(len(meeting.members))) if is_default else meeting.members
     own = members[meeting.members.index(rank)]
     group = _torch.create_unlisted_group(meeting.name, members, own, meeting.backend, store, timeout, None)
     _torch.list_group(group, meeting.name, members, meeting.backend, store)
@@ -45,6 +46,8 @@ def _formed(meeting: Meeting, rank: int, store: dist.Store, timeout: timedelta) 
             yield group
     finally:
         _torch.unlist_group(group)
+        if is_default:
+            dist.group.WORLD = None
 
 
 @contextlib.contextmanager
@@ -72,7 +75,7 @@ def _await_members(store: dist.Store, meeting: Meeting, rank: int, verb: str) ->
     store.set(f"{verb}/{rank}", "")
     keys, deadline = {member: f"{verb}/{member}" for member in meeting.members}, time.monotonic() + meeting.timeout_s
     while not store.check(list(keys.values())):
-        if time.monotonic() > deadline or store.check(["abandoned"]):
-            if late := [member for member, key in keys.items() if not store.check([key])]:
-                raise dist.DistNetworkError(f"{name_ranks(late)} did not {verb}")
+        gives_up = time.monotonic() > deadline or store.check(["abandoned"])
+        if gives_up and (late := [member for member, key in keys.items() if not store.check([key])]):
+            raise dist.DistNetworkError(f"{name_ranks(late)} did not {verb}")
         time.sleep(_POLL_S * len(keys) ** 0.5)
