@@ -391,6 +391,10 @@ class Vitals:
     memory_bytes: int
     gpu_bytes: int | None
     gpu_percent: int | None
+    waiting_share: float = 0.0
+    """Of the last seconds, the part spent in collectives."""
+    samples: int = 0
+    """How many moments that share rests on."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from nbddp.rank.failures import Released
 from nbddp.rank.groups import Group, Groups
 from nbddp.rank.ledger import Ledger
 from nbddp.rank.signatures import Reader
+from nbddp.rank.stalls import Stalls
 from nbddp.rank.stop import Stopper
 from nbddp.train.world import own_device
 
@@ -25,7 +26,8 @@ _CUT_CHECK_S = 0.02
 
 
 class Interceptor:
-    def __init__(self, rank: int, groups: Groups, ledger: Ledger, stopper: Stopper) -> None:
+    def __init__(self, rank: int, groups: Groups, ledger: Ledger, stopper: Stopper, stalls: Stalls) -> None:
+        self._stalls = stalls
         self._rank, self._groups, self._ledger, self._stopper = rank, groups, ledger, stopper
         self._comparing = threading.local()
         self.check_collectives = False
@@ -52,7 +54,10 @@ class Interceptor:
                 with self._ledger.waiting_for(op):
                     return proceed(keys, args)
             try:
-                result = proceed(keys, args)
+                if op.on_stream and not self._groups.open_batches:
+                    result = self._stalls.issue(lambda: proceed(keys, args), reader.is_async(args), caller)
+                else:
+                    result = proceed(keys, args)
             except BaseException:
                 self._ledger.failed_groups.add(group.spec.name)
                 raise

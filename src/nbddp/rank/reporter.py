@@ -1,6 +1,7 @@
 """The one way up: events, batched, in order."""
 
 import os
+import random
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -65,8 +66,9 @@ class Reporter:
                 self._send(Batch(self._spec.rank, self._spec.incarnation, tuple(events)))
 
     def _tick(self, on_tick: Callable[[], Iterable[Event | None]]) -> None:
+        jitter = random.Random()  # ticks sample the training loop, and must not fall in step with it
         while self._busy.wait():
-            time.sleep(TICK_S)
+            time.sleep(TICK_S * jitter.uniform(0.8, 1.2))
             if self._busy.is_set():
                 self.flush()
                 for event in filter(None, on_tick()):

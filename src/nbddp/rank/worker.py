@@ -30,6 +30,7 @@ from nbddp.rank.patches.prompts import Prompter, post_mortem
 from nbddp.rank.patches.watch import watching
 from nbddp.rank.reporter import Reporter
 from nbddp.rank.shell import RankShell
+from nbddp.rank.stalls import Stalls
 from nbddp.rank.stop import Stopper
 from nbddp.rank.variables import Variables
 from nbddp.rank.vitals import VitalsMeter
@@ -49,10 +50,11 @@ class Worker:
         self._models = Models()
         self._mender = Mender(spec.rank, self._models, self._shell.user_ns)
         self._variables = Variables(self._shell.user_ns, self._models)
-        self._interceptor = Interceptor(spec.rank, self._groups, self._ledger, self._stopper)
+        stalls = Stalls()
+        self._interceptor = Interceptor(spec.rank, self._groups, self._ledger, self._stopper, stalls)
         self._init_process_group = dist.init_process_group
         self._lookups = Lookups(self._shell, self._reporter.send_alone)
-        self._vitals = VitalsMeter(spec.device)
+        self._vitals = VitalsMeter(spec.device, stalls)
         self._last_error: BaseException | None = None
         # Its traceback holds activations, and perhaps an old wrapper, which must not meet the next step.
         self._models.on_use = lambda: setattr(self, "_last_error", None)
@@ -134,6 +136,7 @@ class Worker:
         if task is None:
             return False
         self._stopper.begin(task.id)
+        self._vitals.begin()
         self._reporter.begin()
         _torch.set_groups_made(max(task.groups_made, _torch.groups_made()))
         data.catch_up(task.epochs)
