@@ -6,7 +6,7 @@ from collections.abc import Callable
 import ipywidgets
 
 from nbddp.charts.data import Look
-from nbddp.charts.panels import MOST_LINES, rank_colour
+from nbddp.charts.panels import ALARM, MOST_LINES, rank_colour
 from nbddp.cluster.run import Run
 from nbddp.errors import UsageError
 from nbddp.jupyter import comms
@@ -50,7 +50,7 @@ def close_widget(widget: ipywidgets.Widget) -> None:
             part.close()
 
 
-def strip(run: Run) -> str:
+def strip(run: Run, warning: str) -> str:
     """A chip for each rank. Where there are too many, those that are not simply running come first."""
     rates = run.board.steps_per_s()
     ranks = sorted(sorted(run.ranks, key=lambda rank: run.state_of(rank) == "running")[:_MOST_IN_STRIP])
@@ -68,5 +68,6 @@ def strip(run: Run) -> str:
             f'<span style="opacity: 0.7">{html.escape(" · ".join(facts))}</span></div>'
         )
     chips += [f"<div>and {len(run.ranks) - len(ranks)} more</div>"] * (len(run.ranks) > len(ranks))
+    chips += [f'<div style="grid-column: 1 / -1; color: {ALARM}">{html.escape(warning)}</div>'] * bool(warning)
     grid = "display: grid; grid-template-columns: repeat(auto-fill, minmax(290px, 1fr)); gap: 3px 12px"
     return f'<div style="{grid}; max-width: 880px; font-size: 12px; line-height: 1.4">{"".join(chips)}</div>'

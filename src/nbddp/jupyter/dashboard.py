@@ -9,8 +9,10 @@ import ipywidgets
 import numpy as np
 
 from nbddp.charts import figure
+from nbddp.charts.caption import with_caption
 from nbddp.charts.data import Curves, Look
 from nbddp.cluster.run import Run
+from nbddp.health import stragglers
 from nbddp.jupyter.controls import Controls, close_widget, strip
 from nbddp.jupyter.slot import Slot
 
@@ -39,6 +41,8 @@ class Dashboard:
         self._drawn: dict[Any, tuple[int, Look]] = {}
         """What each panel shows, the one that was drawn longest ago first."""
         self._credit_s, self._frame_at = _MOST_CREDIT_S, time.monotonic() - _FRAME_S
+        self._stragglers = self._caption = ""
+        """What there is to say of stragglers, and what the image says."""
 
     def update(self) -> None:
         now = time.monotonic()
@@ -46,6 +50,7 @@ class Dashboard:
             return
         self._credit_s = min(_MOST_CREDIT_S, self._credit_s + (now - self._frame_at) * _CORE_SHARE)
         self._frame_at, look = now, self._look()
+        self._look_for_stragglers()
         wanted = {key: (version, look) for key, version in list(self._run.board.versions().items())[:MOST_PANELS]}
         order = [*(key for key in wanted if key not in self._drawn), *self._drawn]
         for key in (key for key in order if self._drawn.get(key) != wanted[key]):
@@ -58,7 +63,9 @@ class Dashboard:
             self._slot.show(*(self._widgets.bundle if self._widgets else self._image(quickly=True)))
             self._credit_s -= time.thread_time() - began_s
         if self._widgets:
-            self._widgets.strip.value = strip(self._run)
+            self._widgets.strip.value = strip(self._run, self._stragglers)
+        elif self._pixels and self._stragglers != self._caption:
+            self._slot.show(*self._image(quickly=True))
 
     def close(self) -> str:
         """Returns what the user should know of charts that were left out."""
@@ -75,6 +82,10 @@ class Dashboard:
             return ""
         return f"The first {MOST_PANELS} of {len(keys):,} charts. Draw others with cluster.metrics.plot(name)."
 
+    def _look_for_stragglers(self) -> None:
+        if not self._run.endings:  # from then on, the last word on the whole run stands
+            self._stragglers = stragglers.describe(dict(self._run.vitals))
+
     def _look(self) -> Look:
         return self._widgets.controls.look() if self._widgets else Look()
 
@@ -85,9 +96,10 @@ class Dashboard:
             self._widgets.show(key, figure.png(self._pixels[key], quickly=True))
 
     def _image(self, quickly: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-        pixels = figure.tile(list(self._pixels.values()))
+        self._caption = self._stragglers
+        pixels = with_caption(figure.tile(list(self._pixels.values())), self._caption)
         height, width = (round(length / figure.SCALE) for length in pixels.shape[:2])
-        text = "\n".join(self._run.board.data(key).summary() for key in self._pixels)
+        text = "\n".join([*(self._run.board.data(key).summary() for key in self._pixels), *self._caption.splitlines()])
         bundle = {"image/png": base64.b64encode(figure.png(pixels, quickly)).decode(), "text/plain": text}
         return bundle, {"image/png": {"width": width, "height": height}}
 
