@@ -60,20 +60,34 @@ def test_healthy_ranks_pass_and_keep_their_state(ranks):
     report = json.loads(saved.read_text())
     assert [(row["device"], row["rank"]) for row in report["devices"]] == [("cpu", 0), ("cpu", 1), ("cpu", 2)]
     for row in report["devices"]:
-        assert row["errors"]["float64"] < row["errors"]["float32"] < row["errors"]["float16"] < row["errors"]["bfloat16"]
+        assert (
+            row["errors"]["float64"] < row["errors"]["float32"] < row["errors"]["float16"] < row["errors"]["bfloat16"]
+        )
         assert row["forward_flop_per_s"] > 0 and row["memory_tested_bytes"] == 32 << 20
     assert [row["ranks"] for row in report["links"]] == [[0, 1], [0, 2], [1, 2]]
     assert all(row["broadcast_bytes_per_s"] > 0 < row["all_reduce_latency_s"] for row in report["links"])
-    ranks.ok("%%ddp\ntorch.set_grad_enabled(True); torch.set_default_dtype(torch.float32)\nstep(); nbddp.check_replicas(model)")
+    ranks.ok(
+        "%%ddp\ntorch.set_grad_enabled(True); torch.set_default_dtype(torch.float32)\nstep(); nbddp.check_replicas(model)"
+    )
 
 
 @pytest.mark.parametrize(
     ("fault", "options", "verdict", "evidence"),
     [
-        ("slightly_off", "", "wrong_result", "a float32 matrix product that must be exact had 1 of 16,384 values wrong"),
+        (
+            "slightly_off",
+            "",
+            "wrong_result",
+            "a float32 matrix product that must be exact had 1 of 16,384 values wrong",
+        ),
         ("raises", "--test-kind simple_forward", "device_error", "uncorrectable ECC error"),
         ("slow", "--test-kind simple_forward", "slow", "in 4 measurements"),
-        ("hangs", "--test-kind simple_forward --job-timeout 6", "no_answer", "no answer in 6 s, while checking forward"),
+        (
+            "hangs",
+            "--test-kind simple_forward --job-timeout 6",
+            "no_answer",
+            "no answer in 6 s, while checking forward",
+        ),
     ],
 )
 def test_the_faulty_device_is_named_and_no_other(ranks, fault, options, verdict, evidence):
@@ -120,7 +134,11 @@ def test_in_auto_mode_the_report_stays_in_the_notebook(ranks):
 
 @pytest.mark.parametrize(
     ("line", "advice"),
-    [("--duration soon", "10m"), ("--test-kind all", "simple_forward"), ("--output-folder /dev/null/x", "another folder")],
+    [
+        ("--duration soon", "10m"),
+        ("--test-kind all", "simple_forward"),
+        ("--output-folder /dev/null/x", "another folder"),
+    ],
 )
 def test_bad_options_are_refused(started, line, advice):
     assert advice in started.run(f"%ddp_check {line}").traceback

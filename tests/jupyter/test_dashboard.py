@@ -126,3 +126,20 @@ def test_without_widgets_a_plain_image_updates(tmp_path):
         assert "image/png" in cell.displays[0]
         (tmp_path / "end").touch()
         assert not any(m["msg_type"].startswith("comm") for m in kernel.finish(cell).messages)
+
+
+def test_a_rank_that_keeps_the_others_waiting_is_named(notebook):
+    cell = notebook.start(
+        """%%ddp
+import os, time
+model = nbddp.parallelize(torch.nn.Linear(1, 1))
+while not nbddp.all_gather(os.path.exists("seen")).any():
+    time.sleep(0.3 * rank)  # rank 0 waits for this in backward
+    nbddp.log(loss=(loss := model(torch.ones(1))))
+    loss.backward()
+"""
+    )
+    warning = "Straggler: rank 1 keeps the others waiting."
+    notebook.until(lambda: any(warning in str(m["content"]) for m in cell.messages if m["msg_type"] == "comm_msg"))
+    (notebook.folder / "seen").touch()
+    assert warning in notebook.finish(cell).shown

@@ -36,7 +36,7 @@ def tables(report: "Report") -> list[Table]:
         [["host", "device", "rank", "verdict", "forward", "evidence"], *devices],
         [["link", "verdict", "all_reduce", "broadcast", "evidence"], *links],
     )
-    return [table for table in both if len(table) > 1]
+    return [[list(map(_printable, row)) for row in table] for table in both if len(table) > 1]
 
 
 def remarks(report: "Report") -> list[str]:
@@ -73,7 +73,7 @@ def _shown(rows: Sequence["Row"]) -> Sequence["Row"]:
 def _evidence(row: "Row") -> str:
     # --gpus and Slurm renumber GPUs, so only the UUID tells an administrator which card to pull.
     text = row.evidence + (f" [{row['uuid']}]" if row.get("uuid") and row.verdict != "ok" else "")
-    return _printable(text if len(text) <= _LONGEST_EVIDENCE else f"{text[:300]} [...] {text[-293:]}")
+    return text if len(text) <= _LONGEST_EVIDENCE else f"{text[:300]} [...] {text[-293:]}"
 
 
 def _throughput(row: "Row") -> str:

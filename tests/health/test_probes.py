@@ -1,0 +1,137 @@
+"""The probes in this process, with stand-ins for what only a GPU has."""
+
+import sys
+import time
+from unittest import mock
+
+import pynvml
+import pytest
+import torch
+import torch.distributed as dist
+
+import nbddp
+from nbddp.health import counters, reference, requests
+from nbddp.health.probes import arithmetic, hardware, memory
+from nbddp.health.probes.tensors import to_device
+from nbddp.rank.stalls import Stalls
+
+CPU = torch.device("cpu")
+
+
+def compute(seed):
+    return requests.Compute(reference.product(seed), *reference.forward_and_backward(seed))
+
+
+def test_rounding_stays_far_below_what_is_allowed():
+    for seed in range(5):
+        for name, error in arithmetic.check(compute(seed), CPU).items():
+            assert error < arithmetic.tolerance(getattr(torch, name), CPU) / 5
+
+
+def test_the_reference_for_ddp_is_the_mean_of_the_members_gradients():
+    network, steps = reference.training(seed=0, members=11)
+    model = arithmetic.Model(network, torch.float64, CPU)
+    inputs, targets = (
+        to_device(a, torch.float64, CPU).chunk(reference.SHARDS) for a in (network.inputs, network.targets)
+    )
+    shards = [member % reference.SHARDS for member in range(11)]
+    torch.stack([arithmetic.loss(model(inputs[shard]), targets[shard]) for shard in shards]).mean().backward()
+    assert model.gradient_error(steps[0]) < 1e-13
+
+
+@pytest.mark.parametrize("factor", [1 + 1e-9, float("nan")])
+def test_a_fault_outside_the_matrix_product_shows_too(monkeypatch, factor):
+    monkeypatch.setattr(torch, "tanh", lambda x: x.tanh() * factor)
+    fault = arithmetic.check(compute(0), CPU)
+    assert fault.verdict == "wrong_result" and "float64 forward pass" in fault.evidence
+
+
+def test_one_bit_that_memory_loses_is_found(monkeypatch):
+    def write(block, pattern, place, plain=memory._write):
+        plain(block, pattern, place)
+        if block is first.setdefault("block", block):
+            block[1234] &= ~(1 << 40)
+
+    first = {}
+    monkeypatch.setattr(memory, "_write", write)
+    assert "lost the pattern all ones: 1 of 524,288 words in block 0" in memory.check(0.5, CPU).evidence
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    """The real module, less the calls that need a driver."""
+    answers = {
+        "nvmlInit": None,
+        "nvmlShutdown": None,
+        "nvmlDeviceGetHandleByUUID": "handle",
+        "nvmlDeviceGetTotalEccErrors": 0,
+        "nvmlDeviceGetRetiredPages": [0x1000],
+        "nvmlDeviceGetRetiredPagesPendingStatus": 0,
+        "nvmlDeviceGetRemappedRows": (3, 0, 0, 0),
+        "nvmlDeviceGetCurrentClocksThrottleReasons": pynvml.nvmlClocksThrottleReasonHwThermalSlowdown,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, name, mock.create_autospec(getattr(pynvml, name), return_value=answer))
+    return pynvml
+
+
+def test_mended_memory_and_throttling_are_reported_but_are_no_fault(nvml):
+    found = hardware.read_counters("GPU-a")
+    assert (found["retired_pages"], found["remapped_rows"]) == (2, 3)
+    assert counters.damage(found) is None and counters.throttling(found) == "; throttled by heat"
+
+
+def test_an_uncorrected_error_is_a_fault_whatever_else_the_gpu_lacks(nvml):
+    nvml.nvmlDeviceGetTotalEccErrors.side_effect = lambda _, kind, __: (
+        4 * (kind == nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)
+    )
+    nvml.nvmlDeviceGetRetiredPages.side_effect = nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
+    fault = counters.damage(hardware.read_counters("GPU-a"))
+    assert fault.verdict == "device_error" and fault.evidence.startswith("ecc_uncorrected=4")
+
+
+def test_without_nvml_there_are_no_counters(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    assert hardware.read_counters("GPU-a") == {}
+
+
+def test_a_gpus_wait_for_ddps_buckets_falls_between_the_two_events(monkeypatch):
+    """The clock moves only in DDP's own last callback, which copies the reduced gradient."""
+    stalls, model = Stalls(), torch.nn.Linear(1, 1, bias=False)
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.query = lambda: True
+
+        def record(self):
+            self.ms = model.weight.grad.item()
+
+        def elapsed_time(self, end):
+            return end.ms - self.ms
+
+    def reduce(_, bucket):
+        stalls.issue(time.time, is_async=True, caller="")
+        (future := torch.futures.Future()).set_result(bucket.buffer() + 3000)
+        return future
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        wrapped.register_comm_hook(None, reduce)
+        wrapped(torch.ones(1, 1)).sum().backward()
+    finally:
+        dist.destroy_process_group()
+    stalls.issue(lambda: model.weight.grad.add_(2000), is_async=False, caller="all_reduce")
+    assert stalls.total_s == 3
+    stalls.issue(time.time, is_async=True, caller="")
+    assert stalls.total_s == 5
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_healthy_gpus_pass():
+    report = nbddp.check(device="cuda")
+    assert report.exit_code == 0, report
+    assert all(row.uuid and row.memory_tested_bytes > 1e8 for row in report.devices)
