@@ -41,7 +41,7 @@ def ranks(started):
 
 
 def check(kernel, options=""):
-    kernel.ok(f"report = %ddp_check {options}")
+    assert "could not interrupt" not in kernel.ok(f"report = %ddp_check {options}").text
     return kernel.value("report.devices"), kernel.value("report.links")
 
 

@@ -42,8 +42,9 @@ class Bench:
 
     def __exit__(self, *_: object) -> None:
         self._ranks.pump_until(self._run, lambda: not self._stuck(), _INTERRUPT_S)
-        self._close_stores()
-        if stuck := [rank.spec.rank for rank in self._stuck()]:
+        stuck = [rank.spec.rank for rank in self._stuck()]
+        self._close_stores([rank for rank in self.ranks if not self._unfit(rank) and rank.spec.rank not in stuck])
+        if stuck:
             self._driver.unsettled = self._driver.unsettled or _Leftover(self._ranks, stuck)
             offer = reports.offer_to_replace(stuck, self._driver.options.recovery)
             self._run.notify(f"The check could not interrupt {name_ranks(stuck)}.\n{offer}")
@@ -109,8 +110,7 @@ class Bench:
     def _stuck(self) -> list[Rank]:
         return [rank for rank, task in self._interrupted.items() if not rank.exit and not rank.has_finished(task)]
 
-    def _close_stores(self) -> None:
-        idle = [rank for rank in self.ranks if not self._unfit(rank) and rank not in self._stuck()]
+    def _close_stores(self, idle: list[Rank]) -> None:
         work = {rank.spec.rank: _call(rank, requests.CloseStore()) for rank in idle}
         task = self._ranks.assign(work, check_collectives=False)
         self._ranks.pump_until(self._run, lambda: all(r.exit or r.has_finished(task) for r in idle), _INTERRUPT_S)

@@ -16,8 +16,8 @@ from nbddp.health.units import flops
 from nbddp.wording import clock, count
 
 _WINDOW_S = 0.25
-# A CPU's rank may share its core with anything, for any length of time.
-_LEAST_SHARE = {"cpu": 0.4, "cuda": 0.75}
+# A healthy CPU runs at under half its speed for as long as the other thread of its core is busy.
+_LEAST_SHARE = {"cpu": 0.3, "cuda": 0.75}
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ PAIR_TIMEOUT_S = 30.0
 _WINDOW_S = 0.2
 _LEAST_SHARE = {"gloo": 0.15, "nccl": 0.6}  # gloo's speed is mostly that of the CPUs' schedulers
 _LATE_S = 5.0
+_MOST_STARVED_SHARE = 0.6
 
 
 class LinkExam:
@@ -34,6 +35,8 @@ class LinkExam:
         self._backend = bench.ranks[0].spec.backend
         self._stores: dict[int, requests.Address] = {}
         self._links: dict[Ends, Link] = {}
+        self._starved: set[Ends] = set()
+        """Links that were held back by a busy CPU when they were last timed."""
 
     def conduct(self, pace: Pace[Ends]) -> list[Link]:
         self._stores = self._ask("opening a store", dict.fromkeys(self._sound, requests.OpenStore()))
@@ -86,7 +89,8 @@ class LinkExam:
 
     def _judge_speed(self, speeds: Mapping[Ends, float], pace: Pace[Ends]) -> None:
         def measure(pairs: Collection[Ends], longer: int) -> dict[Ends, float]:
-            return self._test_pairs("timing links again", pairs, _WINDOW_S * longer, check=False)
+            timed = self._test_pairs("timing links again", pairs, _WINDOW_S * longer, check=False)
+            return {ends: speed for ends, speed in timed.items() if ends not in self._starved}
 
         speeds = {ends: speed for ends, speed in speeds.items() if self._are_sound(ends)}
         for ends, slowness in pace.find_slow(speeds, {ends: self._like(ends) for ends in speeds}, measure).items():
@@ -129,6 +133,9 @@ class LinkExam:
     def _judge(self, ends: Ends, talks: Mapping[int, requests.Talk]) -> Link:
         link = self._link(ends)
         faults = {number: fault for number in link.ranks or () if (fault := talks[number].fault)}
+        self._starved.discard(ends)
+        if self._backend == "gloo" and sum(talks[n].starved_share for n in link.ranks or ()) > _MOST_STARVED_SHARE:
+            self._starved.add(ends)
         if not faults:
             evidence = "passed broadcast, all_reduce, all_gather and DDP"
             return replace(link, verdict="ok", evidence=evidence, speed=talks[self._ranks[ends[0]]].speed)

@@ -45,7 +45,7 @@ class Pace(Generic[K]):
         likes: Mapping[K, Like],
         measure: Callable[[Collection[K], int], Mapping[K, float]],
     ) -> dict[K, Slowness]:
-        """``measure`` takes how many times longer to look than the first time, and leaves out what fails."""
+        """``measure`` takes how many times longer to look than at first, and leaves out what it cannot judge."""
         best = dict(speeds)
         self._record(best, likes)
         suspects = {key for key in best if self._lags(key, best[key], likes[key])}

@@ -95,6 +95,8 @@ class Talk:
     fault: Fault | None = None
     """One that may lie with any member, or between them."""
     speed: LinkSpeed | None = None
+    starved_share: float = 0.0
+    """How long the rank's threads waited for a core, as a share of the time that the timing took."""
 
 
 Request = Describe | Compute | FillMemory | TimeForward | OpenStore | CloseStore | Knock | Communicate

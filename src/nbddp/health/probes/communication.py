@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp.health import reference
 from nbddp.health.findings import Fault, LinkSpeed
-from nbddp.health.probes import arithmetic
+from nbddp.health.probes import arithmetic, hardware
 from nbddp.health.probes.meeting import group_of
 from nbddp.health.probes.tensors import brief, seconds, to_device, to_host
 from nbddp.health.requests import Communicate, Talk
@@ -32,13 +32,15 @@ def check(request: Communicate, rank: int, device: torch.device) -> Talk:
             wrong = []
             if request.training:
                 wrong = [*_check_collectives(group, device), *_check_ddp(*request.training, group, device)]
+            began, starved_s = time.monotonic(), hardware.starved_s()
             speed = _time_link(request.timing_window_s, group, device) if request.timing_window_s else None
+            starved_share = (hardware.starved_s() - starved_s) / (time.monotonic() - began) if speed else 0
     except RuntimeError as error:
         is_between = isinstance(error, dist.DistError) or _NETWORK_WORDS.search(str(error))
         if not is_between or _DEVICE_WORDS.search(str(error)) or is_out_of_memory(error):
             raise
         return Talk(Fault("no_answer", brief(error)))
-    return Talk(Fault("wrong_result", wrong[0]) if wrong else None, speed)
+    return Talk(Fault("wrong_result", wrong[0]) if wrong else None, speed, starved_share)
 
 
 def _check_collectives(group: dist.ProcessGroup, device: torch.device) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What a device is, and what its driver has counted."""
+"""What a device is, and what its driver or the kernel has counted."""
 
 import contextlib
 import os
@@ -25,6 +25,15 @@ def describe(device: torch.device) -> Description:
         if match := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             model = match[1]
     return Description(model, None, visible_gpus)
+
+
+def starved_s() -> float:
+    """How long this process's threads have been ready to run but had no core. Only Linux tells."""
+    total_ns = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            total_ns += int(path.read_text().split()[1])
+    return total_ns / 1e9
 
 
 def counters(device: torch.device) -> dict[str, int]:
