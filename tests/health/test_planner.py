@@ -95,6 +95,17 @@ def test_where_everything_is_broken_it_gives_up_and_accuses_no_node():
     assert site.rounds <= 5
 
 
+def test_a_start_that_names_one_bad_host_at_a_time_is_not_repeated_for_each():
+    class FirstFailure(Site):
+        def outcome(self, group):
+            named.update(first := sorted(group & self.bad)[:1])
+            return Outcome(faulty=frozenset(first)) if first else Outcome(worked=group)
+
+    named, site = set(), FirstFailure(frozenset(random.Random(0).sample(names(1000), 100)))
+    site.survey(names(1000), 1000)
+    assert named == site.bad and site.rounds <= 8
+
+
 @given(st.integers(6, 40), st.integers(2, 8), st.data())
 def test_every_bad_node_is_named_and_no_other(nodes, size, data):
     hosts = names(nodes)

@@ -87,6 +87,11 @@ def test_a_large_report_lists_only_what_is_wrong():
     assert "<th>n901</th>" in heat_map
 
 
+def test_devices_that_never_started_for_one_reason_share_a_row():
+    report = report_of(*(Device(Seat(f"n{n}", place), evidence="refused") for n in range(100) for place in range(8)))
+    assert [line.split() for line in str(report).splitlines()[3:]] == [["n[0-9,10-99]", "#0-7", "untested", "refused"]]
+
+
 def test_what_a_device_says_stays_text():
     hostile = '"><script>alert(1)</script>\x1b[2J\n'
     report = report_of(

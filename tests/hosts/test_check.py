@@ -23,12 +23,12 @@ def test_a_cut_link_is_named_and_neither_of_its_nodes(testbed, tmp_path):
     with testbed.link_cut("node1", "node2"):
         report = finish(testbed, start(testbed, tmp_path, line), 1)
     assert [(row["host"], row["verdict"]) for row in report["devices"]] == [(f"node{n}", "ok") for n in (1, 2, 3)]
-    assert {tuple(sorted(row["hosts"])): row["verdict"] for row in report["links"]} == {
+    assert {tuple(row["hosts"]): row["verdict"] for row in report["links"]} == {
         ("node1", "node2"): "no_answer",
         ("node1", "node3"): "ok",
         ("node2", "node3"): "ok",
     }
-    assert report["exclude"] in ("node1", "node2")
+    assert report["exclude"] == "node2"
     assert [path.name for path in tmp_path.iterdir()] == ["results"]
 
 

@@ -18,7 +18,8 @@ from nbddp.wording import name_ranks
 
 LEAST_PATIENCE_S = 20.0
 _PATIENCE_FACTOR = 10
-_INTERRUPT_S = 3.0
+_GRACE_S, _GRACE_TOGETHER_S = 2.0, 15.0
+_INTERRUPT_S = 5.0
 _POLL_S = 0.05
 
 
@@ -47,7 +48,9 @@ class Bench:
         if stuck:
             self._driver.unsettled = self._driver.unsettled or _Leftover(self._ranks, stuck)
             offer = reports.offer_to_replace(stuck, self._driver.options.recovery)
-            self._run.notify(f"The check could not interrupt {name_ranks(stuck)}.\n{offer}")
+            self._run.notify(
+                f"The check could not interrupt {name_ranks(stuck)}.\n{self._ranks.launcher.alert() or offer}"
+            )
         elif not self._stuck_earlier and not self._ranks.lost and not self._run.stop_times:
             self._settle()
 
@@ -70,7 +73,7 @@ class Bench:
         """Each rank's answer, or a ``Fault``. Ranks that work ``together`` may all be held up by one."""
         if self._run.stop_times:
             raise Stopped
-        answers = {number: fault for number in asked if (fault := self._unfit(self.ranks[number]))}
+        answers: dict[int, Any] = {number: fault for number in asked if (fault := self._unfit(self.ranks[number]))}
         waiting = {number: self.ranks[number] for number in asked if number not in answers}
         work = {number: _call(rank, asked[number]) for number, rank in waiting.items()}
         task, began = self._ranks.assign(work, check_collectives=False), time.monotonic()
@@ -81,7 +84,7 @@ class Bench:
             for number, rank in list(waiting.items()):
                 if rank.exit or rank.has_finished(task):
                     answers[number] = _answer(waiting.pop(number), task, doing)
-            if self._run.stop_times or self._ranks.lost:
+            if self._ranks.lost or self._stop_is_due(together):
                 break
             if not together and sum(not isinstance(a, Fault) for a in answers.values()) >= len(waiting):
                 # The others have shown how long it takes on this machine, today.
@@ -91,13 +94,21 @@ class Bench:
             raise Stopped
         if self._ranks.lost:
             raise NbddpError(reports.lost(self._ranks.lost))
-        return answers | dict.fromkeys(waiting, Fault("no_answer", f"no answer in {timeout_s:.0f} s, while {doing}"))
+        silence = Fault("no_answer", f"no answer in {timeout_s:.0f} s, while {doing}")
+        return answers | {number: self._unfit(rank) or silence for number, rank in waiting.items()}
 
-    def _unfit(self, rank: Rank) -> Any:
+    def _stop_is_due(self, together: bool) -> bool:
+        """Probes are short, and one that is interrupted could leave its peers waiting. A second Stop does not wait."""
+        stops, grace_s = self._run.stop_times, _GRACE_TOGETHER_S if together else _GRACE_S
+        return len(stops) > 1 or any(time.monotonic() > stopped_at + grace_s for stopped_at in stops)
+
+    def _unfit(self, rank: Rank) -> Fault | None:
         if rank.exit:
             return _death(rank, "starting" if rank.info is None else "idle")
         if rank.info is None:
             return Fault("no_answer", f"its process did not start in {self._driver.options.timeout:g} s")
+        if silent_s := self._ranks.launcher.silent_nodes().get(rank.spec.node):
+            return Fault("no_answer", f"its host has been unreachable for {silent_s} s")
         if rank in self._stuck_earlier:
             return Fault("no_answer", "it is stuck in an earlier cell, and did not respond to Stop")
         return None

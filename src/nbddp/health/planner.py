@@ -5,7 +5,7 @@ both pass, the link between them is. All suspects are retried at once, so rounds
 """
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ MOST_HOSTS_IN_ALL_PAIRS = 4
 """So few meet in three rounds. With more, each host meets one other unless something fails."""
 _WITNESSES = 2
 _MOST_BLIND_TRIES = 3
+_MOST_SETBACKS = 3
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Planner:
         self._done: set[str] = set()
         """Hosts that get no further job."""
         self._from_failed_crowd: set[str] = set()
+        self._setbacks: Counter[str] = Counter()
         self._met: set[Pair] = set()
         self._failed_with: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -68,6 +70,9 @@ class Planner:
                 failed_pairs.add(frozenset(group))
             else:
                 self._from_failed_crowd.update(group)
+        # A start fails at its first bad host, so with many of those a large job would find only one in each round.
+        self._setbacks.update(set(group) - outcome.worked)
+        self._from_failed_crowd.update(host for host in group if self._setbacks[host] >= _MOST_SETBACKS)
         for first, second in failed_pairs:
             self._failed_with[first].add(second)
             self._failed_with[second].add(first)

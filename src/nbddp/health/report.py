@@ -123,10 +123,11 @@ def _device_row(device: Device) -> dict[str, Any]:
 
 def _link_row(link: Link) -> dict[str, Any]:
     speed = {field.name: getattr(link.speed, field.name, None) for field in dataclasses.fields(LinkSpeed)}
+    places = sorted(range(len(link.ends)), key=lambda place: link.ends[place].order())
     return {
-        "hosts": [end.host for end in link.ends],
-        "local_ranks": [end.local_rank for end in link.ends],
-        "ranks": link.ranks and list(link.ranks),
+        "hosts": [link.ends[place].host for place in places],
+        "local_ranks": [link.ends[place].local_rank for place in places],
+        "ranks": link.ranks and [link.ranks[place] for place in places],
         "verdict": link.verdict,
         "evidence": link.evidence,
     } | speed

@@ -1,12 +1,13 @@
 """A report as tables of text."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nbddp.health import units
 from nbddp.health.findings import Seat
 from nbddp.launch.hostlist import compress
+from nbddp.wording import ranges
 
 if TYPE_CHECKING:
     from nbddp.health.report import Report, Row
@@ -25,9 +26,11 @@ def as_text(report: "Report") -> str:
 def tables(report: "Report") -> list[Table]:
     """Each begins with its headings."""
     devices = [
-        [row.host, device_name(row), _or_blank(str, row.rank), row.verdict, _throughput(row), _evidence(row)]
+        [row.host, device_name(row), str(row.rank), row.verdict, _throughput(row), _evidence(row)]
         for row in _shown(report.devices)
+        if row.rank is not None
     ]
+    devices += _never_started(report.devices)
     links = [
         [link_name(row), row.verdict, _speed(row, "all_reduce"), _speed(row, "broadcast"), _evidence(row)]
         for row in _shown(report.links)
@@ -65,6 +68,19 @@ def link_name(row: "Row") -> str:
     return " - ".join(str(Seat(*end)) for end in zip(row.hosts, row.local_ranks, strict=True))
 
 
+def _never_started(devices: Sequence["Row"]) -> Table:
+    """One cause often holds for hundreds, so those that share it get one row."""
+    alike: dict[tuple[str, str], list[Row]] = {}
+    for row in (row for row in devices if row.rank is None):
+        alike.setdefault((row.verdict, _evidence(row)), []).append(row)
+    table = []
+    for (verdict, evidence), rows in alike.items():
+        places = {row.local_rank for row in rows}
+        which = "all" if None in places else f"#{ranges(places)}"
+        table.append([compress(row.host for row in rows), which, "", verdict, "", evidence])
+    return table
+
+
 def _shown(rows: Sequence["Row"]) -> Sequence["Row"]:
     others = [row for row in rows if row.verdict != "ok"]
     return rows if len(rows) - len(others) <= MOST_OK_ROWS else others
@@ -77,17 +93,13 @@ def _evidence(row: "Row") -> str:
 
 
 def _throughput(row: "Row") -> str:
-    return _or_blank(units.flops, row.forward_flop_per_s)
+    return units.flops(row.forward_flop_per_s) if row.forward_flop_per_s else ""
 
 
 def _speed(row: "Row", collective: str) -> str:
     if (bytes_per_s := row[f"{collective}_bytes_per_s"]) is None:
         return ""
     return f"{units.bandwidth(bytes_per_s)}, {units.latency(row[f'{collective}_latency_s'])}"
-
-
-def _or_blank(write: Callable[[float], str], number: float | None) -> str:
-    return "" if number is None else write(number)
 
 
 def _printable(text: str) -> str:
