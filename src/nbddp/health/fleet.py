@@ -13,7 +13,7 @@ from nbddp.health import nodes
 from nbddp.health.planner import Group
 from nbddp.health.settings import Settings
 from nbddp.launch import hostlist
-from nbddp.launch.slurm.launcher import enclosing_job
+from nbddp.launch.slurm import allocation
 from nbddp.wording import count
 
 _ALSO_WITHOUT_SLURM = ("nodes", "gpus_per_node")
@@ -73,9 +73,8 @@ def _on_slurm(options: Options, settings: Settings) -> Fleet:
         "time": options.time or math.ceil((settings.duration_s + options.timeout + 3 * settings.job_timeout_s) / 60),
     }
     for_jobs = options.changed(exclude=None, **defaults)
-    if enclosing_job():
-        allocated = hostlist.expand(os.environ.get("SLURM_JOB_NODELIST", ""))
-        hosts = _filtered(allocated, options, f"Slurm job {enclosing_job()}")
+    if job := allocation.enclosing_job():
+        hosts = _filtered(allocation.nodes(), options, f"Slurm job {job}")
         _refuse_too_few(hosts, options.nodes)
         return Fleet(for_jobs, tuple(hosts), options.nodes or len(hosts))
     known, where = _partitions_nodes(options)
