@@ -3,6 +3,7 @@
 import pkgutil
 
 import pytest
+from torch.utils.data import DataLoader
 
 C10D = "torch.distributed.distributed_c10d:"
 DDP = "torch.nn.parallel:DistributedDataParallel."
@@ -34,6 +35,7 @@ TORCH = [
     *under("torch.distributed:", "_compute_bucket_assignment_by_size BuiltinCommHookType"),
     *under("torch.distributed:Reducer.", "_rebuild_buckets _get_zeros_like_grad_buckets"),
     *under(FSDP, "init _root_pre_forward _reset_iter_state"),
+    *under("torch:_foreach_", "add add_ addcdiv_ addcmul_ copy_ lerp lerp_ mul mul_ sqrt_ zero_"),
     *under("torch.optim:", "Optimizer.profile_hook_step"),
 ]
 IPYPARALLEL = [
@@ -48,3 +50,9 @@ IPYPARALLEL = [
 @pytest.mark.parametrize("name", TORCH + IPYPARALLEL)
 def test_it_is_still_there(name):
     pkgutil.resolve_name(name)
+
+
+def test_a_loader_keeps_its_persistent_workers_in_iterator():
+    """It is set on the instance, so it cannot be found by name."""
+    assert "_iterator" in vars(DataLoader([]))
+    assert "_iterator" in DataLoader.__iter__.__code__.co_names

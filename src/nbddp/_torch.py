@@ -385,6 +385,14 @@ def finish_scaler_step(scaler: torch.amp.GradScaler, optimizers: Sequence[torch.
         states.pop(id(optimizer), None)
 
 
+# --- Loaders
+
+
+def retire_workers(loader: torch.utils.data.DataLoader[Any]) -> None:
+    """Let go of its persistent workers. The next epoch starts new ones."""
+    loader._iterator = None
+
+
 # --- Tensors
 
 
@@ -405,5 +413,13 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
+class _Foreach:
+    """``foreach.add_(tensors, others)`` and its kin: one kernel for a whole list."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, f"_foreach_{name}")
+
+
+foreach = _Foreach()
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten

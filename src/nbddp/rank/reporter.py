@@ -1,6 +1,7 @@
 """The one way up: events, batched, in order."""
 
 import os
+import random
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -66,10 +67,11 @@ class Reporter:
                 self._send(Batch(self._spec.rank, self._spec.incarnation, tuple(events)))
 
     def _tick(self, on_tick: Callable[[], Iterable[Event | None]]) -> None:
+        jitter = random.Random()  # ticks sample the training loop, and must not fall in step with it
         while True:
             while not self._busy.wait(_IDLE_TICK_S):
                 self._capture.trim()  # a thread or a child may print on between cells
-            time.sleep(TICK_S)
+            time.sleep(TICK_S * jitter.uniform(0.8, 1.2))
             if self._busy.is_set():
                 self.flush(most_names=MOST_NAMES_PER_TICK)
                 for event in filter(None, on_tick()):

@@ -10,9 +10,10 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _torch
-from nbddp.errors import CheckpointError, UsageError
-from nbddp.train import randomness, shards, storage, together, values
+from nbddp.errors import CheckpointError, DamagedCheckpointError, UsageError
+from nbddp.train import hosts, randomness, shards, storage, together, values
 from nbddp.train.entries import Entry, ModelEntry, entry_for, wrappers
+from nbddp.train.self_stepping import SelfStepping, self_stepping
 from nbddp.train.storage import HEADER
 from nbddp.train.world import own_device, own_rank, world_size
 from nbddp.wording import count
@@ -36,15 +37,17 @@ def save(path: PathLike, state: Mapping[str, Any]) -> None:
     together.on_first(lambda: storage.write(file, values.on_cpu(encoded, {}) | _header(entries, parts), folder))
 
 
-def load(path: PathLike, state: Mapping[str, Any]) -> dict[str, Any]:
+def load(path: PathLike, state: Mapping[str, Any], *, missing_ok: bool = False) -> dict[str, Any]:
     """Restore the objects in ``state`` in place, and the random state. Returns the checkpoint's plain values.
 
-    All ranks must call it. ``state`` may name fewer objects than were saved.
+    All ranks must call it. ``state`` may name fewer objects than were saved. With ``missing_ok``, it returns an
+    empty dict if there is no file.
     """
-    entries = _entries("load", state)
-    checkpoint = Checkpoint(_path("load", path))
-    checkpoint.restore(entries)
-    checkpoint.restore_run(entries)
+    entries, file = _entries("load", state), _path("load", path)
+    if not hosts.is_on_first(str(file), os.path.exists(file)) and missing_ok:
+        return {}
+    checkpoint = Checkpoint(file)
+    checkpoint.resume(entries)
     return checkpoint.plain_values()
 
 
@@ -95,15 +98,23 @@ def _own_part(encoded: dict[str, Any], entries: Mapping[str, Entry]) -> dict[str
             pieces[name, None] = value
     digests = {where: values.digest(value) for where, value in pieces.items()} if world_size() > 1 else {}
     first = together.on_first(lambda: digests)
-    return {
+    part = {
         "random": values.encode(randomness.capture(), "the random state", {}),
         "differs": [(*where, pieces[where]) for where in digests if digests[where] != first.get(where)],
         "ddp": {name: [_ddp_state(ddp) for ddp in models] for name, models in _wrappers(entries).items()},
     }
+    if training := {name: [m.training_state_dict() for m in ms] for name, ms in _decentralized(entries).items()}:
+        part["decentralized"] = together.on_each(lambda: values.encode(training, "training_state_dict()", {}))
+    return part
 
 
 def _wrappers(entries: Mapping[str, Entry]) -> dict[str, list[DistributedDataParallel]]:
     return {name: list(wrappers(entry.target)) for name, entry in entries.items() if isinstance(entry, ModelEntry)}
+
+
+def _decentralized(entries: Mapping[str, Entry]) -> dict[str, list[SelfStepping]]:
+    models = {name: self_stepping(entry.target) for name, entry in entries.items() if isinstance(entry, ModelEntry)}
+    return {name: found for name, found in models.items() if found}
 
 
 def _ddp_state(model: DistributedDataParallel) -> dict[str, Any]:
@@ -126,14 +137,26 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self._path = path
         together.on_first(lambda: storage.verify_file(path))
-        self._contents = together.on_each(lambda: storage.read(path))
+        copy = hosts.fetch(path)
+        self._contents = together.on_each(lambda: storage.read(path, copy))
         self._header = self._contents.pop(HEADER)
         if "shards" in self._header:
             together.on_first(lambda: storage.verify_shards(path, self._header["shards"]))
+            together.on_each(lambda: None if copy is None else self._verify_own_hosts_shards())
         self._same_ranks = len(self._header["ranks"]) == world_size()
         for name, key, value in self._header["ranks"][own_rank()]["differs"] if self._same_ranks else ():
             holder = self._contents if key is None else self._contents[name]
             holder[name if key is None else key] = value
+
+    def _verify_own_hosts_shards(self) -> None:
+        try:
+            storage.verify_shards(self._path, self._header["shards"])
+        except DamagedCheckpointError:  # on rank 0 it is whole, so an earlier one is no way out
+            raise CheckpointError(
+                f"Each rank reads its own shards of {self._path}, and rank {own_rank()} does not see those that rank 0 "
+                f"sees. Nothing was loaded. Copy {self._header['shards']['folder']} to every host, or use a file "
+                "system that all share."
+            ) from None
 
     def has(self, name: str) -> bool:
         return name in self._header["objects"]
@@ -151,7 +174,27 @@ class Checkpoint:
         for name, entry in entries.items():
             entry.restore(saved[name])
 
-    def restore_run(self, entries: Mapping[str, Entry]) -> None:
+    def resume(self, entries: Mapping[str, Entry]) -> None:
+        """``restore``, and with it all else that an unbroken run would have."""
+        own = self._header["ranks"][own_rank() if self._same_ranks else 0].get("decentralized", {})
+        training = {
+            name: list(zip(models, self._decoded(own[name]), strict=False))
+            for name, models in _decentralized(entries).items()
+            if name in own
+        }
+        if training:
+            together.on_each(lambda: self._check_training_fits(training))
+        self.restore(entries)
+        for pairs in training.values():
+            for model, saved in pairs:
+                model.load_training_state_dict(saved)
+        for name in sorted(_decentralized(entries).keys() - training.keys()):
+            together.say(
+                f"{self._path} has only the weights of {name}, so its optimizers and schedule are as they were."
+            )
+        self._restore_run(entries)
+
+    def _restore_run(self, entries: Mapping[str, Entry]) -> None:
         """Restore what else decides the numbers to come, and say so if that is not possible."""
         ranks = self._header["ranks"]
         if own_rank() < len(ranks):
@@ -180,10 +223,18 @@ class Checkpoint:
 
     def _check_fit(self, entries: Mapping[str, Entry], saved: dict[str, Any]) -> None:
         for name, entry in entries.items():
-            if problem := entry.misfit(saved[name]):
-                raise CheckpointError(
-                    f"{self._path} does not fit {name}: {problem}. Nothing was loaded. Build it as it was when saved."
-                )
+            self._refuse(name, entry.misfit(saved[name]))
+
+    def _check_training_fits(self, training: Mapping[str, list[tuple[SelfStepping, Any]]]) -> None:
+        for name, pairs in training.items():
+            for model, saved in pairs:
+                self._refuse(name, model.training_state_misfit(saved))
+
+    def _refuse(self, name: str, problem: str | None) -> None:
+        if problem:
+            raise CheckpointError(
+                f"{self._path} does not fit {name}: {problem}. Nothing was loaded. Build it as it was when saved."
+            )
 
     def _decoded(self, value: Any) -> Any:
         return values.decode(value, lambda note: shards.blank(note, None))

@@ -13,13 +13,14 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from nbddp.errors import CheckpointError, DamagedCheckpointError, UsageError
-from nbddp.train import evaluation, history, signals, stepping, together
+from nbddp.train import evaluation, history, hosts, signals, stepping, together
 from nbddp.train.checkpoint import Checkpoint, PathLike
 from nbddp.train.data import EvaluationLoader, Place, TrainingLoader
 from nbddp.train.entries import ModelEntry, entry_for
 from nbddp.train.folder import Folder, Saved
 from nbddp.train.loop import Loop, Plan, Position
 from nbddp.train.policy import Policy, check_choice, check_positive
+from nbddp.train.self_stepping import self_stepping
 from nbddp.train.stepping import Step
 from nbddp.train.values import is_sharded
 from nbddp.train.world import own_rank
@@ -44,7 +45,7 @@ class Job:
         folder: PathLike,
         *,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | None = None,
         step: Step,
         train: Any,
         val: Any = None,
@@ -63,7 +64,11 @@ class Job:
         best_mode: str = "min",
         tensorboard: bool = False,
     ) -> None:
-        _check_parts(model, optimizer, step)
+        _check_parts(model, step)
+        if self_stepping(model):
+            _check_left_to_wrapper(optimizer=optimizer, scheduler=scheduler, clip_norm=clip_norm)
+        else:
+            _check_optimizer(model, optimizer)
         _check_loaders(train, val)
         self._metrics, self._val = _checked_metrics(metrics or {}, val), val
         check_choice("best", best, ["loss", *self._metrics])
@@ -81,6 +86,8 @@ class Job:
         stepper = stepping.Stepper(self._model, optimizer, step, precision, clip_norm)
         state = {"model": self._model, "optimizer": optimizer, "scaler": stepper.scaler, "train": train}
         state |= {} if scheduler is None else {"scheduler": scheduler}
+        if optimizer is None:  # they are part of a decentralized model
+            del state["optimizer"], state["scaler"]
         self._plan = Plan(
             self._folder,
             self._model,
@@ -132,6 +139,8 @@ class Job:
                 self._folder.sweep()
 
             together.on_first(take_folder)
+            if evaluation.has_shards(self._model):  # now, and not an epoch later
+                together.on_first(hosts.new_shared_folder(self._folder.path / Saved(0).name).rmdir)
             yield request
 
     def _run(self, position: Position, epochs: int, request: signals.Request) -> None:
@@ -156,8 +165,7 @@ class Job:
                 f"checkpoint is of epoch {saved.epoch}. Try epochs={saved.epoch + epochs}"
             )
         entries = {name: entry for name, value in self._plan.state.items() if (entry := entry_for(name, value))}
-        checkpoint.restore(entries)
-        checkpoint.restore_run(entries)
+        checkpoint.resume(entries)
         position = Position(**checkpoint.plain_values()["position"])
         done = ", so there is nothing left to train" if position.epoch >= epochs else ""
         together.say(f"Resumed from {self._folder.path / saved.name}{done}.")
@@ -169,6 +177,7 @@ class Job:
 
     def _open(self, ckpt: Which) -> tuple[Saved, Checkpoint] | None:
         """The newest of those that ``ckpt`` can mean that is whole."""
+        self._check_other_hosts()
         candidates = together.on_first(lambda: self._candidates(ckpt))
         for saved in reversed(candidates):
             try:
@@ -178,6 +187,18 @@ class Job:
                     raise
                 together.say(f"{str(error).rpartition('. ')[0]}. Falling back to the checkpoint before it.")
         return None
+
+    def _check_other_hosts(self) -> None:
+        own: list[Saved] = []
+        with contextlib.suppress(OSError):  # only rank 0 needs to be able to read the folder
+            own = self._folder.checkpoints()[-1:]
+        if hosts.is_on_first(f"The run in {self._folder.path}", bool(own)):
+            latest = together.from_each(own)
+            if (rank := latest.index(max(latest))) != 0:
+                together.say(
+                    f"On rank {rank}, {self._folder.path} is another folder, with the later {latest[rank][0].name}. "
+                    "Only rank 0's counts."
+                )
 
     def _candidates(self, ckpt: Which) -> list[Saved]:
         existing = self._folder.checkpoints()
@@ -228,12 +249,26 @@ def _spare_copy(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def _check_parts(model: Any, optimizer: Any, step: Any) -> None:
-    for name, value, kind in (("model", model, nn.Module), ("optimizer", optimizer, torch.optim.Optimizer)):
-        if not isinstance(value, kind):
-            raise UsageError(f"Job({name}=) takes a torch {kind.__name__}, not {value!r}.")
+def _check_parts(model: Any, step: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"Job(model=) takes a torch Module, not {model!r}.")
     if not callable(step):
         raise UsageError(f"Job(step=) takes a function step(model, batch) that returns the loss, not {step!r}.")
+
+
+def _check_left_to_wrapper(**options: Any) -> None:
+    homes = {"optimizer": "optim_fn", "scheduler": "lr_scheduler_fn", "clip_norm": "grad_clip_norm"}
+    for name, value in options.items():
+        if value is not None:
+            raise UsageError(
+                f"Job({name}=): a decentralized model takes its own steps. Leave {name} out, and give "
+                f"{homes[name]}= to DecentralizedDataParallel."
+            )
+
+
+def _check_optimizer(model: nn.Module, optimizer: Any) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(f"Job(optimizer=) takes a torch Optimizer, not {optimizer!r}.")
     stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     if stepped.isdisjoint(map(id, model.parameters())):
         raise UsageError("This optimizer has none of this model's parameters. Make it again from model.parameters().")
