@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Kernels are started as "python", which must be this environment's.
 export PATH := $(abspath $(BIN)):$(PATH)
+# The tests start hundreds of processes, and each would compile nbddp afresh.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lab test lint bench
 
@@ -13,7 +15,7 @@ lab: $(VENV)/.tutorials $(VENV)/.frameworks
 	$(BIN)/jupyter lab notebooks/01-quick-start.ipynb
 
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --nbmake tests notebooks
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15 --nbmake tests notebooks
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check
