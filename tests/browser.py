@@ -20,7 +20,7 @@ expect.set_options(timeout=90_000)
 
 
 @contextlib.contextmanager
-def jupyterlab(folder, cells, theme="JupyterLab Light", route="doc/tree"):
+def jupyterlab(folder, cells, theme="JupyterLab Light", route="doc/tree", scale=1.0):
     """A page that shows a notebook of these cells, with its kernel ready. The route "notebooks" is Notebook 7."""
     chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
     require(chromium, "needs chromium on the PATH")
@@ -47,7 +47,7 @@ def jupyterlab(folder, cells, theme="JupyterLab Light", route="doc/tree"):
             lambda: [c.laddr.port for c in psutil.Process(server.pid).net_connections() if c.status == "LISTEN"]
         )[0]
         with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-            page = browser.new_page(viewport={"width": 1120, "height": 1400}, device_scale_factor=1.5)
+            page = browser.new_page(viewport={"width": 1120, "height": 1400}, device_scale_factor=scale)
             page.set_default_timeout(90_000)
             page.goto(f"http://127.0.0.1:{port}/{route}/train.ipynb?token={env['JUPYTER_TOKEN']}")
             await_idle_kernel(page)
@@ -87,7 +87,10 @@ def screenshots(destination):
     source = nbformat.read(ROOT / "notebooks/01-quick-start.ipynb", as_version=4)
     cells = [cell.source for cell in source.cells if cell.cell_type == "code"][:4]
     for theme in ("Light", "Dark"):
-        with tempfile.TemporaryDirectory() as folder, jupyterlab(Path(folder), cells, f"JupyterLab {theme}") as page:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            jupyterlab(Path(folder), cells, f"JupyterLab {theme}", scale=1.5) as page,
+        ):
             for index in range(3):
                 run(page, index)
                 finish(page, index)

@@ -98,6 +98,7 @@ def running(folder):
 
 @pytest.fixture(scope="module")
 def testbed(tmp_path_factory):
-    with running(tmp_path_factory.mktemp("testbed")) as started:
+    with running(tmp_path_factory.mktemp("testbed")) as started, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")  # each host takes all the machine's cores for its own
         yield started
         started.await_clean()

@@ -33,6 +33,37 @@ def test_a_job_saves_on_notice_and_on_preemption(testbed, kernel):
     assert os.path.exists(kernel.folder / re.search(r"Ended by SIGTERM at step \d+ and saved (\S+)\. ", cell.text)[1])
 
 
+def test_a_detached_run_that_is_preempted_resumes_by_itself(testbed, tmp_path):
+    train = """%%ddp
+import glob, os, pathlib, time, jobs
+is_requeued = bool(os.environ.get("SLURM_RESTART_COUNT"))
+epochs = int(nbddp.all_gather(len(glob.glob("run/epoch-*.pt")))[0]) + 1 if is_requeued else 10**6
+def step(model, batch):
+    pathlib.Path("stepping").touch()
+    time.sleep(0 if is_requeued else 0.5)
+    return jobs.step(model, batch)
+job, model = jobs.make("run", step=step)
+job.resume(epochs=epochs)
+straight, reference = jobs.make("straight")
+straight.start(epochs=epochs)
+print("equal:", jobs.weights(model) == jobs.weights(reference), world_size)
+"""
+    write_notebook(
+        tmp_path / "train.ipynb", "%load_ext nbddp\n%ddp_init --nprocs 1 --setup 'export A=1' --slurm", train
+    )
+    words = ("run", "train.ipynb", "--slurm", "--nodes", "2", "--requeue", "--detach")
+    printed = testbed.run("login", *NBDDP, *words, cwd=tmp_path, env=os.environ | WITH_JOBS)
+    (job,) = testbed.queue()
+    assert f"Submitted Slurm job {job}" in printed
+    log = tmp_path / f"nbddp-{job}.log"
+    wait_until((tmp_path / "stepping").exists, 120)
+    testbed.run("login", "sbatch", "-p", "urgent", "-N", "3", "--exclusive", "-o", "/dev/null", "--wrap", "true")
+    wait_until(lambda: "equal:" in log.read_text() or not testbed.queue(), 150, pause_s=0.5)
+    assert "and saved" in log.read_text() and "equal: True 2" in log.read_text(), log.read_text()
+    testbed.await_clean()
+    assert "equal: True" in (tmp_path / "train.ipynb").read_text()
+
+
 def test_scancel_and_nodes_that_go_down_are_reported(testbed, kernel):
     kernel.ok("%ddp_init --slurm --nprocs 2")
     cell = kernel.start("%%ddp\nprint('going')\nwhile True: dist.barrier()")
@@ -91,32 +122,3 @@ def test_a_vanished_notebook_and_its_nodes_give_each_other_up(testbed, kernel):
         kernel.until(lambda: "node1: unreachable for" in cell.shown)
         assert "node1 is lost: it has not answered for 60 s" in kernel.finish(cell).traceback
         wait_until(lambda: not [p for p in testbed.processes() if "nbddp.launch.agent" in p.cmdline()], pause_s=0.5)
-
-
-def test_a_detached_run_that_is_preempted_resumes_by_itself(testbed, tmp_path):
-    train = """%%ddp
-import os, pathlib, time, jobs
-def step(model, batch):
-    pathlib.Path("stepping").touch()
-    time.sleep(0 if os.environ.get("SLURM_RESTART_COUNT") else 0.5)
-    return jobs.step(model, batch)
-job, model = jobs.make("run", step=step)
-job.resume(epochs=30)
-straight, reference = jobs.make("straight")
-straight.start(epochs=30)
-print("equal:", jobs.weights(model) == jobs.weights(reference), world_size)
-"""
-    write_notebook(
-        tmp_path / "train.ipynb", "%load_ext nbddp\n%ddp_init --nprocs 1 --setup 'export A=1' --slurm", train
-    )
-    words = ("run", "train.ipynb", "--slurm", "--nodes", "2", "--requeue", "--detach")
-    printed = testbed.run("login", *NBDDP, *words, cwd=tmp_path, env=os.environ | WITH_JOBS)
-    (job,) = testbed.queue()
-    assert f"Submitted Slurm job {job}" in printed
-    log = tmp_path / f"nbddp-{job}.log"
-    wait_until((tmp_path / "stepping").exists, 120)
-    testbed.run("login", "sbatch", "-p", "urgent", "-N", "3", "--exclusive", "-o", "/dev/null", "--wrap", "true")
-    wait_until(lambda: "equal:" in log.read_text() or not testbed.queue(), 150, pause_s=0.5)
-    assert "and saved" in log.read_text() and "equal: True 2" in log.read_text(), log.read_text()
-    testbed.await_clean()
-    assert "equal: True" in (tmp_path / "train.ipynb").read_text()

@@ -25,7 +25,9 @@ def start(page):
 def await_pictures(cell, count):
     chart, seen = cell.locator("img.widget-image"), set()
     expect(chart).to_have_js_property("naturalWidth", 660)
-    wait_until(lambda: seen.add(chart.screenshot()) or len(seen) >= count, what=f"{count} different pictures")
+    wait_until(
+        lambda: seen.add(chart.screenshot()) or len(seen) >= count, what=f"{count} different pictures", pause_s=0.3
+    )
 
 
 def save_and_reload(page, path, until_saved):
