@@ -217,6 +217,7 @@ try:
     rank or dist.barrier(hasty)
 finally:
     flag.touch()
+    rank or time.sleep(0.5)  # so rank 1 is seen to leave first
 """
         )
     wait_until((tmp_path / "flag").exists)

@@ -16,6 +16,7 @@ from nbddp.wording import name_ranks, sentence
 WAITING_NOTE_S = 10.0
 _SURVIVORS_S = 1.5
 _CONFIRM_S = 0.3
+_TESTIFY_S = 2.0
 _DRAIN_S = 1.0
 _ERROR_SHOWS_S = 0.2
 _ALERT_S = 1.0
@@ -123,15 +124,21 @@ class Task:
         if finding and finding.ops and unexplained and not self._deadlock:
             # Fresh states, both for the report and because a thread may have moved an idle rank on.
             self._probe()
-            self._ranks.pump_until(run, lambda: all(r.has_answered for r in self._ranks.alive()), _CONFIRM_S)
+            self._ranks.pump_until(run, lambda: all(r.has_answered for r in self._ranks.alive()), _TESTIFY_S)
             finding = None if self.dead() else self._diagnose()
-            if finding and finding.ops:
+            if finding and finding.ops and not self._had_given_up(finding):
                 done = [n for n, r in self.chosen.items() if n in self._results or r.has_finished(self.id)]
                 done = [n for n in done if n not in self._failures("group")]
                 text = reports.deadlock(finding, self._ranks.states(), self.chosen, done)
                 self._deadlock, self._trouble_at = DeadlockError(text, finding.ops), time.monotonic()
         if finding:
             self._release(finding.groups)
+
+    def _had_given_up(self, finding: diagnosis.Finding) -> bool:
+        """The operations had raised already, as on the user's own timeout. That error is still on its way."""
+        states = self._ranks.states()
+        failed = (states[rank].failed_groups - self.released for rank in finding.ops)
+        return finding.cause == "absent" and all(groups & finding.groups for groups in failed)
 
     def _release(self, groups: frozenset[str]) -> None:
         if groups := groups - self.released:
