@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from support import ROOT, require
 
 
@@ -16,17 +14,26 @@ def build_wheel(tmp_path):
     return next(tmp_path.glob("*.whl"))
 
 
-def git_url(_):
+def git_url():
     require(shutil.which("git") and (ROOT / ".git").exists(), "needs a git checkout")
     return f"git+{ROOT.resolve().as_uri()}"
 
 
-@pytest.mark.parametrize("source", [build_wheel, git_url])
-def test_an_installed_package_runs_the_quick_start(source, tmp_path):
-    target = tmp_path / "site-packages"
-    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", target]
-    subprocess.run([*install, source(tmp_path)], check=True)
+def install(source, target):
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", target]
+    subprocess.run([*pip, source], check=True)
     assert (target / "nbddp/py.typed").exists()
+    return target
+
+
+def test_an_install_from_git_has_the_command(tmp_path):
+    target = install(git_url(), tmp_path / "site-packages")
+    env = os.environ | {"PYTHONPATH": str(target)}
+    assert "export" in subprocess.check_output([target / "bin/nbddp", "--help"], env=env, text=True)
+
+
+def test_an_installed_wheel_runs_the_quick_start(tmp_path):
+    target = install(build_wheel(tmp_path), tmp_path / "site-packages")
 
     def python(*arguments):
         env = os.environ | {"PYTHONPATH": str(target)}

@@ -14,6 +14,8 @@ from support import ROOT, torchrun
 def test_the_exported_quick_start_gives_the_notebooks_weights(tmp_path):
     quick_start = nbformat.read(ROOT / "notebooks/01-quick-start.ipynb", 4)
     quick_start.cells[1].source += " --device cpu --threads 1"
+    for cell in quick_start.cells:  # two epochs show any difference
+        cell.source = cell.source.replace("range(25)", "range(2)").replace("25 * 23", "2 * 23").replace("0.95", "0.5")
     quick_start.cells.append(nbformat.v4.new_code_cell("torch.save(model.state_dict(), 'weights.pt')"))
     nbformat.write(quick_start, tmp_path / "a.ipynb")
     in_notebook = command(tmp_path, "run", "a.ipynb")

@@ -69,7 +69,7 @@ def test_output_streams_while_the_cell_runs(notebook):
 def test_rich_output_and_figures_arrive(notebook):
     cell = notebook.ok(
         "%%ddp\nfrom IPython.display import HTML\nimport matplotlib.pyplot as plt\n"
-        "display(HTML('<b>same</b>'))\nplt.plot([0, rank]);"
+        "dist.barrier()\ndisplay(HTML('<b>same</b>'))\nplt.plot([0, rank]);"
     )
     assert [data["text/html"] for data in cell.displays if "text/html" in data] == ["<b>same</b>"]
     assert sum("image/png" in data for data in cell.displays) == 2

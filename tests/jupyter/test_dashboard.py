@@ -1,3 +1,4 @@
+import ipykernel
 import pytest
 
 from support import Kernel
@@ -62,6 +63,7 @@ def send(kernel, comm_id, data):
     kernel.client.shell_channel.send(kernel.client.session.msg("comm_msg", {"comm_id": comm_id, "data": data}))
 
 
+@pytest.mark.skipif(ipykernel.version_info < (7,), reason="an older ipykernel hears no widget during a cell")
 def test_controls_and_the_strip_work_while_the_cell_runs(notebook):
     cell = notebook.start(
         "%%ddp\nimport time\nfor i in range(99): nbddp.log(x=(i % 2 + 1) ** rank); time.sleep(0.005)\ntime.sleep(1000) if rank else dist.barrier()"
