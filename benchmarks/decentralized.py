@@ -140,6 +140,8 @@ def slow_hosts(number: int, mbit: int) -> Iterator[list[list[str]]]:
             ip(f"-n {host} address add 10.78.0.{place + 1}/24 dev eth0")
             ip(f"-n {host} link set eth0 up")
             ip(f"-n {host} link set lo up")
+            # A connection idles while other contenders run. BBR, or a new slow start, would then throttle its turn.
+            ip(f"netns exec {host} sysctl -q net.ipv4.tcp_congestion_control=reno net.ipv4.tcp_slow_start_after_idle=0")
             ip(f"netns exec {host} tc qdisc add dev eth0 root tbf rate {mbit}mbit burst 256kb latency 100ms")
         yield [["ip", "netns", "exec", host] for host in hosts]
 
