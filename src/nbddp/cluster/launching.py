@@ -7,6 +7,7 @@ from nbddp.cluster.options import Options
 from nbddp.cluster.placement import CPU_RANKS
 from nbddp.errors import UsageError
 from nbddp.launch.launcher import Launcher, LocalLauncher
+from nbddp.launch.slurm.allocation import step_for
 from nbddp.launch.slurm.launcher import SlurmLauncher, new_folder, script_for
 from nbddp.launch.slurm.request import Request
 from nbddp.launch.ssh import SshLauncher
@@ -23,7 +24,8 @@ def open_launcher(options: Options) -> Launcher:
 def dry_run(options: Options) -> str:
     if not options.slurm:
         raise UsageError("--dry-run prints the script that Slurm would get. Add --slurm, or leave it out.")
-    return script_for(slurm_request(options), new_folder())
+    request = slurm_request(options)
+    return script_for(request, new_folder(), step_for(request))
 
 
 def same_hosts(one: Options, other: Options) -> bool:

@@ -30,8 +30,11 @@ def nodes() -> list[str]:
     return hostlist.expand(os.environ.get("SLURM_JOB_NODELIST", ""))
 
 
-def step_for(request: Request) -> Step:
-    described = commands.run("scontrol", "--details", "show", "job", str(enclosing_job()))
+def step_for(request: Request) -> Step | None:
+    """``None`` outside an allocation."""
+    if not (job := enclosing_job()):
+        return None
+    described = commands.run("scontrol", "--details", "show", "job", job)
     left = set(nodes()) - set(hostlist.expand(request.value("exclude") or ""))
     wanted = int(request.value("nodes") or len(hostlist.expand(request.value("nodelist") or "")) or len(left))
     if wanted > len(nodes()):

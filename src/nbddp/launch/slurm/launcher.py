@@ -26,11 +26,11 @@ _WARNING_S = 600
 _ENDING_S = 10.0
 
 
-def script_for(request: Request, folder: str) -> str:
+def script_for(request: Request, folder: str, step: allocation.Step | None) -> str:
     """``folder`` holds the agents' invitation and the job's log."""
     agent = [request.python, "-m", AGENT, f"{folder}/invitation"]
-    if allocation.enclosing_job():
-        return batch_script([], request.setup, srun_lines(agent, allocation.step_for(request).options))
+    if step:
+        return batch_script([], request.setup, srun_lines(agent, step.options))
     return batch_script(_job_options(request, folder), request.setup, srun_lines(agent))
 
 
@@ -53,8 +53,8 @@ class SlurmLauncher(RemoteLauncher):
     exports_env = True
 
     def __init__(self, request: Request, interface: str | None) -> None:
-        self._is_ours = not allocation.enclosing_job()
-        self._remark = "" if self._is_ours else allocation.step_for(request).remark
+        self._step = allocation.step_for(request)
+        self._is_ours = self._step is None
         addresses = self._addresses(interface)
         super().__init__()
         self._request, self._folder = request, new_folder()
@@ -99,7 +99,9 @@ class SlurmLauncher(RemoteLauncher):
             self._worry.set()
         left = "no time limit" if state.ends_at is None else f"{clock(state.ends_at - time.time())} left"
         where = f"Slurm job {state.id} on {hostlist.compress(self.hosts)}: {left}."
-        return "\n".join(filter(None, [where, self._remark, self._time_warning(), self.alert()]))
+        return "\n".join(
+            filter(None, [where, self._step.remark if self._step else "", self._time_warning(), self.alert()])
+        )
 
     def ending(self, suspected: bool = False) -> str:
         if self._state and not self._ending and (suspected or self._terminated):
@@ -174,7 +176,7 @@ class SlurmLauncher(RemoteLauncher):
     def _start(self) -> None:
         os.mkdir(self._folder, 0o700)
         self._switchboard.invitation.write(f"{self._folder}/invitation")
-        script = script_for(self._request, self._folder)
+        script = script_for(self._request, self._folder, self._step)
         if self._is_ours:
             self._state = job.State(job.submit(script, _job_options(self._request, self._folder)), "PENDING")
             guard = python_command("nbddp.launch.slurm.guard", "main", self._state.id, self._folder, str(os.getpid()))
