@@ -12,20 +12,19 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from contenders import Contender, Ipyparallel, JupyterDistributed, Nbddp, NbddpUnforked, Torchrun
+from contenders import Contender, Ipyparallel, JupyterDistributed, Nbddp, Torchrun
 from meters import cpu_s, gloo_polling_s, memory_mb, number, parse_rows, peak_growth_mb, spread
 
-RANKS = 4
 PUSHED_MB = 256
 FLOOD_PATIENCE_S = 45
 NOTEBOOKS = (Nbddp, Ipyparallel, JupyterDistributed)
 TRAINING = """
 import time
 from torch import nn
-layers = [layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.ReLU())]
+layers = [layer for _ in range({depth}) for layer in (nn.Linear({width}, {width}, device=device), nn.ReLU())]
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
-optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.001), torch.randn(320, 256)
-log = nbddp.log if "nbddp" in globals() else lambda loss: loss.item()
+optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.001), torch.randn({batch}, {width}, device=device)
+log = nbddp.log if "nbddp" in globals() else lambda loss: None
 def step(fail=False):
     loss = (model(batch) - batch).pow(2).mean()
     assert not fail
@@ -33,8 +32,13 @@ def step(fail=False):
     optimizer.step()
     optimizer.zero_grad()
     return loss
-step();
+step().item();
 """
+SMALL = TRAINING.format(depth=4, width=256, batch=320)
+ON_A_GPU = {
+    "the GPU sets the pace": TRAINING.format(depth=8, width=4096, batch=512),
+    "Python sets the pace": TRAINING.format(depth=80, width=1024, batch=64),
+}
 
 Samples = Mapping[str, Sequence[float]]
 
@@ -43,9 +47,8 @@ def timed(statement: str, times: int) -> str:
     """Code whose result is the mean, not the median, since it is the rare slow turns that a dashboard would cause."""
     loop = "for _ in range({}):\n    " + statement + "\n"
     warm_up, measured = loop.format(times // 4), loop.format(times)
-    return (
-        f"import time\n{warm_up}began = time.perf_counter()\n{measured}result = (time.perf_counter() - began) / {times}"
-    )
+    now = "torch.ones(1, device=device).item() and time.perf_counter()"  # once a GPU has caught up
+    return f"import time\n{warm_up}began = {now}\n{measured}result = (({now}) - began) / {times}"
 
 
 def report(title: str, samples: Samples, targets: Mapping[str, float] = {}, most: float | None = None) -> None:
@@ -68,18 +71,18 @@ def _verdict(value: float, most: float) -> str:
 class Bench:
     """Each public method is a row."""
 
-    def __init__(self, rounds: int, without: Sequence[str]) -> None:
-        self._rounds, self._without = rounds, without
+    def __init__(self, rounds: int, without: Sequence[str], ranks: int, gpus: int) -> None:
+        self._rounds, self._without, self._ranks, self._gpus = rounds, without, ranks, gpus
 
     def start(self) -> None:
         """One contender is up at a time, so memory and torchrun's relaunch are measured here too."""
         seconds, stepping, memory, mending = (defaultdict(list) for _ in range(4))
         bare_ranks = []
         for _ in range(self._rounds):
-            for kind in self._chosen([Nbddp, NbddpUnforked, Torchrun, Ipyparallel, JupyterDistributed]):
-                with kind(RANKS) as contender:
+            for kind in self._chosen([Nbddp, Torchrun, Ipyparallel, JupyterDistributed]):
+                with kind(self._ranks, self._gpus) as contender:
                     seconds[kind.name].append(contender.start_s)
-                    first_step_s = contender.run(TRAINING)
+                    first_step_s = contender.run(SMALL)
                     stepping[kind.name].append(contender.start_s + first_step_s)
                     memory[kind.name].append(memory_mb(contender.processes()))
                     if kind is Torchrun:
@@ -87,7 +90,9 @@ class Bench:
                     if kind is Nbddp:
                         mending["error"] += [_error_to_step_s(contender) for _ in range(3)]
                         mending["Stop"] += [_stop_to_step_s(contender) for _ in range(3)]
-        report(f"Start to the first collective, {RANKS} ranks (s)", seconds, {"torchrun": 1.0, "ipyparallel": 0.6})
+        report(
+            f"Start to the first collective, {self._ranks} ranks (s)", seconds, {"torchrun": 1.0, "ipyparallel": 0.6}
+        )
         report("Start to the first DDP step (s)", stepping)
         if bare_ranks:
             bare_mb = statistics.median(bare_ranks)
@@ -98,42 +103,52 @@ class Bench:
                 report(f"From {fault} to the next good step, against a relaunch (s)", samples, {"torchrun": 0.1})
 
     def step(self) -> None:
+        def compare(contenders: list[Contender], training: str, title: str, target: float) -> None:
+            for contender in contenders:
+                contender.run(training)
+            samples = self._by_turns(contenders, lambda c: c.value(timed("log(loss=step())", 240)) * 1e3, 2)
+            report(f"A logged DDP step, {title} (ms)", samples, {"torchrun": target})
+
+        if self._gpus:
+            with self._up([Nbddp, Torchrun], self._gpus) as contenders:
+                for title, training in ON_A_GPU.items():
+                    compare(contenders, training, f"a rank on each of {self._gpus} GPUs: {title}", 1.03)
+            return
         for ranks, title, target in [(1, "a spare core", 1.03), (2, "no spare core", 1.10)]:
             with _two_cores(), self._up([*NOTEBOOKS, Torchrun], ranks) as contenders:
-                for contender in contenders:
-                    contender.run(TRAINING)
-                samples = self._by_turns(contenders, lambda c: c.value(timed("log(loss=step())", 240)) * 1e3, 2)
-                report(f"A logged DDP step, {ranks} of 2 cores taken: {title} (ms)", samples, {"torchrun": target})
+                compare(contenders, SMALL, f"{ranks} of 2 cores taken: {title}", target)
 
     def collective(self) -> None:
         swap = "[work.wait() for work in (dist.isend(x, 1 - rank), dist.irecv(y, 1 - rank))]"
-        with _two_cores(), self._up([Nbddp, Torchrun], 2) as contenders:
-            for title, statement, kb in [("all_reduce", "dist.all_reduce(x)", kb) for kb in (4, 256)] + [
-                ("isend and irecv", swap, 256)
-            ]:
-                code = f"x, y = torch.zeros(2, {kb * 250})\n{timed(statement, 400)}"
+        work = [("all_reduce", "dist.all_reduce(x)", kb) for kb in (4, 256)]
+        work += [("isend and irecv", swap, 256)] * (not self._gpus)
+        ranks = self._gpus or 2
+        with self._up([Nbddp, Torchrun], ranks) as contenders:
+            for title, statement, kb in work:
+                code = f"x, y = torch.zeros(2, {kb * 250}, device=device)\n{timed(statement, 400)}"
                 samples = self._by_turns(contenders, lambda c, code=code: c.value(code) * 1e6, 2)
-                report(f"One {title} of {kb} kB, 2 ranks (µs)", samples)
+                report(f"One {title} of {kb} kB, {ranks} ranks (µs)", samples)
 
     def log(self) -> None:
         with self._up([Nbddp], 1) as contenders:
-            code = timed("nbddp.log(loss=0.5)", 200_000)
-            report(
-                "One log call, its sending included (µs)",
-                self._by_turns(contenders, lambda c: c.value(code) * 1e6),
-                most=5,
-            )
+            for title, value, times, most in [
+                ("a float", "0.5", 200_000, 5),
+                ("a tensor on the rank's device", "torch.ones((), device=device)", 20_000, None),
+            ]:
+                code = f"value = {value}\n" + timed("nbddp.log(loss=value)", times)
+                samples = self._by_turns(contenders, lambda c, code=code: c.value(code) * 1e6)
+                report(f"One log call of {title}, its sending included (µs)", samples, most=most)
 
     def cell(self) -> None:
         """While all are up, this also measures idling."""
-        with self._up([*NOTEBOOKS, Torchrun], RANKS) as everyone:
+        with self._up([*NOTEBOOKS, Torchrun], self._ranks) as everyone:
             time.sleep(1)
             for title, meter in [("", cpu_s), (", less gloo's own polling", lambda p: cpu_s(p) - gloo_polling_s(p))]:
                 report(f"An idle cluster and its kernel{title} (% of a core)", _idle_percent(everyone, meter), most=1)
             contenders = [contender for contender in everyone if isinstance(contender, NOTEBOOKS)]
             samples = self._by_turns(contenders, lambda contender: contender.run("pass") * 1e3, 50)
             samples["nbddp's kernel alone"] = [contenders[0].cell("pass") * 1e3 for _ in range(50)]
-        report(f"An empty cell, {RANKS} ranks (ms)", samples, {kind.name: 0.5 for kind in NOTEBOOKS})
+        report(f"An empty cell, {self._ranks} ranks (ms)", samples, {kind.name: 0.5 for kind in NOTEBOOKS})
 
     def transfer(self) -> None:
         cells = {
@@ -141,7 +156,7 @@ class Bench:
             "Pull": {"nbddp": "%ddp_pull x", "ipyparallel": "x = client[0].pull('x', block=True)"},
         }
         seconds, copies = (defaultdict(lambda: defaultdict(list)) for _ in range(2))
-        with self._up([Nbddp, Ipyparallel], RANKS) as contenders:
+        with self._up([Nbddp, Ipyparallel], self._ranks) as contenders:
             for contender in contenders:
                 contender.cell(f"import torch\nx = torch.ones({PUSHED_MB * 250_000})")
             for contender in contenders * self._rounds:
@@ -152,19 +167,19 @@ class Bench:
                     copies[way][contender.name].append(max(growth.values()) / PUSHED_MB - 1)
                 contender.cell(f"assert x.numel() == {PUSHED_MB * 250_000} and x.min() == 1")
         for way in cells:
-            report(f"{way} of a {PUSHED_MB} MB tensor, {RANKS} ranks (s)", seconds[way], {"ipyparallel": 0.5})
+            report(f"{way} of a {PUSHED_MB} MB tensor, {self._ranks} ranks (s)", seconds[way], {"ipyparallel": 0.5})
             report(f"{way}: spare copies in the process that grew most", copies[way], most=1.05)
 
     def flood(self) -> None:
         code, samples = "for line in range(20_000): print(rank, line, flush=True)", {}
         for kind in self._chosen(NOTEBOOKS):
-            with kind(RANKS) as contender:
+            with kind(self._ranks, self._gpus) as contender:
                 try:  # a peer takes most of a minute, and is of no use after giving up on it
                     turns = self._rounds if kind is Nbddp else 1
                     samples[kind.name] = [contender.run(code, FLOOD_PATIENCE_S) for _ in range(turns)]
                 except TimeoutError:
                     samples[kind.name] = [FLOOD_PATIENCE_S]
-        title = f"20,000 flushed lines from each of {RANKS} ranks (s; given up at {FLOOD_PATIENCE_S})"
+        title = f"20,000 flushed lines from each of {self._ranks} ranks (s; given up at {FLOOD_PATIENCE_S})"
         report(title, samples, {kind.name: 0.2 for kind in NOTEBOOKS})
 
     def _chosen(self, kinds: Sequence[type[Contender]]) -> list[type[Contender]]:
@@ -173,7 +188,7 @@ class Bench:
     @contextlib.contextmanager
     def _up(self, kinds: Sequence[type[Contender]], ranks: int) -> Iterator[list[Contender]]:
         with contextlib.ExitStack() as stack:
-            yield [stack.enter_context(kind(ranks)) for kind in self._chosen(kinds)]
+            yield [stack.enter_context(kind(ranks, self._gpus)) for kind in self._chosen(kinds)]
 
     def _by_turns(
         self, contenders: list[Contender], measure: Callable[[Contender], float], per_round: int = 1
@@ -204,27 +219,29 @@ def _idle_percent(contenders: list[Contender], meter: Callable[[list], float]) -
 
 
 def _error_to_step_s(notebook: Nbddp) -> float:
-    return notebook.cell("%ddp step(fail=rank == 1)", raises="RankError") + notebook.run("step();")
+    return notebook.cell("%ddp step(fail=rank == 0)", raises="RankError") + notebook.run("step().item();")
 
 
 def _stop_to_step_s(notebook: Nbddp) -> float:
     training_s = 0.3
     threading.Timer(training_s, notebook.manager.interrupt_kernel).start()
     stopped_s = notebook.cell("%%ddp\nwhile True: step()", raises="KeyboardInterrupt") - training_s
-    return stopped_s + notebook.run("step();")
+    return stopped_s + notebook.run("step().item();")
 
 
 def main() -> None:
     rows = [name for name in vars(Bench) if not name.startswith("_")]
-    peers = [kind.name for kind in (NbddpUnforked, Torchrun, Ipyparallel, JupyterDistributed)]
+    peers = [kind.name for kind in (Torchrun, Ipyparallel, JupyterDistributed)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--ranks", type=int, default=4, help="for all rows but step, collective and log")
+    parser.add_argument("--gpus", type=int, default=0, help="how many to use; by default the ranks are on the CPU")
     parser.add_argument("--without", action="append", default=[], choices=peers)
     options = parse_rows(parser, rows)
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(options.rounds, options.ranks) < 1 or options.gpus < 0:
+        parser.error("--rounds and --ranks must be at least 1, and --gpus at least 0")
     for row in options.rows:
-        getattr(Bench(options.rounds, options.without), row)()
+        getattr(Bench(options.rounds, options.without, options.ranks, options.gpus), row)()
 
 
 if __name__ == "__main__":

@@ -14,8 +14,7 @@ import psutil
 from jupyter_client.manager import KernelManager
 
 PATIENCE_S = 120
-JOIN = "import torch, torch.distributed as dist\ndist.init_process_group('gloo')\nrank = dist.get_rank()\n"
-FIRST_COLLECTIVE = "dist.all_reduce(torch.ones(1))"
+FIRST_COLLECTIVE = "one = torch.ones(1, device=device); dist.all_reduce(one); one.item();"
 
 
 class Contender(ABC):
@@ -23,9 +22,11 @@ class Contender(ABC):
 
     name: str
 
-    def __init__(self, ranks: int) -> None:
-        self.ranks = ranks
-        self._env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    def __init__(self, ranks: int, gpus: int = 0) -> None:
+        self.ranks, self._gpus = ranks, gpus
+        self._env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if not gpus:
+            self._env["CUDA_VISIBLE_DEVICES"] = ""
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as self._ending:
@@ -53,6 +54,15 @@ class Contender(ABC):
     def processes(self) -> list[psutil.Process]:
         return [self._root, *self._root.children(recursive=True)]
 
+    def _join(self, rank: str = "int(os.environ['RANK'])", arguments: str = "") -> str:
+        """Code with which a peer's ranks take the device and backend that nbddp would give them."""
+        device = f"torch.device('cuda', rank % {self._gpus}); torch.cuda.set_device(device)" if self._gpus else "'cpu'"
+        backend = "nccl" if self.ranks <= self._gpus else "gloo"
+        return (
+            f"import os, torch, torch.distributed as dist\nrank = {rank}\ndevice = {device}\n"
+            f"dist.init_process_group({backend!r}, {arguments})\n{FIRST_COLLECTIVE}"
+        )
+
     def _own(self, pid: int) -> None:
         self._root = psutil.Process(pid)
         self._ending.callback(self._kill)
@@ -63,11 +73,11 @@ class Contender(ABC):
                 process.kill()
 
 
-_SCRIPT = f"""{JOIN}{FIRST_COLLECTIVE}
+_SERVING = """
 def serve(scope):
     while True:
-        with open(f"done{{rank}}", "w"): pass
-        with open(f"code{{rank}}") as pipe: exec(pipe.read(), scope)
+        with open(f"done{rank}", "w"): pass
+        with open(f"code{rank}") as pipe: exec(pipe.read(), scope)
 serve(globals())
 """
 
@@ -78,7 +88,7 @@ class Torchrun(Contender):
     name = "torchrun"
 
     def _start(self) -> float:
-        (self.folder / "script.py").write_text(_SCRIPT)
+        (self.folder / "script.py").write_text(self._join() + _SERVING)
         for rank in range(self.ranks):
             os.mkfifo(self.folder / f"code{rank}")
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(self.ranks)]
@@ -140,19 +150,10 @@ class Nbddp(Notebook):
 
     def _start(self) -> float:
         self._open_kernel()
-        seconds = self.cell(f"%load_ext nbddp\n%ddp_init --nprocs {self.ranks}")
+        gpus = f" --gpus 0-{self._gpus - 1}" if self._gpus else ""
+        seconds = self.cell(f"%load_ext nbddp\n%ddp_init --nprocs {self.ranks}{gpus}")
         self._ending.callback(self.cell, "%ddp_shutdown")
         return seconds + self.run(FIRST_COLLECTIVE)
-
-
-class NbddpUnforked(Nbddp):
-    """Each rank imports torch for itself, as on a machine with GPUs."""
-
-    name = "nbddp-unforked"
-
-    def _start(self) -> float:
-        self._env["NBDDP_FORK"] = "0"
-        return super()._start()
 
 
 class Ipyparallel(Notebook):
@@ -166,7 +167,7 @@ class Ipyparallel(Notebook):
             "view = client[:]\nview.scatter('rank', client.ids, flatten=True)"
         )
         arguments = f"init_method='file://{self.folder}/store', rank=rank, world_size={self.ranks}"
-        return seconds + self.run(JOIN.replace("'gloo'", f"'gloo', {arguments}") + FIRST_COLLECTIVE)
+        return seconds + self.run(self._join("rank", arguments))
 
 
 class JupyterDistributed(Notebook):
@@ -177,5 +178,5 @@ class JupyterDistributed(Notebook):
     def _start(self) -> float:
         self._env["JUPYTER_DISTRIBUTED_WORLD_SIZE"], began = str(self.ranks), time.perf_counter()
         self._open_kernel("jupyter_distributed.kernel")
-        self.run(JOIN + FIRST_COLLECTIVE)
+        self.run(self._join())
         return time.perf_counter() - began

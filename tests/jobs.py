@@ -41,7 +41,7 @@ def error(model, batch):
 def weights(model):
     """Bytes, so that == means bit for bit."""
     state = model.state_dict().values()
-    return [(v.full_tensor() if hasattr(v, "full_tensor") else v).numpy().tobytes() for v in state]
+    return [(v.full_tensor() if hasattr(v, "full_tensor") else v).cpu().numpy().tobytes() for v in state]
 
 
 def sharded(model):

@@ -3,6 +3,7 @@
 import pkgutil
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 C10D = "torch.distributed.distributed_c10d:"
@@ -25,7 +26,7 @@ TORCH = [
     *under("torch.distributed:ProcessGroup.", "unbox boxed _set_group_name _start_coalescing _end_coalescing"),
     *under("torch.distributed.utils:", "_sync_params_and_buffers _verify_param_shape_across_processes"),
     *under(C10D, "_new_process_group_helper _get_default_timeout _get_default_store _update_default_pg"),
-    *under(C10D, "_register_pg_in_world BackendConfig GroupName"),
+    *under(C10D, "_register_process_group BackendConfig GroupName"),
     *under(C10D + "_world.", "pg_map pg_names pg_group_ranks pg_backend_config pg_to_tag tags_to_pg group_count"),
     *under(C10D + "_world.", "pg_coalesce_state"),
     *under(DDP, "_pre_forward _register_builtin_comm_hook _update_process_group _remove_autograd_hooks"),
@@ -34,7 +35,7 @@ TORCH = [
     *under(DDP, "_get_ddp_logging_data"),
     *under("torch.distributed:", "_compute_bucket_assignment_by_size BuiltinCommHookType"),
     *under("torch.distributed:Reducer.", "_rebuild_buckets _get_zeros_like_grad_buckets"),
-    *under(FSDP, "init _root_pre_forward _reset_iter_state"),
+    *under(FSDP, "init _root_pre_forward" + " _reset_iter_state" * (torch.__version__ >= "2.13")),
     *under("torch:_foreach_", "add add_ addcdiv_ addcmul_ copy_ lerp lerp_ mul mul_ sqrt_ zero_"),
     *under("torch.optim:", "Optimizer.profile_hook_step"),
 ]

@@ -156,15 +156,14 @@ def unlist_group(group: dist.ProcessGroup) -> None:
 def list_group(group: dist.ProcessGroup, name: str, members: Sequence[int], backend: str, store: dist.Store) -> None:
     """Enter an unlisted group into torch's registry. The first one becomes the default group."""
     group._set_group_name(c10d.GroupName(name))
-    c10d._register_pg_in_world(
-        group,
-        backend_name=dist.Backend(backend),
-        store=store,
-        group_name=group.group_name,
-        backend_config=str(c10d.BackendConfig(dist.Backend(backend))),
-        rank_mapping={member: place for place, member in enumerate(members)},
-        add_to_default_tag=True,
-    )
+    world, tag = c10d._world, f"ptd:{name}"
+    world.pg_map[group], world.pg_names[group] = (dist.Backend(backend), store), group.group_name
+    world.pg_backend_config[group] = str(c10d.BackendConfig(dist.Backend(backend)))
+    world.pg_group_ranks[group] = {member: place for place, member in enumerate(members)}
+    world.pg_to_tag[group] = tag
+    for key in ("", tag):
+        world.tags_to_pg.setdefault(key, []).append(group)
+    torch._C._distributed_c10d._register_process_group(group.group_name, group)
     if not dist.is_initialized():
         c10d._update_default_pg(group)
 
@@ -324,9 +323,13 @@ def fsdp_parameters(state: Any) -> Iterator[torch.nn.Parameter]:
 
 
 def _fsdp_shards(state: Any) -> Iterator[Any]:
+    return (shard for group in _fsdp_groups(state) for shard in group.fsdp_params)
+
+
+def _fsdp_groups(state: Any) -> Iterator[Any]:
     for member in state._state_ctx.all_states:
-        for group in member._fsdp_param_groups:
-            yield from group.fsdp_params
+        has_several = hasattr(member, "_fsdp_param_groups")  # not in torch 2.11
+        yield from member._fsdp_param_groups if has_several else filter(None, [member._fsdp_param_group])
 
 
 def without_fsdp(module: Any) -> tuple[type, dict[str, Any]]:
@@ -356,16 +359,33 @@ def is_under_fsdp(value: object) -> bool:
 
 
 def reset_fsdp(state: Any, clear_gradients: bool) -> None:
-    for member in state._state_ctx.all_states:
-        for group in member._fsdp_param_groups:
-            # The reset would wait for this prefetch, and raise if its group was cut.
-            group._all_gather_result = None
-    state._reset_iter_state()
+    if state._device.type == "cuda":
+        torch.cuda.synchronize(state._device)  # FSDP's own streams may still be writing to what is dropped here
+    for group in _fsdp_groups(state):
+        group._all_gather_result = None  # the reset would wait for this prefetch, and raise if its group was cut
+    if hasattr(state, "_reset_iter_state"):
+        state._reset_iter_state()
+    else:
+        _make_fsdp_idle(state)
     if clear_gradients:
         for shard in _fsdp_shards(state):
             shard.unsharded_accumulated_grad = None
             if hasattr(shard, "_unsharded_param"):
                 shard._unsharded_param.grad = None
+
+
+def _make_fsdp_idle(root: Any) -> None:
+    """For a torch that has no reset of its own: as if the model had not run since it was last between steps."""
+    idle, shared, streams = type(root._training_state).IDLE, root._state_ctx, root._comm_ctx
+    shared.iter_forward_root, shared.post_backward_final_callback_queued = None, False
+    streams.lazy_init(root._device)
+    for member in shared.all_states:
+        member._training_state = idle
+        member._modules_to_run_forward.clear()
+    for group in _fsdp_groups(root):
+        group._training_state, group._partial_reduce_output, group._reshard_after_forward_event = idle, None, None
+        group.finalize_backward()
+        group._to_sharded()
 
 
 # --- Optimizers and gradient scalers

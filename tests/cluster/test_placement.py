@@ -30,6 +30,12 @@ def test_more_ranks_than_gpus_share_them_over_gloo():
     assert "`device`" in plan.notice and "\n" not in plan.notice
 
 
+def test_ranks_that_share_a_gpu_look_like_separate_hosts_to_nccl():
+    plan = placed(1, nprocs=2, backend="nccl")
+    assert "slow" in plan.notice
+    assert len({rank_env([plan], 0, rank, MASTER, "id", recovery=False)["NCCL_HOSTID"] for rank in range(2)}) == 2
+
+
 def test_every_rank_sees_all_the_chosen_gpus():
     plan = placed(3, env={"CUDA_VISIBLE_DEVICES": "4,GPU-ab,7"}, gpus="2,1")
     assert plan.devices == ("cuda:0", "cuda:1")
@@ -59,7 +65,7 @@ def test_threads_are_capped_by_the_cores(options, threads):
     [
         ({"gpu_count": 4, "gpus": "0,5"}, "--gpus 0,5: this machine has GPUs 0-3. Try --gpus 0-1"),
         ({"gpu_count": 0, "device": "cuda"}, "sees no GPU"),
-        ({"gpu_count": 1, "nprocs": 2, "backend": "nccl"}, "1 for 2 ranks"),
+        ({"gpu_count": 0, "backend": "nccl"}, "NCCL needs GPUs"),
     ],
 )
 def test_what_the_machine_lacks_is_refused(options, message):

@@ -9,8 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import nbddp
-from nbddp.health import counters, reference, requests, stragglers
+from nbddp.health import counters, reference, requests
 from nbddp.health.probes import arithmetic, hardware, memory
 from nbddp.health.probes.tensors import to_device
 from nbddp.rank.stalls import Stalls
@@ -128,23 +127,3 @@ def test_a_gpus_wait_for_ddps_buckets_falls_between_the_two_events(monkeypatch):
     assert stalls.total_s == 3
     stalls.issue(time.time, is_async=True, caller="")
     assert stalls.total_s == 5
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_healthy_gpus_pass():
-    report = nbddp.check(device="cuda")
-    assert report.exit_code == 0, report
-    assert all(row.uuid and row.memory_tested_bytes > 1e8 for row in report.devices)
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_slow_gpu_is_a_straggler_on_nccl():
-    with nbddp.Cluster(2) as cluster:
-        cluster.run(
-            "model, x = nbddp.parallelize(torch.nn.BatchNorm1d(4096)), torch.randn(4096, 4096, device=device)\n"
-            "began = __import__('time').time()\n"
-            "while nbddp.all_gather(__import__('time').time() - began).max() < 6:\n"
-            "    for _ in range(1 + 20 * rank): x @ x\n"
-            "    model(x).sum().backward()"
-        )
-        assert stragglers.find(cluster._run.vitals) == [1]

@@ -79,15 +79,14 @@ def place(options: Options, host: HostFacts, cores: int, env: Mapping[str, str])
     nprocs = options.nprocs or len(gpus) or CPU_RANKS
     shared = 0 < len(gpus) < nprocs
     backend = options.backend or ("nccl" if gpus and not shared and "nccl" in host.backends else "gloo")
-    if "nccl" in backend and (not gpus or shared or "nccl" not in host.backends):
-        found = (
-            "this torch was built without it" if gpus and not shared else f"there are {len(gpus)} for {nprocs} ranks"
-        )
-        raise LaunchError(f"--backend {backend}: NCCL needs a GPU for each rank, and {found}. Try --backend gloo")
+    if "nccl" in backend and not (gpus and "nccl" in host.backends):
+        cause = "this torch was built without NCCL" if gpus else "NCCL needs GPUs, and these ranks are on the CPU"
+        raise LaunchError(f"--backend {backend}: {cause}. Try --backend gloo")
     notice = None
     if shared:
+        way = "NCCL, which is slow when ranks take turns on a GPU" if "nccl" in backend else "gloo"
         notice = (
-            f"{nprocs} ranks share {count(len(gpus), 'GPU')}, over gloo. "
+            f"{nprocs} ranks share {count(len(gpus), 'GPU')}, over {way}. "
             "Put tensors on `device`: cuda:{local_rank} does not exist for every rank."
         )
     return Placement(
@@ -135,6 +134,9 @@ def rank_env(
         env["CUDA_VISIBLE_DEVICES"] = placement.visible_gpus
     if device == "cpu":
         env["ACCELERATE_USE_CPU"] = "true"  # or each rank's Accelerator() believes that it is alone
+    if "nccl" in placement.backend and len(set(placement.devices)) < len(placement.devices):
+        # NCCL refuses two ranks of one host on one GPU. As hosts of their own, they talk through sockets.
+        env["NCCL_HOSTID"] = f"{run_id}-{env['RANK']}"
     if recovery:
         env["TORCH_GLOO_LAZY_INIT"] = "0"  # a group's sockets are found as it forms
         if "nccl" in placement.backend:

@@ -69,28 +69,24 @@ class Keeper:
         # Importing torch can take a minute on a network disk, and a thread to watch meanwhile would make forks unsafe.
         signal.signal(signal.SIGALRM, lambda *_: self._end_if_orphaned())
         signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_S, _PARENT_CHECK_S)
-        if machine.can_fork_ranks() and not machine.may_have_gpus():
-            import torch
+        path = f"{self._folder}/{_SURVEYOR}.facts"
+        if machine.can_fork_ranks():
+            import torch  # noqa: F401
 
-            # CUDA does not survive a fork, and we cannot be sure that nothing below touches it.
-            self._forks = torch.cuda.device_count() == 0
-            facts = roles.host_facts()
-        else:
-            facts = self._survey_aside()
-        if self._forks:
+            # Asking after the GPUs starts CUDA, which does not survive a fork. So a child asks.
+            start = self._children.spawn if machine.has_started_cuda() else self._children.fork
+            surveyor = start(_SURVEYOR, roles.surveyor, path)
             from nbddp.rank.main import preload
 
             preload()
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        return facts
-
-    def _survey_aside(self) -> m.HostFacts:
-        """With no ranks to fork, we have no use for torch's hundreds of megabytes. A child takes them with it."""
-        path = f"{self._folder}/{_SURVEYOR}.facts"
-        _, status = os.waitpid(self._children.spawn(_SURVEYOR, roles.surveyor, path), 0)
+            self._forks = not machine.has_started_cuda()
+        else:
+            surveyor = self._children.spawn(_SURVEYOR, roles.surveyor, path)
+        _, status = os.waitpid(surveyor, 0)
         del self._children.pids[_SURVEYOR]
         if status != 0:
             raise ImportError(f"torch could not be imported.\n{self._children.last_output(_SURVEYOR)}")
+        signal.setitimer(signal.ITIMER_REAL, 0)
         with open(path, "rb") as file:
             facts: m.HostFacts = pickle.load(file)
         return facts

@@ -1,6 +1,7 @@
 """What this machine allows. Each Linux-only source of a fact has a portable one behind it."""
 
 import contextlib
+import ctypes
 import os
 import socket
 import sys
@@ -15,6 +16,7 @@ from nbddp.launch import messages as m
 
 _BYTES_PER_RANK = 150_000_000
 MOST_RANKS = 256
+_CUDA_ERROR_NOT_INITIALIZED = 3
 _LONGEST_TEMPORARY_PATH = 70  # a Unix socket's whole path must fit in 104 bytes
 _PLACING = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "NCCL_SOCKET_IFNAME")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -94,11 +96,16 @@ def free_port() -> int:
 
 
 def can_fork_ranks() -> bool:
-    """macOS's system libraries do not survive a fork. ``NBDDP_FORK=0`` starts each rank afresh on Linux too."""
-    return sys.platform == "linux" and os.environ.get("NBDDP_FORK") != "0"
+    """macOS's system libraries do not survive a fork, and we cannot ask AMD's or WSL's driver whether it would."""
+    has_other_driver = any(map(os.path.exists, ("/dev/kfd", "/dev/dxg")))
+    may_use_it = has_other_driver and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    return sys.platform == "linux" and os.environ.get("NBDDP_FORK") != "0" and not may_use_it
 
 
-def may_have_gpus() -> bool:
-    """A guess that needs no torch, from the device files of NVIDIA's, AMD's and WSL's drivers."""
-    has_driver = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
-    return has_driver and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+def has_started_cuda() -> bool:
+    """Whether anything in this process has initialized NVIDIA's driver. Asking does not."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED)

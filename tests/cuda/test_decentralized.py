@@ -1,20 +1,19 @@
-"""Over NCCL where each rank has a GPU, and over gloo where ranks share one."""
-
 import pytest
 import torch
 
 import nbddp
 from gossip import PRELUDE, simulate, teams
+from gpus import needs_a_gpu, on_gpus
 
-GPUS = torch.cuda.device_count()
-pytestmark = pytest.mark.skipif(GPUS == 0, reason="needs a GPU")
+pytestmark = needs_a_gpu
 
 
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
 @pytest.mark.parametrize(
     ("size", "topology", "rounds"), [(2, "ring", ["01"]), (3, "ring", ["01", "12"]), (3, "complete", ["012"])]
 )
-def test_the_rule_holds_across_cells_a_fault_and_a_checkpoint(tmp_path, size, topology, rounds):
-    with nbddp.Cluster(size, gpus=range(min(GPUS, size))) as cluster:
+def test_the_rule_holds_across_cells_a_fault_and_a_checkpoint(tmp_path, size, topology, rounds, backend):
+    with on_gpus(size, backend) as cluster:
         cluster.run(PRELUDE + "torch.backends.cudnn.allow_tf32 = False")
         cluster.run(f"model = wrap(rank, topology={topology!r}); train(model, rank, 3);")
         with pytest.raises(nbddp.RankError, match="ZeroDivisionError"):
