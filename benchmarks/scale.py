@@ -77,7 +77,7 @@ class _Replay(Launcher):
 def _tick(rank: int, tick: int) -> bytes:
     """A tenth of a second of training: ten points, a gathered value, and a line that all ranks print."""
     steps = range(tick * POINTS_PER_TICK, (tick + 1) * POINTS_PER_TICK)
-    points = p.Points("loss", array("q", steps), array("d", (random.random() for _ in steps)), tick / 10)
+    points = p.Points({"loss": len(steps)}, array("q", steps), array("d", (random.random() for _ in steps)), tick / 10)
     return pickle.dumps(p.Batch(rank, 0, (points, p.Gathered("norm", tick, 1.0), p.Text("stdout", f"{tick}\n"))))
 
 

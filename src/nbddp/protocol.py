@@ -7,7 +7,7 @@ nothing here is stored, so the records need no version.
 import pickle
 import signal
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -401,13 +401,21 @@ class Vitals:
 
 @dataclass(frozen=True)
 class Points:
-    name: str
+    """What a rank has logged since its last batch. With thousands of names, an object for each would be too slow."""
+
+    counts: Mapping[str, int]
+    """How many of the steps and values belong to each name, in their order."""
     steps: "array[int]"
     values: "array[float]"
     time_s: float
     """When the last of them was collected, on the rank's monotonic clock."""
-    afresh: bool = False
-    """They take the place of the run's earlier points of this name."""
+    afresh: frozenset[str] = frozenset()
+    """Names whose earlier points in this run are to be dropped."""
+
+    def parts(self) -> Iterator[tuple[str, slice]]:
+        end = 0
+        for name, count in self.counts.items():
+            yield name, slice(end, end := end + count)
 
 
 @dataclass(frozen=True)

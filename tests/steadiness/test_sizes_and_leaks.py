@@ -51,7 +51,7 @@ def test_ranks_forget_old_cells_but_not_the_source_of_a_function(pair):
 def test_steps_come_back_as_they_were_logged_however_they_are_stored(steps):
     board = Board(1, [metrics := Metrics()])
     for step in steps:
-        board.add(0, Points("x", array("q", [step]), array("d", [1.0]), 0))
+        board.add(0, Points({"x": 1}, array("q", [step]), array("d", [1.0]), 0))
     assert metrics["x"].steps.tolist() == steps and metrics["x"].steps.dtype == np.int64
 
 

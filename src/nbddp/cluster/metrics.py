@@ -33,7 +33,7 @@ class _Column:
         end = self.length + len(values)
         if end > len(self._data):
             grown = np.empty(end + end // 4, self._data.dtype)
-            grown[: self.length] = self.view()
+            grown[: self.length] = self._data[: self.length]
             self._data = grown
         self._data[self.length : end] = values
         self.length = end
@@ -104,15 +104,16 @@ class Metric:
     def __repr__(self) -> str:
         return f"<Metric {self.name!r}: {self._points:,} points from {len(self._traces)} of {self._world_size} ranks>"
 
-    def _add(self, rank: int, points: Points) -> None:
-        steps, values = np.frombuffer(points.steps, np.int64), np.frombuffer(points.values, np.float64)
+    def _add(self, rank: int, steps: NDArray[np.int64], values: NDArray[np.float64], time_s: float) -> None:
         with self._adding:
             trace = self._traces.get(rank) or self._traces.setdefault(rank, _Trace(int(steps[0])))
-            trace.extend(steps, values, points.time_s)
+            trace.extend(steps, values, time_s)
             self._points += len(values)
-            at = np.isfinite(values).argmin()
-            if not math.isfinite(values[at]) and (self._first_bad is None or (steps[at], rank) < self._first_bad[:2]):
-                self._first_bad = int(steps[at]), rank, float(values[at])
+
+    def _note_first_bad(self, rank: int, steps: NDArray[np.int64], values: NDArray[np.float64]) -> None:
+        at = np.isfinite(values).argmin()
+        if not math.isfinite(values[at]) and (self._first_bad is None or (steps[at], rank) < self._first_bad[:2]):
+            self._first_bad = int(steps[at]), rank, float(values[at])
 
     def _rates(self) -> dict[int, float]:
         with self._adding:
@@ -224,22 +225,34 @@ class Board:
         self._versions: dict[tuple[type, str], int] = {}
 
     def add(self, rank: int, event: Points | Gathered) -> None:
-        key = type(event), event.name
-        entry = self._entries.get(key)
-        if isinstance(event, Gathered):
-            if isinstance(entry, dict):
-                entry[rank] = event
-            else:
-                self._entries[key] = {rank: event}
+        if isinstance(event, Points):
+            self._add_points(rank, event)
+            return
+        key = Gathered, event.name
+        if isinstance(entry := self._entries.get(key), dict):
+            entry[rank] = event
         else:
-            metric = entry if isinstance(entry, Metric) and not event.afresh else Metric(event.name, self._world_size)
-            metric._add(rank, event)
-            self._entries[key] = metric
-            for metrics in self._kept:
-                metrics._by_name[event.name] = metric
-            if self._files:
-                self._files.write(rank, event)
+            self._entries[key] = {rank: event}
         self._versions[key] = self._versions.get(key, 0) + 1
+
+    def _add_points(self, rank: int, points: Points) -> None:
+        steps, values = np.frombuffer(points.steps, np.int64), np.frombuffer(points.values, np.float64)
+        all_finite = np.isfinite(values).all()
+        for name, part in points.parts():
+            entry = self._entries.get(key := (Points, name))
+            metric = (
+                entry if isinstance(entry, Metric) and name not in points.afresh else Metric(name, self._world_size)
+            )
+            metric._add(rank, steps[part], values[part], points.time_s)
+            if not all_finite:
+                metric._note_first_bad(rank, steps[part], values[part])
+            if metric is not entry:
+                self._entries[key] = metric
+                for metrics in self._kept:
+                    metrics._by_name[name] = metric
+            self._versions[key] = self._versions.get(key, 0) + 1
+        if self._files:
+            self._files.write(rank, points)
 
     def close(self) -> None:
         if self._files:

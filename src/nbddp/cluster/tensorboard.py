@@ -31,9 +31,10 @@ class EventFiles:
         if rank not in self._writers:
             self._writers[rank] = self._open(os.path.join(self._folder, f"rank{rank}"), 10_000, flush_secs=2)
         now = time.time()
-        for step, value in zip(points.steps, points.values, strict=True):
-            summary = self._summary(value=[self._summary.Value(tag=points.name, simple_value=value)])
-            self._writers[rank].add_event(self._event(wall_time=now, step=step, summary=summary))
+        for name, part in points.parts():
+            for step, value in zip(points.steps[part], points.values[part], strict=True):
+                summary = self._summary(value=[self._summary.Value(tag=name, simple_value=value)])
+                self._writers[rank].add_event(self._event(wall_time=now, step=step, summary=summary))
 
     def close(self) -> None:
         for writer in self._writers.values():

@@ -22,6 +22,8 @@ MOST_PANELS = 12
 _FRAME_S = 0.4
 _CORE_SHARE = 0.06  # under a tenth, which leaves some for taking in the points and sending the pictures
 _MOST_CREDIT_S = 0.25
+_STOPPING_S = 2.0
+"""For this long after Stop, the last picture is likely to be next, and a live one would only delay it."""
 _AFTER_STOP_S = 0.4
 """Past this, a run that was stopped gets no new panel, and the others keep their axes."""
 _MOST_LEFT_OPEN = 3
@@ -56,7 +58,8 @@ class Dashboard:
 
     def update(self) -> None:
         now = time.monotonic()
-        if now < self._frame_at + _FRAME_S:
+        is_stopping = bool(self._run.stop_times) and now < self._run.stop_times[0] + _STOPPING_S
+        if now < self._frame_at + _FRAME_S or is_stopping:
             return
         self._credit_s = min(_MOST_CREDIT_S, self._credit_s + (now - self._frame_at) * _CORE_SHARE)
         self._frame_at, look = now, self._look()

@@ -55,10 +55,8 @@ class MetricBuffer:
         events: list[Points | Gathered] = []
         with self._sorting:
             self._sort()
-            now = time.monotonic()
-            for name in list(itertools.islice(self._series, most_names)):
-                events.append(Points(name, *self._series.pop(name), now, name in self._forgotten))
-                self._forgotten.discard(name)
+            if self._series:
+                events.append(self._take_points(most_names))
         for name in list(self._gathered)[:most_names]:
             calls, summary = self._gathered.pop(name)
             if _ready(summary):
@@ -67,6 +65,17 @@ class MetricBuffer:
             else:
                 self._gathered.setdefault(name, (calls, summary))
         return events
+
+    def _take_points(self, most_names: int | None) -> Points:
+        counts, steps, values = {}, array("q"), array("d")
+        for name in list(itertools.islice(self._series, most_names)):
+            own_steps, own_values = self._series.pop(name)
+            counts[name] = len(own_steps)
+            steps += own_steps
+            values += own_values
+        afresh = frozenset(self._forgotten & counts.keys())
+        self._forgotten -= afresh
+        return Points(counts, steps, values, time.monotonic(), afresh)
 
     def awaits_gpu(self) -> bool:
         return not all(_ready(entry[-1]) for entry in [*self._points.copy(), *list(self._gathered.values())])
