@@ -209,6 +209,10 @@ class Engine:
         sys.path[:] = path
         self.shell = self._app.kernel.shell
         self._codec = _Codec(folder, self._app.session)
+        # The kernel's own IOPub socket belongs to a thread, which would have to be woken for each batch.
+        self._events = self._app.shell_socket.context.socket(zmq.PUB)
+        self._events.setsockopt(zmq.SNDHWM, 0)
+        self._events.connect("{interface}:{iopub}".format_map(self._app.connection_info))
 
     def serve(self, on_command: Callable[[Command], None]) -> None:
         def listen() -> None:
@@ -223,8 +227,9 @@ class Engine:
         threading.Thread(target=listen, name="nbddp-commands", daemon=True).start()
 
     def send(self, batch: Batch) -> None:
+        """For one thread at a time."""
         (frames,) = self._codec.encode(batch, receivers=1)
-        self._app.kernel.iopub_socket.send_multipart([_EVENTS_TOPIC, *frames], copy=False)
+        self._events.send_multipart([_EVENTS_TOPIC, *frames], copy=False)
 
 
 class Client(ipyparallel.Client):  # type: ignore[misc]

@@ -24,6 +24,8 @@ class Finding:
 
 def diagnose(states: States, gone: Collection[int], failed: Collection[int] = ()) -> Finding | None:
     """``gone`` ranks will issue nothing more in this run. ``failed`` ones are gone because they raised."""
+    if not failed and _is_at_rest(states):
+        return None
     channels = _judged_channels(states, gone, failed)
     proofs = [_mismatch(states, channels), _absent(states, channels, gone), _cycle(states, channels, gone)]
     # An operation that raised on one rank never completes on the others, though all have issued it.
@@ -60,6 +62,15 @@ def waits(states: States) -> dict[int, tuple[Op, set[int]]]:
 def issued(states: States, rank: int, channel: Channel) -> int:
     tally = states[rank].tallies.get(channel) if rank in states else None
     return tally.issued if tally else 0
+
+
+def _is_at_rest(states: States) -> bool:
+    """A quick way to see, in the commonest case, that there is nothing to prove."""
+    first = next(iter(states.values()), RankState())
+    return not any(
+        state.waiting or state.tallies != first.tallies or any(op.on_stream for op in state.recent)
+        for state in states.values()
+    )
 
 
 def _ends(channel: Channel) -> Collection[int]:

@@ -174,6 +174,8 @@ class Task:
                 return ""
             rest = sentence(name_ranks(rank.spec.rank for rank in self.busy()))
             return f"{type(error).__name__}: {error}\n\n{rest} will finish first. Stop interrupts them."
+        if now < self._began + _CONFIRM_S:  # most cells are over by then
+            return ""
         waits = diagnosis.waits(self._ranks.states())
         self._waits_since = {(r, op): self._waits_since.get((r, op), now) for r, (op, _) in waits.items()}
         for_s = now - min(self._waits_since.values(), default=now)

@@ -43,7 +43,8 @@ class _Log:
         """What is new; if that is too much, its head and its tail."""
         if os.pread(self._descriptor, len(self._mark), self._position - len(self._mark)) != self._mark:
             self._position, self._mark = 0, b""  # `> /dev/stderr` in a shell truncates the file
-        end = self.size()
+        if (end := self.size()) == self._position:
+            return []
         skipped = max(0, end - self._position - most_bytes - TAIL_BYTES)
         texts = [Text(self._stream, self._take(self._position + most_bytes if skipped else end))]
         if skipped:
