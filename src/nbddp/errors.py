@@ -58,6 +58,9 @@ class DeadlockError(_ErrorOnRanks):
 class RankDiedError(_ErrorOnRanks):
     """The processes of the ranks listed in ``ranks`` ended, or their GPU state was ruined."""
 
+    _advice = ""
+    """The part of the message that is about going on in a notebook."""
+
 
 class Stopped(KeyboardInterrupt):
     """The user pressed Stop. The message says where the ranks were."""

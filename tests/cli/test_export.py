@@ -62,6 +62,11 @@ def exported(tmp_path, *cells):
     return (tmp_path / "a.py").read_text()
 
 
+def test_a_dry_run_starts_no_cluster_and_a_mention_of_one_changes_nothing(tmp_path):
+    cells = "%ddp_init -n 3  # once --dry-run looks right", "%ddp_init --slurm -n 5 --dry_run", "%ddp pass"
+    assert "--nproc-per-node 3" in exported(tmp_path, *cells)
+
+
 def test_simple_pushes_become_assignments_and_the_script_runs_alone(tmp_path):
     script = exported(
         tmp_path, "%ddp_init -n 4 --device cpu", "lr = 1e-3  # tuned\n%ddp_push lr", "%ddp -r 0,2 print(lr)"

@@ -46,6 +46,7 @@ def test_after_a_death_it_starts_again_and_the_job_resumes(tmp_path, file):
     done = command(tmp_path, "run", file, "--nprocs=2", "--device=cpu", "--max-restarts", "2")
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("starting again") == 1
+    assert "Rank 1 was killed" in done.stderr and (file.endswith("ipynb") or "%ddp" not in done.stderr)
     assert "Resumed from run/epoch-0001.pt" in done.stderr
     resumed, unbroken = (torch.load(tmp_path / name / "epoch-0002.pt")["model"] for name in ("run", "unbroken"))
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)

@@ -49,10 +49,9 @@ def own_options(notebook: Path, must_know: bool) -> dict[str, Any]:
         with contextlib.suppress(SyntaxError):
             for node in ast.parse(magic_lines.as_python(cell.source)).body:
                 magic = magic_lines.magic_of(node)
-                if magic and magic.name == "ddp_init" and "--dry" not in magic.line:
+                if magic and magic.starts_cluster():
                     return _parsed(magic.line, constants, must_know)
-                statement = Statement("", ast.unparse(node))
-                constants = {n: v for n, v in constants.items() if n not in statement.mentions()} | statement.literal()
+                constants = Statement("", ast.unparse(node)).constants_after(constants)
     return {}
 
 

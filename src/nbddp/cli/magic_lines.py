@@ -1,11 +1,15 @@
 """Finding magics in a cell without running it."""
 
 import ast
+import contextlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from IPython.core.inputtransformer2 import TransformerManager
+
+from nbddp.errors import UsageError
+from nbddp.jupyter.arguments import Parser
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,12 @@ class Magic:
         if self.name == "!":
             return f"!{self.line}"
         return f"{'%' if self.body is None else '%%'}{self.name} {self.line}".rstrip()
+
+    def starts_cluster(self) -> bool:
+        with contextlib.suppress(UsageError):  # whoever parses the line says what is wrong with it
+            if "--dry-run" in Parser(f"%{self.name}").words(self.line):
+                return False
+        return self.name == "ddp_init"
 
 
 def as_python(source: str) -> str:

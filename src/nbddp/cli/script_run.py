@@ -18,7 +18,8 @@ def run_script(file: Path, arguments: list[str], options: dict[str, Any]) -> int
         try:
             cluster.call(_as_main, os.path.abspath(file), arguments)
         except (KeyboardInterrupt, RankDiedError, RankError) as error:
-            print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+            message = str(error).replace(error._advice, "") if isinstance(error, RankDiedError) else error
+            print(f"{type(error).__name__}: {message}", file=sys.stderr, flush=True)
             if not isinstance(error, RankError):
                 raise
             return next(filter(None, cluster.call(_own_exit_code)), 1)

@@ -47,6 +47,11 @@ class Statement:
                     return {name: ast.literal_eval(value)}
         return {}
 
+    def constants_after(self, constants: dict[str, Any]) -> dict[str, Any]:
+        """The variables whose values are known once it has run. It may change any that it mentions."""
+        mentioned = self.mentions()
+        return {name: value for name, value in constants.items() if name not in mentioned} | self.literal()
+
     def is_import(self) -> bool:
         return all(isinstance(node, ast.Import | ast.ImportFrom) for node in self.tree.body)
 

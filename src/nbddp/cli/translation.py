@@ -81,8 +81,7 @@ class _Translator:
         if isinstance(place, str):
             why = why or self._lack(statement.needs())
             self._missing = self._missing | statement.binds() if why else self._missing - statement.binds()
-            self._forget(statement.mentions())
-            self._literals |= statement.literal()
+            self._literals = statement.constants_after(self._literals)
         if why:
             self._steps.append(LeftOut(_as_typed(statement), why))
         elif isinstance(place, str):
@@ -93,9 +92,6 @@ class _Translator:
     def _lack(self, names: set[str]) -> str | None:
         missing = sorted(names & self._missing)
         return f"it needs {', '.join(missing)}, which was left out" if missing else None
-
-    def _forget(self, names: set[str]) -> None:
-        self._literals = {name: value for name, value in self._literals.items() if name not in names}
 
     # --- Magics
 
@@ -139,7 +135,7 @@ class _Translator:
         self._code(code, ranks)
 
     def _init(self, magic: Magic) -> None:
-        if "--dry" not in magic.line:
+        if magic.starts_cluster():
             self.program.init_options = {}
             self.program.init_options = cluster_parser("%ddp_init").parse(magic.line, self._literals)
 
@@ -166,7 +162,7 @@ class _Translator:
         options = parser.parse(magic.line, self._literals)
         names = split_names(options["names"])
         self._missing -= set(names)
-        self._forget(set(names))
+        self._literals = {name: value for name, value in self._literals.items() if name not in names}
         self._steps.append(Pull(tuple(names), None if "all" in options else options.get("rank", 0)))
 
 

@@ -218,7 +218,9 @@ class Task:
         errors = {n: f for n, f in self._failures("error").items() if not f.ruined_device}
         if dead := self.dead():
             death = death_error(dead, self._failures(), len(self._everyone))
-            return RankDiedError(f"{death}\n\nAlso, {reports.rank_error(errors)}", death.ranks) if errors else death
+            if errors:
+                death.args = (f"{death}\n\nAlso, {reports.rank_error(errors)}",)
+            return death
         if refusals := self._failures("refusal"):
             grouped = reports.by_ranks({number: failure.message for number, failure in refusals.items()})
             return UsageError("\n".join(f"On {name_ranks(ranks)}: {text}" for text, ranks in grouped.items()))
@@ -248,4 +250,6 @@ def death_error(dead: list[Rank], failures: Mapping[int, p.Failure], world_size:
         after = reports.after_lost_host(numbers)
     else:
         after = reports.after_death(numbers, world_size, dead[0].spec.recovery)
-    return RankDiedError("\n".join([*dict.fromkeys(texts), "", after]), numbers)
+    error = RankDiedError("\n".join([*dict.fromkeys(texts), "", after]), numbers)
+    error._advice = f"\n\n{after}"
+    return error

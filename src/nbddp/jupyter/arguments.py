@@ -26,15 +26,18 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{self.prog}: {message}. See {self.prog}? for the options and an example.")
 
-    def parse(self, line: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
+    def words(self, line: str) -> list[str]:
+        """With variables not yet filled in."""
         line = re.sub(r"(?<!\S)[\u2013\u2014](?=\w)", "--", line.translate(_TYPOGRAPHY)).replace("\u2013", "-")
         line = re.sub("'[^']*'", lambda quoted: quoted[0].replace("$", "\0"), line)  # as in a shell, that $ is text
         try:
-            words = shlex.split(re.sub(r",\s+(?=[0-9])", ",", line), comments=True)
+            return list(map(dashed, shlex.split(re.sub(r",\s+(?=[0-9])", ",", line), comments=True)))
         except ValueError as error:
             self.error(str(error).lower())
+
+    def parse(self, line: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
         # Variables are filled in after the split, so that a value with spaces or quotes stays one value.
-        words = [_VARIABLE.sub(lambda match: self._value(match, namespace), dashed(word)) for word in words]
+        words = [_VARIABLE.sub(lambda match: self._value(match, namespace), word) for word in self.words(line)]
         options, unknown = self.parse_known_args(with_sbatch_glued([word.replace("\0", "$") for word in words]))
         if unknown := pass_to_sbatch(vars(options), unknown, self.under_slurm):
             known = [flag for action in self._actions for flag in action.option_strings]
