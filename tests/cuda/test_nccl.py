@@ -36,6 +36,15 @@ def test_a_rank_is_released_wherever_it_has_blocked(cluster, blocks):
     cluster.run(CLEAN)
 
 
+def test_a_loop_that_logs_and_never_waits_is_released_with_its_queue_full(cluster):
+    with pytest.raises(nbddp.RankError, match="bad batch"):
+        cluster.run(
+            "for n in range(10**6):\n    rank and n == 50 and fail(); dist.all_reduce(one * 1); nbddp.log(one=one)"
+        )
+    assert cluster.metrics["one"].values[:50].min() == 1
+    cluster.run(CLEAN)
+
+
 @pytest.mark.parametrize(
     "operation",
     [

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from nbddp.health import counters, reference, requests
 from nbddp.health.probes import arithmetic, hardware, memory
 from nbddp.health.probes.tensors import to_device
+from nbddp.rank import vitals
 from nbddp.rank.stalls import Stalls
 
 CPU = torch.device("cpu")
@@ -127,3 +128,15 @@ def test_a_gpus_wait_for_ddps_buckets_falls_between_the_two_events(monkeypatch):
     assert stalls.total_s == 3
     stalls.issue(time.time, is_async=True, caller="")
     assert stalls.total_s == 5
+
+
+def test_once_nccl_can_block_the_allocator_the_reporter_leaves_it_alone(monkeypatch):
+    readings = iter(range(1, 9))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: next(readings))
+    monkeypatch.setattr(vitals, "_EVERY_S", -1)
+    meter = vitals.VitalsMeter("cuda:0")
+    assert meter.read_if_due(None).gpu_bytes == 1
+    meter.before_nccl()
+    assert [meter.read_if_due(None).gpu_bytes for _ in range(2)] == [2, 2]
+    meter.begin()
+    assert meter.read_if_due(None).gpu_bytes == 3

@@ -18,8 +18,8 @@ from nbddp.rank.failures import Released
 from nbddp.rank.groups import Group, Groups
 from nbddp.rank.ledger import Ledger
 from nbddp.rank.signatures import Reader
-from nbddp.rank.stalls import Stalls
 from nbddp.rank.stop import Stopper
+from nbddp.rank.vitals import VitalsMeter
 from nbddp.train.world import own_device
 
 _CUT_CHECK_S = 0.05
@@ -29,8 +29,8 @@ _TIMED_WAITS = frozenset({"all_reduce", "all_gather", "broadcast", "reduce", "ga
 
 
 class Interceptor:
-    def __init__(self, rank: int, groups: Groups, ledger: Ledger, stopper: Stopper, stalls: Stalls) -> None:
-        self._stalls = stalls
+    def __init__(self, rank: int, groups: Groups, ledger: Ledger, stopper: Stopper, vitals: VitalsMeter) -> None:
+        self._vitals = vitals
         self._rank, self._groups, self._ledger, self._stopper = rank, groups, ledger, stopper
         self._comparing = threading.local()
         self._errands = Errands()
@@ -51,6 +51,7 @@ class Interceptor:
             op = self._issue(reader, group, args, on_nccl, caller)
             if on_nccl:
                 self._await_connection(op, group)
+                self._vitals.before_nccl()
             if self.check_collectives and not reader.is_message:
                 self._compare(op, group, on_nccl)
             args = (*args[:at], group.boxed, *args[at + 1 :])
@@ -59,7 +60,7 @@ class Interceptor:
                     return proceed(keys, args)
             try:
                 if op.on_stream and not self._groups.open_batches:
-                    result = self._stalls.issue(lambda: proceed(keys, args), reader.is_async(args), caller)
+                    result = self._vitals.stalls.issue(lambda: proceed(keys, args), reader.is_async(args), caller)
                 else:
                     result = proceed(keys, args)
             except BaseException:

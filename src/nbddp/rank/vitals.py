@@ -15,16 +15,31 @@ _SAMPLES = 100
 
 
 class VitalsMeter:
-    def __init__(self, device: str, stalls: Stalls) -> None:
-        self._device, self._stalls = device, stalls
-        self._taken_at = 0.0
+    def __init__(self, device: str) -> None:
+        self._device, self.stalls = device, Stalls()
+        self._taken_at = self._reserved_at = 0.0
+        self._reserved_bytes = 0
         self._waiting: Op | None = None
         self.begin()
 
     def begin(self) -> None:
-        self._sampled_at, self._stalled_s = time.monotonic(), self._stalls.total_s
+        self._sampled_at, self._stalled_s = time.monotonic(), self.stalls.total_s
         self._samples: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)
         """For each of the last ticks, its length and how much of that was spent in collectives."""
+        self._nccl_may_block = False
+
+    def before_nccl(self) -> None:
+        """From here on, whoever issues collectives reads the allocator's figure.
+
+        ``empty_cache`` keeps the allocator's lock while it waits for a stuck collective. The reporter would wait for
+        that lock with the GIL held, and then no thread could abort the collective.
+        """
+        self._nccl_may_block = True
+        if time.monotonic() > self._reserved_at + _EVERY_S:
+            self._read_reserved()
+
+    def _read_reserved(self) -> None:
+        self._reserved_bytes, self._reserved_at = torch.cuda.memory_reserved(self._device), time.monotonic()
 
     def read_if_due(self, waiting: Op | None) -> Vitals | None:
         """To be called at every tick."""
@@ -36,7 +51,9 @@ class VitalsMeter:
         self._taken_at, self._waiting = time.monotonic(), waiting
         gpu_bytes = gpu_percent = None
         if self._device != "cpu":
-            gpu_bytes = torch.cuda.memory_reserved(self._device)
+            if not self._nccl_may_block:
+                self._read_reserved()
+            gpu_bytes = self._reserved_bytes
             with contextlib.suppress(Exception):  # it needs nvidia-ml-py, and a GPU that reports its use
                 gpu_percent = torch.cuda.utilization(self._device)
         samples = list(self._samples)
@@ -44,7 +61,7 @@ class VitalsMeter:
         return Vitals(lasting, psutil.Process().memory_info().rss, gpu_bytes, gpu_percent, min(share, 1), len(samples))
 
     def _sample(self, is_waiting: bool) -> None:
-        now, stalled_s = time.monotonic(), self._stalls.total_s
+        now, stalled_s = time.monotonic(), self.stalls.total_s
         length_s = now - self._sampled_at
         self._samples.append((length_s, length_s if is_waiting else stalled_s - self._stalled_s))
         self._sampled_at, self._stalled_s = now, stalled_s

@@ -6,7 +6,6 @@ import gc
 import os
 import queue
 import socket
-import time
 from typing import Any, assert_never
 
 import torch
@@ -19,6 +18,7 @@ from nbddp._ipyparallel import Engine
 from nbddp.errors import UsageError
 from nbddp.rank import failures
 from nbddp.rank.collectives import Interceptor
+from nbddp.rank.errands import Errands
 from nbddp.rank.groups import Groups
 from nbddp.rank.ledger import Ledger
 from nbddp.rank.lookup import Lookups
@@ -30,7 +30,6 @@ from nbddp.rank.patches.prompts import Prompter, post_mortem
 from nbddp.rank.patches.watch import watching
 from nbddp.rank.reporter import Reporter
 from nbddp.rank.shell import RankShell
-from nbddp.rank.stalls import Stalls
 from nbddp.rank.stop import Stopper
 from nbddp.rank.variables import Variables
 from nbddp.rank.vitals import VitalsMeter
@@ -50,11 +49,10 @@ class Worker:
         self._models = Models()
         self._mender = Mender(spec.rank, self._models, self._shell.user_ns)
         self._variables = Variables(self._shell.user_ns, self._models)
-        stalls = Stalls()
-        self._interceptor = Interceptor(spec.rank, self._groups, self._ledger, self._stopper, stalls)
+        self._vitals, self._errands = VitalsMeter(spec.device), Errands()
+        self._interceptor = Interceptor(spec.rank, self._groups, self._ledger, self._stopper, self._vitals)
         self._init_process_group = dist.init_process_group
         self._lookups = Lookups(self._shell, self._reporter.send_alone)
-        self._vitals = VitalsMeter(spec.device, stalls)
         self._last_error: BaseException | None = None
         # Its traceback holds activations, and perhaps an old wrapper, which must not meet the next step.
         self._models.on_use = lambda: setattr(self, "_last_error", None)
@@ -97,13 +95,12 @@ class Worker:
         return self._ledger.state(self._stopper.delivered, device_idle)
 
     def _drains(self, within_s: float) -> bool:
-        deadline = time.monotonic() + within_s
+        """Asking the stream would keep the GIL while it waits for the driver, which the main thread may hold."""
+        if not within_s or self._spec.device == "cpu":
+            return False
+        errand = self._errands.start(torch.cuda.default_stream(self._spec.device).synchronize)
         with contextlib.suppress(RuntimeError):
-            while time.monotonic() < deadline:
-                with torch.cuda.device(self._spec.device):  # or this thread would make a context on GPU 0
-                    if torch.cuda.default_stream().query():
-                        return True
-                time.sleep(0.002)
+            return errand.is_done(within_s) and errand.result() is None
         return False
 
     def _on_command(self, command: p.Command) -> None:
