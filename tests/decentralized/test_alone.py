@@ -168,3 +168,14 @@ def test_the_stored_format_still_loads(request):
     )
     assert model.steps == 5
     assert_close([train(model, 0, 9)], simulate(ALONE, 9, "accum_adamw"))
+
+
+@pytest.mark.parametrize(("first_gradient", "growth_interval"), [(torch.inf, 100), (1, 1)], ids=["overflow", "growth"])
+def test_models_that_share_a_scaler_unscale_by_the_same_scale(first_gradient, growth_interval):
+    scaler = torch.amp.GradScaler("cpu", init_scale=8, growth_interval=growth_interval)
+    sgd = lambda named: torch.optim.SGD([p for _, p in named], lr=1)  # noqa: E731
+    one, other = (DecentralizedDataParallel(nn.Linear(1, 1, bias=False), sgd, scaler=scaler) for _ in range(2))
+    before, x = weights(other), torch.ones(1, device=one.module.weight.device)
+    scaler.scale(other(x) + one(x) * first_gradient).backward()
+    torch.testing.assert_close(weights(other), before - 1)
+    assert scaler.get_scale() == (4 if first_gradient == torch.inf else 16)

@@ -161,3 +161,34 @@ result = [accuracy(topology) for topology in (None, "ring", "one-peer-exp")]""")
     ddp, *decentralized = ranks.pull("result")
     assert ddp > 0.95
     assert min(decentralized) >= ddp - 0.01
+
+
+@either_transport
+def test_an_average_right_after_a_caught_error_first_finishes_that_step(ranks, topology):
+    ranks.run(f"""
+model = wrap(rank, topology={topology!r}); train(model, rank, 2)
+try: loss_of(model, rank, 2, in_backward=lambda: 1 / rank and None).backward()
+except ZeroDivisionError: pass
+with model.averaged(): inside = weights(model)
+""")
+    assert each(ranks, "model.steps") == [3, 3, 3]
+    assert_close(each(ranks, "inside"), torch.stack(each(ranks, "weights(model)")).mean(0).expand(3, -1))
+
+
+def test_averaging_equal_things_changes_none_of_them(ranks):
+    """Neither bfloat16 weights, whose sum would round, nor a mask, whose sum would overflow."""
+    ranks.run("""
+net = nn.Linear(40, 40).bfloat16(); net.register_buffer("mask", mask := torch.tensor(torch.finfo().min))
+model = DecentralizedDataParallel(net, lambda named: torch.optim.SGD([p for _, p in named], lr=0))
+before = weights(model)
+for _ in range(3): model(torch.ones(40).bfloat16()).sum().backward()
+with model.averaged(): assert torch.equal(weights(model), before) and net.mask == torch.finfo().min
+""")
+
+
+def test_a_change_between_steps_is_mixed_alike_with_and_without_an_average(ranks):
+    code = "model = wrap(rank); train(model, rank, 2); model.module.last.bias.data += 1\n{}\nresult = train(model, rank, 4)"
+    ranks.run(code.format(""))
+    expected = torch.stack(ranks.gather("result"))
+    ranks.run(code.format("with model.averaged(): pass"))
+    assert_close(ranks.gather("result"), expected)

@@ -67,7 +67,7 @@ class Bucket:
 
     def means(self, network: Network) -> list[torch.Tensor]:
         """Each parameter's mean over all ranks."""
-        flat = Flat(self.parameters, self.parameters[0].device)
+        flat = Flat(self.parameters, self.parameters[0].device, self.parameters[0].dtype)
         _torch.foreach.copy_(flat.views, self.parameters)
         flat.whole.copy_(network.mean(flat.whole))
         return flat.views

@@ -120,12 +120,13 @@ class Engine:
     def before_forward(self) -> None:
         if self not in _living:
             raise UsageError("This wrapper's module has been wrapped again since. Train the newer wrapper.")
-        if self._pass is not None and _torch.current_backward() == -1:
-            self._end_broken_pass(self._pass)
+        self.end_broken_pass()
 
-    def _end_broken_pass(self, broken: _Pass) -> None:
-        """The user has caught an error in backward. A step that had begun is finished, as the neighbours expect."""
-        self._pass = None
+    def end_broken_pass(self) -> None:
+        """If the user has caught an error in backward, finish the step that had begun, as the neighbours expect."""
+        if self._pass is None or _torch.current_backward() != -1:
+            return
+        broken, self._pass = self._pass, None
         if broken.is_step:
             self._update(broken, len(self.buckets), use_gradients=False)
             self._settle_order(broken)
@@ -179,17 +180,20 @@ class Engine:
     @_torch.outside_graph
     def _finish(self, current: _Pass) -> None:
         if current.is_step:  # torch.autograd.grad, for one, leaves the parameters alone
-            self._update(current, len(self.buckets), use_gradients=self._unscale_and_clip())
+            self._update(current, len(self.buckets), use_gradients=self._unscale_and_clip(current))
             self._settle_order(current)
         self._pass = None
 
-    def _unscale_and_clip(self) -> bool:
+    def _unscale_and_clip(self, current: _Pass) -> bool:
         """Returns whether the gradients can be used."""
         usable = True
         if self.scaler is not None and self.scaler.is_enabled():
             self.scaler.unscale_(self._gradients)
             usable = bool(self.scaler.step(self._gradients))
-            self.scaler.update()
+            passes = (other._pass for other in living() if other is not self and other.scaler is self.scaler)
+            # Another model of this pass may have yet to unscale, and needs the scale as it was.
+            if not any(each and each.is_step and each.backward == current.backward for each in passes):
+                self.scaler.update()
         if self._clip_norm and usable:
             torch.nn.utils.clip_grad_norm_(self.parameters, self._clip_norm)
         return usable

@@ -16,7 +16,6 @@ from nbddp import _torch
 from nbddp.decentralized import leftovers
 from nbddp.decentralized.leftovers import Pending
 from nbddp.decentralized.network import Network, Route
-from nbddp.train.world import collective_device
 
 _ALIGNMENT = 16
 
@@ -24,10 +23,10 @@ _ALIGNMENT = 16
 class Flat:
     """One buffer with a view for each parameter, laid out as that parameter is: channels-last, say."""
 
-    def __init__(self, like: Sequence[torch.Tensor], device: torch.device) -> None:
+    def __init__(self, like: Sequence[torch.Tensor], device: torch.device, dtype: torch.dtype) -> None:
         # foreach kernels vectorise only over aligned tensors.
         offsets = [0, *itertools.accumulate(-(-each.numel() // _ALIGNMENT) * _ALIGNMENT for each in like)]
-        self.whole = torch.zeros(offsets[-1], dtype=like[0].dtype, device=device)
+        self.whole = torch.zeros(offsets[-1], dtype=dtype, device=device)
         self.views = [
             self.whole.as_strided(each.shape, dense_strides(each), offset)
             for each, offset in zip(like, offsets, strict=False)
@@ -43,6 +42,7 @@ class Exchange:
         self._parameters, self._network = list(parameters), network
         self._sent: Flat | None = None
         self._received: list[Flat] = []
+        self._rooms: dict[torch.dtype, list[Flat]] = {}
         self._route: Route | None = None
         self._pending: list[Pending] = []
         self.may_be_replaced = False
@@ -58,10 +58,14 @@ class Exchange:
         route, self.may_be_replaced = self._network.route(step), False
         if not route.weights and not route.targets:
             return
+        device, dtype = self._network.device(), self._parameters[0].dtype
         if self._sent is None:
-            self._sent = Flat(self._parameters, collective_device())
+            self._sent = Flat(self._parameters, device, dtype)
+        if route.is_clique:  # a sum's rounding goes into the weights, and in half precision outweighs an update
+            dtype = torch.promote_types(dtype, torch.float32)
+        self._received = self._rooms.setdefault(dtype, [])
         while len(self._received) < len(route.weights):
-            self._received.append(Flat(self._parameters, collective_device()))
+            self._received.append(Flat(self._parameters, device, dtype))
         _torch.foreach.copy_(self._sent.views, self._parameters)
         sent, group = self._sent.whole, self._network.group(route.members)
         self._pending += [Pending(work, group, sent.is_cuda) for work in self._issue(route, sent, group)]
@@ -97,4 +101,4 @@ class Exchange:
         """Give up what is in flight, and the buffers that it may yet write to."""
         self._pending[:] = [pending for pending in self._pending if pending.group.group_name not in cut_groups]
         leftovers.see_out(self._pending)
-        self._sent, self._received, self._route = None, [], None
+        self._sent, self._received, self._rooms, self._route = None, [], {}, None

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 _EXIT_PATIENCE_S = 120.0
 _GLOO_RELEASE_S = 0.1
+_POLL_S = 0.01
 
 
 class Pending(NamedTuple):
@@ -53,12 +54,22 @@ def _wait(pending: list[Pending], *timeout: timedelta) -> None:
             pending.pop().work.wait(*timeout)
 
 
+def _poll(pending: list[Pending], deadline: float) -> None:
+    """NCCL's own wait returns at once."""
+    with contextlib.suppress(RuntimeError):
+        while time.monotonic() < deadline and not all(each.work.is_completed() for each in pending):
+            time.sleep(_POLL_S)
+
+
 @atexit.register
 def _finish() -> None:
     deadline = time.monotonic() + _EXIT_PATIENCE_S
-    lists, threads = [pending for pending in _of_living.values() if pending and not pending[0].on_gpu], list(_threads)
+    lists, threads = [pending for pending in _of_living.values() if pending], list(_threads)
     for pending in lists:
-        _wait(pending, timedelta(seconds=max(0.001, deadline - time.monotonic())))
+        if pending[0].on_gpu:
+            _poll(pending, deadline)
+        else:
+            _wait(pending, timedelta(seconds=max(0.001, deadline - time.monotonic())))
     for thread in threads:
         thread.join(max(0.0, deadline - time.monotonic()))
     if lists or threads:

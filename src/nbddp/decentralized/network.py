@@ -11,7 +11,7 @@ from nbddp.decentralized.mixing import Matrix
 from nbddp.decentralized.topology import Topology
 from nbddp.errors import UsageError
 from nbddp.train import together
-from nbddp.train.world import collective_device, ensure_group, own_rank
+from nbddp.train.world import ensure_group, own_device, own_rank
 
 Members = tuple[int, ...]
 _made: dict[Members, str] = {}
@@ -58,6 +58,10 @@ class Network:
             raise UsageError("This model's process group is gone. Wrap its module again, on all ranks.")
         return group
 
+    def device(self) -> torch.device:
+        """Where to send from: the GPU if NCCL is there, even with gloo beside it."""
+        return own_device() if "nccl" in dist.get_backend_config() else torch.device("cpu")
+
     def route(self, step: int) -> Route:
         key = own_rank(), step % len(self.topology.matrices)
         if key not in self._routes:
@@ -68,7 +72,7 @@ class Network:
         """Every rank's numbers."""
         if not self.has_peers:
             return [numbers]
-        own = torch.tensor(numbers, device=collective_device())
+        own = torch.tensor(numbers, device=self.device())
         everyones = [torch.empty_like(own) for _ in self.everyone]
         dist.all_gather(everyones, own, self.group())
         return [each.tolist() for each in everyones]
@@ -77,7 +81,7 @@ class Network:
         """The mean over all ranks. It is summed in single precision at least, and ``tensor`` may be overwritten."""
         if not self.has_peers:
             return tensor
-        total = tensor.to(collective_device(), torch.promote_types(tensor.dtype, torch.float32)).contiguous()
+        total = tensor.to(self.device(), torch.promote_types(tensor.dtype, torch.float32)).contiguous()
         dist.all_reduce(total, group=self.group())
         return total.div_(len(self.everyone)).to(tensor)
 

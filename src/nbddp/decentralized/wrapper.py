@@ -145,6 +145,7 @@ class DecentralizedDataParallel(SelfStepping):
     @torch.no_grad()
     def consensus_distance(self) -> float:
         """The Euclidean distance of this rank's parameters from all ranks' mean. All ranks must call it."""
+        self.engine.end_broken_pass()
         network = self.engine.network
         return math.hypot(*(_distance(bucket.parameters, bucket.means(network)) for bucket in self.engine.buckets))
 
@@ -158,11 +159,14 @@ class DecentralizedDataParallel(SelfStepping):
 
     @torch.no_grad()
     def _average(self, with_buffers: bool, will_revert: bool, measure: bool) -> float | None:
+        self.engine.end_broken_pass()
         network, own = self.engine.network, self.engine.parameters
         means = [mean for bucket in self.engine.buckets for mean in bucket.means(network)]
         distance = _distance(own, means) if measure else None
         buffers = [buffer for buffer in self.module.buffers() if with_buffers and buffer.is_floating_point()]
-        own, means = own + buffers, means + [network.mean(buffer.clone()) for buffer in buffers]
+        # In double precision a constant buffer stays as it is, even a mask of the least number that there is.
+        means += [network.mean(buffer.to(torch.float64, copy=True)).to(buffer) for buffer in buffers]
+        own = own + buffers
         # Nothing has changed so far, so a collective that fails leaves every replica whole.
         kept = self._revertible() or []  # after two averages in a row, the replica is the one from before the first
         known = {id(tensor) for tensor, _ in kept}
@@ -187,13 +191,17 @@ class DecentralizedDataParallel(SelfStepping):
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         """Inside, every rank has the mean of all replicas, BatchNorm's statistics included. All ranks must enter."""
+        self.engine.end_broken_pass()
         outer, self._own_replica = self._revertible(), None
+        flags = {bucket.exchange: bucket.exchange.may_be_replaced for bucket in self.engine.buckets}
         try:
             self._average(with_buffers=True, will_revert=True, measure=False)
             yield
         finally:
             if self._revertible() is not None:
                 self.revert_global_avg()
+                for exchange, flag in flags.items():
+                    exchange.may_be_replaced = flag
             self._own_replica = outer if self._averaged_at == self.steps else None
 
     # --- Checkpoints
