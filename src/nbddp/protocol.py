@@ -6,6 +6,7 @@ nothing here is stored, so the records need no version.
 
 import pickle
 import signal
+import socket
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,10 @@ from typing import Any, Literal, NamedTuple
 
 STACK_SIGNAL = getattr(signal, "SIGURG", 0)
 """Makes a rank write its stack to a file, even while C code holds the GIL. Nobody else uses this signal."""
+
+
+def loopback_interface() -> str:
+    return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
 
 @dataclass(frozen=True)

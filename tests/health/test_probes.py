@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 from nbddp.health import counters, reference, requests
-from nbddp.health.probes import arithmetic, hardware, memory
+from nbddp.health.probes import arithmetic, dispatch, hardware, memory
 from nbddp.health.probes.tensors import to_device
 from nbddp.rank import vitals
 from nbddp.rank.stalls import Stalls
+from nbddp.train.world import own_device
 
 CPU = torch.device("cpu")
 
@@ -140,3 +141,29 @@ def test_once_nccl_can_block_the_allocator_the_reporter_leaves_it_alone(monkeypa
     assert [meter.read_if_due(None).gpu_bytes for _ in range(2)] == [2, 2]
     meter.begin()
     assert meter.read_if_due(None).gpu_bytes == 3
+
+
+@pytest.mark.parametrize(
+    ("message", "verdict"),
+    [
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "untested"),
+        ("Failed to CUDA calloc 512 bytes", "untested"),
+        ("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED", "device_error"),
+    ],
+)
+def test_a_full_gpu_is_not_a_broken_one(monkeypatch, message, verdict):
+    monkeypatch.setattr(hardware, "describe", mock.Mock(side_effect=RuntimeError(message)))
+    assert dispatch.answer(requests.Describe(), 0, "cpu").verdict == verdict
+
+
+@pytest.mark.parametrize(("current", "expected"), [(0, 3), (2, 2)])
+def test_under_torchrun_the_gpu_is_the_local_ranks_unless_another_was_chosen(monkeypatch, current, expected):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    for name, value in {
+        "is_available": True,
+        "is_initialized": True,
+        "device_count": 4,
+        "current_device": current,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=value))
+    assert own_device() == torch.device("cuda", expected)

@@ -89,6 +89,15 @@ def test_start_up_has_a_deadline(tmp_path, monkeypatch):
         nbddp.Cluster(2, timeout=1)
 
 
+def test_numpy_gets_a_ranks_threads_though_it_was_loaded_before_the_ranks_were_counted(monkeypatch):
+    monkeypatch.setattr(machine, "threads_per_rank", lambda *_: 2)  # the keeper's guess
+    with nbddp.Cluster(1, device="cpu", threads=1) as cluster:
+        cluster.run(
+            "from threadpoolctl import threadpool_info; threads = {p['num_threads'] for p in threadpool_info()}"
+        )
+        assert cluster.pull("threads") == {1}
+
+
 def test_ranks_started_afresh_work_and_are_replaced(monkeypatch):
     monkeypatch.setenv("NBDDP_FORK", "0")
     with nbddp.Cluster(2, device="cpu", init_method="env://", threads=3) as cluster:

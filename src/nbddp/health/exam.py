@@ -8,7 +8,7 @@ from typing import Any
 
 from nbddp.health import counters, reference, requests
 from nbddp.health.bench import Bench, sift
-from nbddp.health.findings import Device, Fault, Findings, Seat
+from nbddp.health.findings import FAULTS, Device, Fault, Findings, Seat
 from nbddp.health.links import LinkExam
 from nbddp.health.pace import Like, Pace
 from nbddp.health.settings import Settings
@@ -60,15 +60,28 @@ class Exam:
         compute = requests.Compute(reference.product(seed), *reference.forward_and_backward(seed))
         for number, errors in self._ask("checking forward and backward", compute).items():
             self._update(number, errors=errors)
-        sharers = Counter((device.seat.host, device.device) for device in self._sound.values())
-        fill = requests.FillMemory(self._memory_share / max(sharers.values(), default=1))
+        fill = requests.FillMemory(self._memory_share / max(self._sharers().values(), default=1))
         for number, tested_bytes in self._ask("testing memory", fill).items():
             self._update(number, memory_tested_bytes=tested_bytes)
         self._judge_speed()
         if self._settings.tests_links:
-            links = LinkExam(self._bench, self._sound, self._condemn, self._settings.job_timeout_s, seed)
-            for link in links.conduct(self._paces.links):
-                self.findings.add(link)
+            self._examine_links(seed)
+
+    def _examine_links(self, seed: int) -> None:
+        links, is_whole = LinkExam(self._bench, self._sound, self._condemn, self._settings.job_timeout_s, seed), False
+        try:
+            links.conduct(self._paces.links)
+            is_whole = True
+        finally:
+            for link in links.standing():
+                if is_whole or link.verdict in FAULTS:  # the others' speed may not have been judged
+                    self.findings.add(link)
+
+    def _sharers(self) -> dict[Seat, int]:
+        """How many ranks each one's device has."""
+        places = {device.seat: (device.seat.host, device.device) for device in self._sound.values()}
+        counts = Counter(places.values())
+        return {seat: counts[place] for seat, place in places.items()}
 
     def _identify(self) -> None:
         for number, found in self._ask("opening the device", requests.Describe()).items():
@@ -95,7 +108,11 @@ class Exam:
                     self._condemn(number, damage)
             return {self._sound[n].seat: found.flop_per_s for n, found in timed.items() if n in self._sound}
 
-        likes = {device.seat: Like(device.model, _LEAST_SHARE[device.kind]) for device in self._sound.values()}
+        sharers = self._sharers()  # ranks on one GPU take turns, and are as many times slower
+        likes = {
+            device.seat: Like((device.model, device.kind == "cuda" and sharers[device.seat]), _LEAST_SHARE[device.kind])
+            for device in self._sound.values()
+        }
         for seat, slowness in self._paces.devices.find_slow(measure(ranks, 1), likes, measure).items():
             throttled = counters.throttling(self._sound[ranks[seat]].counters)
             self._condemn(ranks[seat], Fault("slow", slowness.describe(flops) + throttled))

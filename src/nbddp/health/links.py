@@ -38,7 +38,7 @@ class LinkExam:
         self._starved: set[Ends] = set()
         """Links that were held back by a busy CPU when they were last timed."""
 
-    def conduct(self, pace: Pace[Ends]) -> list[Link]:
+    def conduct(self, pace: Pace[Ends]) -> None:
         self._stores = self._ask("opening a store", dict.fromkeys(self._sound, requests.OpenStore()))
         # With no peer to suspect, this tells a fault in one rank's collectives from one in a link.
         for (seat,), alone in self._meet("checking DDP on each device", [(seat,) for seat in self._ranks]).items():
@@ -48,13 +48,12 @@ class LinkExam:
         self._judge_speed(self._test_pairs("checking links", pairs, _WINDOW_S, check=True), pace)
         self._blame_common_ends()
         everyone = tuple(device.seat for device in self._sound.values())
-        if len(everyone) > 2 and all(link.verdict == "ok" for link in self._standing()):
+        if len(everyone) > 2 and all(link.verdict == "ok" for link in self.standing()):
             group = self._meet("checking DDP on all devices", [everyone]).get(everyone)
             if group and group.verdict in FAULTS:
                 self._links[everyone] = replace(group, evidence=f"all together, but in no pair: {group.evidence}")
-        return self._standing()
 
-    def _standing(self) -> list[Link]:
+    def standing(self) -> list[Link]:
         """A link to a bad device says nothing of the link."""
         return [link for ends, link in self._links.items() if self._are_sound(ends)]
 
@@ -105,7 +104,7 @@ class LinkExam:
         return Like(name, _LEAST_SHARE["nccl" if "nccl" in self._backend else "gloo"])
 
     def _blame_common_ends(self) -> None:
-        for seat, links in pairing.common_ends(self._standing()).items():
+        for seat, links in pairing.common_ends(self.standing()).items():
             worst = max(links, key=lambda link: gravity(link.verdict))
             partners = ", ".join(str(end) for link in links for end in link.ends if end != seat)
             evidence = f"it failed with {partners}, which work with others: {worst.evidence}"

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from nbddp.launch import machine
 from nbddp.launch import messages as m
 from nbddp.launch.children import kill_tree, python_command, remove_files, tail
+from nbddp.protocol import loopback_interface
 
 if TYPE_CHECKING:
     from nbddp._ipyparallel import Client
@@ -113,7 +114,7 @@ def _keeper_env(begin: m.Begin) -> dict[str, str]:
     env |= machine.thread_env(machine.threads_per_rank(begin.threads, begin.nprocs, machine.usable_cores(), env))
     env["MPLBACKEND"] = _INLINE_BACKEND  # a rank has no window, and no front end for ipympl
     # Where there are several hosts, each rank is told another interface.
-    env["GLOO_SOCKET_IFNAME"] = machine.loopback_interface()
+    env["GLOO_SOCKET_IFNAME"] = loopback_interface()
     if begin.recovery or "NCCL_SOCKET_IFNAME" not in env:
-        env["NCCL_SOCKET_IFNAME"] = machine.loopback_interface()
+        env["NCCL_SOCKET_IFNAME"] = loopback_interface()
     return env

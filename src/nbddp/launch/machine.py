@@ -85,10 +85,6 @@ def most_ranks() -> tuple[int, str]:
     return MOST_RANKS, "nbddp's limit for one machine"
 
 
-def loopback_interface() -> str:
-    return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-
-
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((m.LOOPBACK, 0))

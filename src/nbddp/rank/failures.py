@@ -19,6 +19,7 @@ _GROUP_WORDS = re.compile(
     r"gloo/transport|Connection (closed|reset) by peer|Application timeout caused pair closure"
     r"|NCCL communicator was aborted|nccl(Remote|System)Error|monitoredBarrier|\bReleased: "
 )
+_MEMORY_WORDS = re.compile(r"out of memory|allocate memory|_ALLOC_FAILED|Failed to CUDA [cm]alloc")
 _DEVICE_WORDS = re.compile(r"CUDA|CUBLAS|CUDNN|cuDNN|NCCL|HIP error")
 
 
@@ -47,8 +48,7 @@ def describe(error: BaseException) -> Failure | None:
 
 def is_out_of_memory(error: BaseException) -> bool:
     return any(
-        isinstance(e, MemoryError | torch.OutOfMemoryError) or re.search("out of memory|allocate memory", _message(e))
-        for e in _chain(error)
+        isinstance(e, MemoryError | torch.OutOfMemoryError) or _MEMORY_WORDS.search(_message(e)) for e in _chain(error)
     )
 
 

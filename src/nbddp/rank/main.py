@@ -8,6 +8,7 @@ import os
 import sys
 
 import numpy as np
+import threadpoolctl
 import torch
 
 from nbddp import _torch
@@ -25,6 +26,8 @@ def preload() -> None:
 
 
 def run_rank(spec: RankSpec) -> None:
+    if os.environ.get("OPENBLAS_NUM_THREADS") != str(spec.threads):  # NumPy was loaded before the GPUs were counted
+        threadpoolctl.threadpool_limits(spec.threads, user_api="blas")
     os.environ.update(spec.env)
     sys.argv[:] = ["nbddp"]
     if "" not in sys.path:  # a notebook has the working directory there, but a script that drives ranks may not

@@ -2,11 +2,12 @@
 
 import atexit
 import os
-import socket
 import time
 
 import torch
 import torch.distributed as dist
+
+from nbddp.protocol import loopback_interface
 
 _GLOO_RELEASE_S = 0.1
 
@@ -17,9 +18,9 @@ def own_device() -> torch.device:
         return torch.device(chosen)
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    if "LOCAL_RANK" in os.environ and not torch.cuda.is_initialized():
-        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    return torch.device("cuda", torch.cuda.current_device())
+    # GPU 0 is current in every process until it chooses another, so that says nothing.
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return torch.device("cuda", current or int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
 
 
 def world_size() -> int:
@@ -55,6 +56,5 @@ def ensure_group() -> None:
     if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
         dist.init_process_group(backend)
         return
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", loopback)
+    os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", loopback_interface())
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

@@ -20,6 +20,8 @@ from nbddp.rank.failures import is_out_of_memory
 _CHECKED_VALUES = 1 << 17
 _TIMED_BYTES = {"cpu": 2 << 20, "cuda": 64 << 20}
 _LEAST_SAMPLES = 3
+_PATIENCE_S = 2.0
+"""On a slow link fewer samples do, or timing it would outlast the meeting's deadline."""
 _NETWORK_WORDS = re.compile(r"gloo|nccl|connect|timed out|timeout", re.IGNORECASE)
 _DEVICE_WORDS = re.compile(r"CUDA error|unhandled cuda|ECC|illegal memory")
 
@@ -97,7 +99,8 @@ def _time_link(window_s: float, group: dist.ProcessGroup, device: torch.device) 
         times, deadline, going_on = list[float](), time.monotonic() + window_s, torch.ones_like(small)
         while going_on.item():
             times.append(seconds(action, device))
-            going_on.fill_(len(times) < _LEAST_SAMPLES or time.monotonic() < deadline)
+            too_few = len(times) < _LEAST_SAMPLES and sum(times) < _PATIENCE_S
+            going_on.fill_(too_few or time.monotonic() < deadline)
             dist.all_reduce(going_on, dist.ReduceOp.MIN, group=group)  # both stop together, and start together
         return min(times)
 
