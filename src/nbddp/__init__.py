@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from nbddp.errors import CheckpointError, DeadlockError, LaunchError, NbddpError, RankDiedError, RankError
+from nbddp.errors import CheckpointError, DeadlockError, LaunchError, NbddpError, RankDiedError, RankError, UsageError
 
 if TYPE_CHECKING:
     from nbddp.cluster.cluster import Cluster
@@ -28,6 +28,7 @@ __all__ = [
     "NbddpError",
     "RankDiedError",
     "RankError",
+    "UsageError",
     "all_gather",
     "check",
     "check_replicas",

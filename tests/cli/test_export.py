@@ -67,6 +67,13 @@ def test_a_dry_run_starts_no_cluster_and_a_mention_of_one_changes_nothing(tmp_pa
     assert "--nproc-per-node 3" in exported(tmp_path, *cells)
 
 
+def test_auto_mode_sees_cell_magics_under_comments_and_ends_with_the_cluster(tmp_path):
+    cells = ["%ddp_init --gpus 2-3", "%ddp_auto on", "# save\n%%ddp --ranks 0\nx = 1", "# mine\n%%local\ny = 2"]
+    script = exported(tmp_path, *cells, "%ddp_shutdown", "z = 3")
+    assert "CUDA_VISIBLE_DEVICES=2,3 torchrun --nproc-per-node 2 " in script and "if rank == 0:\n    x = 1" in script
+    assert "cell():\n        y = 2" in script and "cell():\n        z = 3" in script
+
+
 def test_simple_pushes_become_assignments_and_the_script_runs_alone(tmp_path):
     script = exported(
         tmp_path, "%ddp_init -n 4 --device cpu", "lr = 1e-3  # tuned\n%ddp_push lr", "%ddp -r 0,2 print(lr)"

@@ -84,3 +84,22 @@ def test_all_hosts_take_one_backend_and_one_kind_of_device():
     assert [(len(plan.devices), plan.backend) for plan in plans] == [(4, "gloo"), (2, "gloo")]
     with pytest.raises(LaunchError, match="but none on b"):
         lay_out(parsed("--hosts a,b"), [site("a", 2), site("b", 0)])
+
+
+@pytest.mark.parametrize(
+    ("line", "comment"),
+    [
+        ("--comment run#2 -N 3", "run#2"),
+        ("--comment 'May 1, 2026 # x' -N 3 # it's over", "May 1, 2026 # x"),
+        ('--comment "a \\" #, 1" -N 3# three', 'a " #, 1'),
+    ],
+)
+def test_a_hash_or_a_comma_inside_a_value_is_text(line, comment):
+    assert parsed(f"--slurm {line}") == Options(slurm=True, comment=comment, nodes=3)
+
+
+def test_a_change_drops_what_it_contradicts_and_auto_restores_a_default():
+    held = parsed("--gpus 1 --backend nccl --timeout 5 --check-collectives")
+    changes = cluster_parser("%ddp_restart").parse("--device cpu --no-recovery --timeout auto", {})
+    assert held.changed(**changes) == Options(device="cpu", recovery=False)
+    assert Options(device="cpu", backend="gloo").changed(gpus="1") == Options(gpus=(1,), backend="gloo")

@@ -14,7 +14,7 @@ from nbddp.errors import UsageError
 from nbddp.wording import parse_ranges
 
 _INHERITED = re.compile(r"os\.environ\b|os\.chdir\b|sys\.path\b")
-_HEADER = '''"""Written by nbddp export. To run it: torchrun --nproc-per-node {nprocs}{nodes} SCRIPT"""
+_HEADER = '''"""Written by nbddp export. To run it: {visible}torchrun --nproc-per-node {nprocs}{nodes} SCRIPT"""
 
 {future}import torch
 import torch.distributed as dist
@@ -90,12 +90,13 @@ class _Writer:
 
     def _header(self) -> str:
         given = self._program.init_options or {}
-        gpus = len(parse_ranges(given["gpus"], "--gpus")) if given.get("gpus") else "N"
+        gpus = parse_ranges(given["gpus"], "--gpus") if given.get("gpus") else ()
         options = ['device="cpu"'] * (str(given.get("device")).lower() == "cpu")
         options += [f"threads={given['threads']}"] if given.get("threads") else []
         on_hosts = any(given.get(name) for name in ("slurm", "hosts", "hostfile"))
         header = _HEADER.format(
-            nprocs=given.get("nprocs") or str(given.get("gpus_per_node") or gpus).rpartition(":")[2],
+            nprocs=given.get("nprocs") or str(given.get("gpus_per_node") or len(gpus) or "N").rpartition(":")[2],
+            visible=f"CUDA_VISIBLE_DEVICES={','.join(map(str, gpus))} " * bool(gpus),
             nodes=" --nnodes N --rdzv-backend c10d --rdzv-endpoint HOST" * on_hosts,
             future="".join(dict.fromkeys(self._program.future_imports)),
             imports="Notebook, join" if self._has_notebook else "join",

@@ -86,13 +86,5 @@ def override_init(overrides: dict[str, Any]) -> None:
 
 def merged(own: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """The notebook's options go too if the command line's contradict them."""
-    if overrides.get("device") == "cpu":
-        own = {name: value for name, value in own.items() if name not in ("gpus", "backend")}
-    if overrides.get("gpus") is not None:
-        own.pop("device", None)
-    if overrides.get("recovery") is False:
-        own.pop("check_collectives", None)
-    if overrides.get("check_collectives"):
-        own.pop("recovery", None)
     dropped = displaced(own, overrides)
     return {name: value for name, value in own.items() if name not in dropped} | overrides

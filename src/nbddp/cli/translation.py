@@ -51,12 +51,14 @@ class _Translator:
 
     def add(self, cell: CodeCell) -> None:
         self._steps = self.program.cells[cell.number] = []
+        lines = cell.source.splitlines(keepends=True)
+        code = "".join(lines[auto.first_code(lines) :]).lstrip()
         if "raises-exception" in cell.tags:
             self._steps.append(LeftOut(cell.source, "it is tagged raises-exception, and an error would end a script"))
-        elif not self._auto or cell.source.lstrip().startswith(("%%ddp", "%%local")):
+        elif code.startswith("%%"):
+            self._code(code, None if self._auto and not code.startswith(("%%ddp", "%%local")) else _NOTEBOOK)
+        elif not self._auto:
             self._code(cell.source, _NOTEBOOK)
-        elif cell.source.lstrip().startswith("%%"):
-            self._code(cell.source, None)
         else:
             for local, _, code in auto.segments(cell.source):
                 self._code(code, _NOTEBOOK if local or not self._auto else None)
@@ -101,6 +103,7 @@ class _Translator:
             "local": lambda magic: self._code(magic.body or "", _NOTEBOOK),
             "ddp_init": self._init,
             "ddp_auto": self._switch_auto,
+            "ddp_shutdown": lambda _: setattr(self, "_auto", False),
             "ddp_push": self._push,
             "ddp_pull": self._pull,
         }

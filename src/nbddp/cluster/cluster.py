@@ -175,7 +175,7 @@ class Cluster:
     def restart(self, **changes: Any) -> None:
         """Start afresh, with these options changed. The ranks' variables are lost, and ``metrics`` are kept.
 
-        So is a Slurm allocation, if it fits the new options.
+        So is a Slurm allocation, if the new options ask Slurm for the same, or only for fewer ranks.
         """
         options = self._options.changed(**changes)
         self._check(options)

@@ -58,6 +58,7 @@ class Options:
             value = getattr(self, name)
             if value is not None and (not hasattr(value, "__index__") or value < 1):
                 raise UsageError(f"{_flag(name)} {value}: expected a whole number from 1 up. Try {_flag(name)} 2")
+        self._set("timeout", Options.timeout if self.timeout is None else self.timeout)
         if not (isinstance(self.timeout, int | float) and 0 < self.timeout < math.inf):
             raise UsageError(f"--timeout {self.timeout}: expected a positive number of seconds. Try --timeout 300")
         device = str(self.device).lower()
@@ -188,7 +189,18 @@ class Options:
 
 
 def displaced(current: Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[str, ...]:
-    """A change of launcher drops the options that only the old one has."""
+    """The options that go because the changes contradict them."""
+    contradicted = {
+        "gpus": str(changes.get("device")).lower() == "cpu",
+        "backend": str(changes.get("device")).lower() == "cpu" and "nccl" in str(current.get("backend")).lower(),
+        "device": changes.get("gpus") is not None and str(current.get("device")).lower() == "cpu",
+        "check_collectives": changes.get("recovery") is False,
+        "recovery": bool(changes.get("check_collectives")),
+    }
+    return (*(name for name, goes in contradicted.items() if goes), *_of_old_launcher(current, changes))
+
+
+def _of_old_launcher(current: Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[str, ...]:
     if changes.get("hosts") is not None or changes.get("hostfile") is not None:
         return ("hosts", "hostfile", "slurm", *SLURM_ONLY)
     if changes.get("slurm"):

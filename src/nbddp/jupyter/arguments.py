@@ -13,6 +13,9 @@ T = TypeVar("T")
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Za-z_]\w*)|^\{([A-Za-z_]\w*)\}$|(?<==)\{([A-Za-z_]\w*)\}$")
 # What a word processor or a web page makes of quotes, dashes and spaces.
 _TYPOGRAPHY = str.maketrans({"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u00a0": " ", "\u2212": "-"})
+_SPECIAL = re.compile(
+    r"""(?P<single>'[^']*')|"(\\.|[^"\\])*"|\\.|(?P<comment>((?<!\S)#|#(?!\S)).*)|(?P<comma>,\s+(?=[0-9]))"""
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -29,9 +32,8 @@ class Parser(argparse.ArgumentParser):
     def words(self, line: str) -> list[str]:
         """With variables not yet filled in."""
         line = re.sub(r"(?<!\S)[\u2013\u2014](?=\w)", "--", line.translate(_TYPOGRAPHY)).replace("\u2013", "-")
-        line = re.sub("'[^']*'", lambda quoted: quoted[0].replace("$", "\0"), line)  # as in a shell, that $ is text
         try:
-            return list(map(dashed, shlex.split(re.sub(r",\s+(?=[0-9])", ",", line), comments=True)))
+            return list(map(dashed, shlex.split(_SPECIAL.sub(_for_shlex, line))))
         except ValueError as error:
             self.error(str(error).lower())
 
@@ -51,6 +53,12 @@ class Parser(argparse.ArgumentParser):
             self.error(f"the notebook has no variable {name}")
         value = namespace[name]
         return ",".join(map(str, value)) if isinstance(value, list | tuple | range | set) else str(value)
+
+
+def _for_shlex(special: re.Match[str]) -> str:
+    if special["single"]:
+        return special[0].replace("$", "\0")  # as in a shell, that $ is text
+    return "" if special["comment"] else "," if special["comma"] else special[0]
 
 
 def dashed(word: str) -> str:
@@ -100,7 +108,7 @@ def cluster_parser(prog: str) -> Parser:
     parser.add_argument("--backend", type=text)
     parser.add_argument("--init-method", type=text)
     parser.add_argument("--threads", type=number)
-    parser.add_argument("--timeout", type=float)
+    parser.add_argument("--timeout", type=_or_auto(float, "a number of seconds"))
     parser.add_argument("--check-collectives", action=argparse.BooleanOptionalAction)
     parser.add_argument("--recovery", action=argparse.BooleanOptionalAction)
     parser.add_argument("--hosts", "--host", type=text)

@@ -27,6 +27,11 @@ def segments(cell: str) -> Iterator[tuple[bool, int, str]]:
             yield local, numbers[code[0]], "".join(lines[code[0] :])
 
 
+def first_code(lines: list[str]) -> int | None:
+    """Comments may stand above a cell magic."""
+    return next((place for place, line in enumerate(lines) if line.strip() and not line.startswith("#")), None)
+
+
 class Router:
     has_side_effects = True  # so IPython leaves it out when it only asks whether a cell is complete
 
@@ -34,7 +39,7 @@ class Router:
         self._session = session
 
     def __call__(self, lines: list[str]) -> list[str]:
-        at = next((place for place, line in enumerate(lines) if line.strip() and not line.startswith("#")), None)
+        at = first_code(lines)
         if at is None:
             return lines
         if re.fullmatch(r"%%local\s*(#.*)?\s*", lines[at]):

@@ -98,7 +98,10 @@ class Dashboard:
         _return_freed_memory()
         if len(keys) == len(self._pixels):
             return ""
-        return f"The first {len(self._pixels)} of {len(keys):,} charts. Draw others with cluster.metrics.plot(name)."
+        return (
+            f"The first {len(self._pixels)} of {len(keys):,} charts. "
+            "Draw others with nbddp.current_cluster().metrics.plot(name)."
+        )
 
     def _look_for_stragglers(self) -> None:
         if not self._run.endings:  # from then on, the last word on the whole run stands
