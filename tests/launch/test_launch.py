@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import nbddp
-from nbddp.launch import machine
+from nbddp.launch import host, machine
 from support import has_ended, wait_until
 
 SUM = "total = torch.ones(1); dist.all_reduce(total); total = total.item()"
@@ -90,7 +90,8 @@ def test_start_up_has_a_deadline(tmp_path, monkeypatch):
 
 
 def test_numpy_gets_a_ranks_threads_though_it_was_loaded_before_the_ranks_were_counted(monkeypatch):
-    monkeypatch.setattr(machine, "threads_per_rank", lambda *_: 2)  # the keeper's guess
+    guess = host._keeper_env
+    monkeypatch.setattr(host, "_keeper_env", lambda begin: guess(begin) | machine.thread_env(2))
     with nbddp.Cluster(1, device="cpu", threads=1) as cluster:
         cluster.run(
             "from threadpoolctl import threadpool_info; threads = {p['num_threads'] for p in threadpool_info()}"
