@@ -1,5 +1,6 @@
 """Real JupyterLab and Notebook 7, in Chromium."""
 
+import ipykernel
 import pytest
 from playwright.sync_api import expect
 
@@ -45,7 +46,10 @@ def test_chart_and_bars_move_while_the_cell_runs_and_the_picture_stays(tmp_path,
         expect(training).to_contain_text("[1] training: ")
         expect(training.locator(".jp-InputPrompt")).to_have_text("[*]:")
 
-        training.get_by_role("button", name="Stop").click()
+        if ipykernel.version_info >= (7,):
+            training.get_by_role("button", name="Stop").click()
+        else:  # it hears no widget during a cell
+            page.evaluate("jupyterapp.commands.execute('notebook:interrupt-kernel')")
         expect(training).to_contain_text("KeyboardInterrupt")
         browser.finish(page, 1)
         save_and_reload(page, tmp_path / "train.ipynb", "image/png")
