@@ -29,8 +29,9 @@ def examine(talks, backend="gloo"):
         ranks=[SimpleNamespace(spec=SimpleNamespace(backend=backend))],
         ask=lambda _, asked, *__, **___: {rank: answer(request) for rank, request in asked.items()},
     )
-    links = LinkExam(bench, sound, condemn, timeout_s=1, seed=0).conduct(Pace())
-    return found | {link.ranks: link.verdict for link in links if link.verdict != "ok"}
+    exam = LinkExam(bench, sound, condemn, timeout_s=1, seed=0)
+    exam.conduct(Pace())
+    return found | {link.ranks: link.verdict for link in exam.standing() if link.verdict != "ok"}
 
 
 def test_a_slow_link_is_named():
