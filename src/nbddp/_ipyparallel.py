@@ -133,6 +133,7 @@ class _Controller(IPController):  # type: ignore[misc]
         # The hub would parse and remember every message, for a task database that nobody reads.
         self.hub.monitor.setsockopt(zmq.UNSUBSCRIBE, b"")
         self.hub.monitor.setsockopt(zmq.SUBSCRIBE, b"heartmonitor")
+        self.hub.resubmit.close(linger=0)  # it would dial the task scheduler for ever, and there is none
         process = self.heartmonitor_process
         self.heartmonitor_process = threading.Thread(target=process._target, kwargs=process._kwargs, daemon=True)
 
@@ -147,6 +148,7 @@ def run_controller(folder: str) -> None:
     config.TaskScheduler.scheme_name = "none"
     # The launcher sees a death at once. A rank that is only silent, in a debugger say, must never be dropped.
     config.HeartMonitor.max_heartmonitor_misses = sys.maxsize
+    config.HeartMonitor.period = 60_000  # ms. Nothing depends on the beats, and an idle cluster does little else
     controller = _Controller.instance(config=config)
     controller.initialize([])
     controller.start()
