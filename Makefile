@@ -14,8 +14,9 @@ demo: $(VENV)/.tutorials
 lab: $(VENV)/.tutorials $(VENV)/.frameworks
 	$(BIN)/jupyter lab notebooks/01-quick-start.ipynb
 
+# Three workers on two cores, since the tests of other hosts mostly wait for Slurm and for deadlines.
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15 --nbmake tests notebooks
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15 --nbmake tests notebooks
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check

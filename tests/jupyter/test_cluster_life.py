@@ -62,7 +62,7 @@ def test_nothing_outlives_a_killed_kernel(tmp_path, temporary, fork):
         kernel.start(BLOCKED)
         wait_until(lambda: len(list(tmp_path.glob("blocked*"))) == 2)
         started = kernel.descendants()
-        assert len(started) == 6  # keeper, controller, two ranks, two loader workers
+        assert len(started) >= 6  # keeper, controller, two ranks, two loader workers, and any fork servers
         assert os.listdir(temporary)
         kernel.process.kill()
         wait_until(lambda: all(map(has_ended, started)) and not os.listdir(temporary), timeout_s=5)

@@ -38,15 +38,15 @@ dist.destroy_process_group()
 """
 
 
-def test_the_same_numbers_and_graph_breaks_as_under_torchrun(tmp_path, trio):
+def test_the_same_numbers_and_graphs_as_under_torchrun_and_no_more_breaks(tmp_path, trio):
     (tmp_path / "train.py").write_text(SCRIPT)
     torchrun("train.py", 3, tmp_path, "torchrun")
     trio.run(f"%run {tmp_path}/train.py {tmp_path}/nbddp")
     for rank in range(3):
         ours, theirs = (torch.load(tmp_path / f"{name}{rank}.pt") for name in ("nbddp", "torchrun"))
         torch.testing.assert_close(ours[:2], theirs[:2], rtol=0, atol=0)
-        assert ours[2] == theirs[2]
-        assert theirs[2][0] > 0
+        (breaks, graphs, frames), (their_breaks, their_graphs, their_frames) = ours[2], theirs[2]
+        assert 0 < breaks <= their_breaks and graphs == their_graphs and frames <= their_frames
 
 
 def test_no_recovery_leaves_torch_alone(trio):

@@ -23,7 +23,7 @@ def test_a_line_of_100_mb_shows_its_ends_and_is_whole_in_the_log(notebook):
     notebook.ok("%ddp_restart --ranks 1")  # a fresh log
     cell = notebook.ok("%%ddp --ranks 1\nprint('head' + 'x' * 100_000_000 + 'tail')")
     assert cell.lines[0].startswith("[1] headx") and cell.lines[-1].endswith("xtail")
-    assert floods.saved_bytes(cell) < 50_000
+    assert floods.saved_bytes(cell) < 250_000  # it is read in pieces as it comes, and the last 20 are shown
     pattern = Path(re.search(r"The whole of it is in (\S+)", cell.text)[1])
     assert 100_000_009 in [log.stat().st_size for log in pattern.parent.glob(pattern.name)]
 

@@ -293,7 +293,8 @@ def test_augmentation_depends_on_the_sample_alone():
     before = torch.get_rng_state(), random.getstate()
     first, second = epochs(3, shuffle=False)
     assert first != second
-    assert [first, second] == epochs(2, shuffle=False, num_workers=2, persistent_workers=True)
+    workers = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}  # a server would stay
+    assert [first, second] == epochs(2, shuffle=False, **workers)
     assert torch.equal(before[0], torch.get_rng_state())
     assert before[1] == random.getstate()
 
