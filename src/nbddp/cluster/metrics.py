@@ -32,7 +32,7 @@ class _Column:
     def extend(self, values: NDArray[Any]) -> None:
         end = self.length + len(values)
         if end > len(self._data):
-            grown = np.empty(end + end // 4, self._data.dtype)
+            grown = np.empty(end + end // 8, self._data.dtype)
             grown[: self.length] = self._data[: self.length]
             self._data = grown
         self._data[self.length : end] = values
