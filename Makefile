@@ -11,8 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.tutorials
 	$(BIN)/python scripts/demo.py notebooks/01-quick-start.ipynb build/quick-start.html
 
+# In a container or on a rented GPU machine, root is often the only user.
 lab: $(VENV)/.tutorials $(VENV)/.frameworks
-	$(BIN)/jupyter lab notebooks/01-quick-start.ipynb
+	$(BIN)/jupyter lab --allow-root notebooks/01-quick-start.ipynb
 
 # Three workers on two cores, since the tests of other hosts mostly wait for Slurm and for deadlines.
 test: $(VENV)/.test
