@@ -121,7 +121,7 @@ class Bench:
     def collective(self) -> None:
         swap = "[work.wait() for work in (dist.isend(x, 1 - rank), dist.irecv(y, 1 - rank))]"
         work = [("all_reduce", "dist.all_reduce(x)", kb) for kb in (4, 256)]
-        work += [("isend and irecv", swap, 256)] * (not self._gpus)
+        work += [("isend and irecv", swap, kb) for kb in (4, 256) if not self._gpus]
         ranks = self._gpus or 2
         with self._up([Nbddp, Torchrun], ranks) as contenders:
             for title, statement, kb in work:

@@ -4,7 +4,6 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -13,19 +12,14 @@ import torch.distributed as dist
 from nbddp import _torch
 from nbddp.protocol import ANY_SOURCE, Channel, Op
 from nbddp.rank import frames
-from nbddp.rank.errands import Errands
 from nbddp.rank.failures import Released
 from nbddp.rank.groups import Group, Groups
 from nbddp.rank.ledger import Ledger
 from nbddp.rank.signatures import Reader
 from nbddp.rank.stop import Stopper
 from nbddp.rank.vitals import VitalsMeter
+from nbddp.rank.waits import Waits
 from nbddp.train.world import own_device
-
-_CUT_CHECK_S = 0.05
-_CUT_CHECK = timedelta(seconds=_CUT_CHECK_S)
-_TIMED_WAITS = frozenset({"all_reduce", "all_gather", "broadcast", "reduce", "gather", "scatter", "all_to_all_single"})
-"""For these, a wait that times out does no harm. It would close a message's connection, and others ignore it."""
 
 
 class Interceptor:
@@ -33,7 +27,7 @@ class Interceptor:
         self._vitals = vitals
         self._rank, self._groups, self._ledger, self._stopper = rank, groups, ledger, stopper
         self._comparing = threading.local()
-        self._errands = Errands()
+        self.waits = Waits(groups, ledger)
         self.check_collectives = False
 
     def make_kernel(self, op_name: str, arguments: list[str], proceed: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,7 +51,7 @@ class Interceptor:
             args = (*args[:at], group.boxed, *args[at + 1 :])
             if reader.name == "monitored_barrier":
                 with self._ledger.waiting_for(op):
-                    return proceed(keys, args)
+                    return self.waits.aside(op, lambda: proceed(keys, args))
             try:
                 if op.on_stream and not self._groups.open_batches:
                     result = self._vitals.stalls.issue(lambda: proceed(keys, args), reader.is_async(args), caller)
@@ -67,12 +61,7 @@ class Interceptor:
                 self._ledger.failed_groups.add(group.spec.name)
                 raise
             if not on_nccl:  # there a wait returns at once, and asking after the work would be a CUDA call
-                self._ledger.track(
-                    op,
-                    dist.Work.unbox(result[-1] if isinstance(result, tuple) else result),
-                    caller,
-                    reader.is_large(args),
-                )
+                self._track(op, dist.Work.unbox(result[-1] if isinstance(result, tuple) else result), caller)
             return result
 
         return kernel
@@ -94,6 +83,14 @@ class Interceptor:
         on_stream = on_nccl and (awaited or not reader.is_async(args))
         return self._ledger.issue(channel, reader.name, signature, root, site, on_stream)
 
+    def _track(self, op: Op, work: Any, caller: str) -> None:
+        """A cut cannot end DDP's waits in C++, so ours comes just before each. For its buckets, see ``Groups.cut``."""
+        self._ledger.track(op, work)
+        if caller in _torch.WAITING_FUNCTIONS:
+            work.wait()
+        elif caller in ("", _torch.BACKWARD_FUNCTION) and _torch.current_backward() != -1 and _is_usage_map(op):
+            _torch.when_backward_has_computed(work.wait)
+
     def _await_connection(self, op: Op, group: Group) -> None:
         """NCCL connects a group, and each pair that exchanges messages, at first use, and an abort cannot end that."""
         is_pair = op.channel.kind == "message" and not self._groups.open_batches
@@ -113,43 +110,18 @@ class Interceptor:
         everyone = [torch.empty_like(own) for _ in group.spec.members]
         self._comparing.active = True
         try:
-            group.working.allgather([everyone], [own]).wait()
+            work = group.working.allgather([everyone], [own])
+            if not on_nccl:
+                self._ledger.track(op._replace(name=f"the check of {op.name}", root=None), work)
+            work.wait()
         finally:
             self._comparing.active = False
         return len(set(torch.cat(everyone).tolist())) == 1
 
-    def wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Stands around ``Work.wait``."""
-        op = self._ledger.op_of(work)
-        if op is None:
-            return wait(work, *args, **kwargs)
-        try:
-            with self._ledger.waiting_for(op):
-                # A cut ends neither a receive from any source nor one in mid-message, so those waits look out for it.
-                if op.channel.members[0] == ANY_SOURCE or self._ledger.is_large(work):
-                    if op.name in _TIMED_WAITS and not args and not kwargs:
-                        return self._wait_in_turns(op, wait, work)
-                    return self._wait_aside(op, lambda: wait(work, *args, **kwargs))
-                return wait(work, *args, **kwargs)
-        finally:
-            self._ledger.untrack(work)
 
-    def _wait_in_turns(self, op: Op, wait: Callable[..., Any], work: Any) -> Any:
-        while not work.is_completed():
-            try:
-                return wait(work, _CUT_CHECK)
-            except RuntimeError as error:
-                if "Operation timed out" not in str(error):
-                    raise
-            self._groups.refuse_if_cut(op.channel.group)
-        return wait(work)
-
-    def _wait_aside(self, op: Op, wait: Callable[[], Any]) -> Any:
-        """Another thread waits, and after a cut the wait is left to it."""
-        errand = self._errands.start(wait)
-        while not errand.is_done(_CUT_CHECK_S):
-            self._groups.refuse_if_cut(op.channel.group)
-        return errand.result()
+def _is_usage_map(op: Op) -> bool:
+    """With ``find_unused_parameters``, DDP ends a backward pass by adding up who used which."""
+    return op.signature.startswith("all_reduce(int32")
 
 
 def _global_rank(members: Sequence[int], place: int | None) -> int | None:

@@ -124,13 +124,12 @@ class Groups:
                     group.aborting.start()
 
     def _free_backward(self, group: Group) -> None:
-        """gloo never wakes a receive that was cut in mid-message, and DDP waits for it in C++. So end its future."""
+        """gloo may have forgotten a bucket (see ``waits``), and DDP waits for it in C++. So end its future."""
         work, polls = None, 0
         while not group.replaced.wait(_LOST_AFTER_S / _POLLS) and group.spec.name in self.cut_names:
             last, work = work, self._ledger.work_that_backward_awaits()
             polls = polls + 1 if work is not None and work is last else 0  # counted, as the process may be suspended
-            op = self._ledger.op_of(work)
-            if polls == _POLLS and op is not None and op.channel.group == group.spec.name:
+            if polls == _POLLS and (op := self._ledger.op_of(work)) and op.channel.group == group.spec.name:
                 self.has_broken_backward = True
                 work.get_future().set_result([torch.empty(0)])  # DDP raises, since no bucket fits in this
 
@@ -168,7 +167,7 @@ class Groups:
             if not self._ledger.has_work_in_flight(names):
                 return
             time.sleep(_QUIET_POLL_S)
-        # What is left was cut in mid-message and will never move again. Freeing its group would wait for it.
+        # What is left, gloo has forgotten, and it will never move again. Freeing its group would wait for it.
         self._abandoned += groups
 
     def _form_again(self, spec: GroupSpec, generation: int) -> None:

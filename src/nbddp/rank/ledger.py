@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import weakref
 import zlib
 from collections import deque
 from collections.abc import Collection, Iterator
@@ -19,9 +20,12 @@ _NOTHING = Tally(0, 0)
 class _Pending(NamedTuple):
     op: Op
     work: Any
-    caller: str
     backward: int
-    large: bool
+
+
+def runs_in_its_wait(op: Op) -> bool:
+    """gloo does the last part of these in ``wait``, ignores a timeout there, and never reports them complete."""
+    return op.name.startswith("reduce_scatter")
 
 
 class Ledger:
@@ -30,6 +34,9 @@ class Ledger:
         self._tallies: dict[Channel, Tally] = {}
         self._recent: deque[Op] = deque(maxlen=_RECENT_OPS)
         self._pending: dict[int, _Pending] = {}
+        self._unwaited: weakref.WeakKeyDictionary[Any, Op] = weakref.WeakKeyDictionary()
+        """Those that run in their wait. That may be in C++ and unseen, so they stay only while others hold them."""
+        self._on_its_way = threading.local()
         self._threads: dict[threading.Thread, set[str]] = {}
         self._waiting: Op | None = None
         self._backward = self._computed_backward = -1
@@ -61,22 +68,23 @@ class Ledger:
                 self._threads.setdefault(thread, set()).add(channel.group)
         return op
 
-    def track(self, op: Op, work: Any, caller: str, large: bool) -> None:
+    def track(self, op: Op, work: Any) -> None:
         """Remember an operation until it completes, so as to recognise a wait for it."""
         self._drop_completed()
         backward = _torch.current_backward()
-        self._pending[id(work)] = _Pending(op, work, caller, backward, large)
+        self._on_its_way.work = work if runs_in_its_wait(op) else None  # the caller does not have it yet
+        if runs_in_its_wait(op):
+            with self._writing:
+                self._unwaited[work] = op
+            return
+        self._pending[id(work)] = _Pending(op, work, backward)
         if backward not in (-1, self._backward):
             self._backward = backward
             _torch.when_backward_has_computed(lambda: setattr(self, "_computed_backward", backward))
 
     def op_of(self, work: Any) -> Op | None:
         pending = self._pending.get(id(work))
-        return pending.op if pending else None
-
-    def is_large(self, work: Any) -> bool:
-        pending = self._pending.get(id(work))
-        return pending is not None and pending.large
+        return pending.op if pending else self._unwaited.get(work)
 
     def work_that_backward_awaits(self) -> Any:
         op = None if self._waiting else self.waiting()
@@ -84,6 +92,8 @@ class Ledger:
 
     def untrack(self, work: Any) -> None:
         """After a wait. A collective whose wait was abandoned stays, since its group must not be freed."""
+        with self._writing:
+            self._unwaited.pop(work, None)
         op = self.op_of(work)
         if op is not None and (op.channel.kind == "message" or work.is_completed()):
             self._pending.pop(id(work), None)
@@ -104,13 +114,16 @@ class Ledger:
 
     def has_work_in_flight(self, groups: Collection[str]) -> bool:
         self._drop_completed()
-        pending = [p.op.channel for p in list(self._pending.values())]
-        return any(channel.group in groups and channel.kind == "collective" for channel in pending)
+        with self._writing:
+            ops = [*(p.op for p in list(self._pending.values())), *self._unwaited.values()]
+        return any(op.channel.group in groups and op.channel.kind == "collective" for op in ops)
 
     def forget(self, groups: Collection[str]) -> None:
         with self._writing:
             self._tallies = {c: tally for c, tally in self._tallies.items() if c.group not in groups}
             self._pending = {key: p for key, p in self._pending.items() if p.op.channel.group not in groups}
+            for work in [work for work, op in self._unwaited.items() if op.channel.group in groups]:
+                del self._unwaited[work]
             self.failed_groups.difference_update(groups)
             self._recent.clear()
 
@@ -146,8 +159,6 @@ class Ledger:
         frame = frames.main_frame()
         function = frame.f_code.co_name if frame else ""
         for pending in list(self._pending.values()):
-            if function == pending.caller and function in _torch.WAITING_FUNCTIONS:
-                return pending.op
             # Once backward has computed everything, all that DDP has left to do is wait for its buckets.
             in_last_backward = pending.backward == self._computed_backward == self._backward != -1
             if function == _torch.BACKWARD_FUNCTION and in_last_backward and pending.op.name == "all_reduce":

@@ -13,7 +13,6 @@ class _Kind(NamedTuple):
     """The argument whose tensors have the same sizes on every rank."""
 
 
-_ONE_PART_BYTES = 32_000
 _KINDS = {
     "allreduce_": _Kind("all_reduce", "tensors"),
     "allreduce_coalesced_": _Kind("all_reduce_coalesced", "tensors"),
@@ -62,10 +61,6 @@ class Reader:
 
     def on_gpu(self, args: Sequence[Any]) -> bool:
         return next((tensor.is_cuda for argument in args[: self.group_at] for tensor in _tensors(argument)), False)
-
-    def is_large(self, args: Sequence[Any]) -> bool:
-        """Whether its data may reach a peer in several parts."""
-        return any(t.numel() * t.element_size() > _ONE_PART_BYTES for t in _tensors(args[0]))
 
     def signature(self, args: Sequence[Any], root: int | None, strictly: bool) -> str:
         """Only ``strictly`` do shapes count, since the backends go by the number of elements."""

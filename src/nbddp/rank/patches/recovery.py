@@ -24,7 +24,7 @@ def remove_deadlines() -> None:
 def watch_collectives(groups: Groups, interceptor: Interceptor) -> object:
     """The dispatcher's kernels last as long as the returned object."""
     around(dist.distributed_c10d, _torch.GROUP_CREATION, _torch.with_plain_arguments(groups.create))
-    wait = _torch.hidden_from_dynamo(interceptor.wait)
+    wait = _torch.hidden_from_dynamo(interceptor.waits.wait)
     around(dist.Work, "wait", lambda *args, **kwargs: wait(*args, **kwargs))
     for name, wrapper in zip(_torch.COALESCING, (groups.start_batch, groups.end_batch), strict=True):
         around(dist.ProcessGroup, name, wrapper)

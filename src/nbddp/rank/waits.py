@@ -1,0 +1,78 @@
+"""Waiting for gloo in a way that a cut can end.
+
+A broken connection fails most operations at once. But gloo forgets a send that meets it, a receive that it catches in
+mid-message, and a receive from any source. Which of these a cut will hit is chance, so every wait looks out for one.
+"""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from nbddp.protocol import Op
+from nbddp.rank.errands import Errands
+from nbddp.rank.groups import Groups
+from nbddp.rank.ledger import Ledger, runs_in_its_wait
+
+_CUT_CHECK_S = 0.05
+_CUT_CHECK = timedelta(seconds=_CUT_CHECK_S)
+
+
+class Waits:
+    def __init__(self, groups: Groups, ledger: Ledger) -> None:
+        self._groups, self._ledger = groups, ledger
+        self._errands = Errands()
+
+    def wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands around ``Work.wait``."""
+        op = self._ledger.op_of(work)
+        if op is None:
+            return wait(work, *args, **kwargs)
+
+        def whole_wait() -> Any:
+            try:
+                return wait(work, *args, **kwargs)
+            finally:
+                self._ledger.untrack(work)
+
+        with self._ledger.waiting_for(op):
+            if op.channel.kind == "message":  # a wait that timed out would close its connection
+                return self.aside(op, whole_wait)
+            if args or kwargs or runs_in_its_wait(op):
+                return self.aside(op, _in_this_threads_modes(whole_wait))
+            return self._in_turns(op, wait, work)
+
+    def aside(self, op: Op, wait: Callable[[], Any]) -> Any:
+        """Another thread waits, and after a cut the wait is left to it."""
+        errand = self._errands.start(wait)
+        while not errand.is_done(_CUT_CHECK_S):
+            self._groups.refuse_if_cut(op.channel.group)
+        return errand.result()
+
+    def _in_turns(self, op: Op, wait: Callable[..., Any], work: Any) -> Any:
+        try:
+            while not work.is_completed():
+                try:
+                    return wait(work, _CUT_CHECK)
+                except RuntimeError as error:
+                    if "Operation timed out" not in str(error):
+                        raise
+                self._groups.refuse_if_cut(op.channel.group)
+            return wait(work)
+        finally:
+            self._ledger.untrack(work)
+
+
+def _in_this_threads_modes(wait: Callable[[], Any]) -> Callable[[], Any]:
+    """A wait may write the output, and it orders the current stream after the operation."""
+    inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    def wait_elsewhere() -> Any:
+        if stream is not None:
+            torch.cuda.set_stream(stream)
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad):
+            return wait()
+
+    return wait_elsewhere
