@@ -4,11 +4,13 @@
 """
 
 import contextlib
+import ctypes
 import functools
+import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -21,6 +23,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # --- torch.compile
 
+_settled: set[CodeType] = set()
+
 
 def preload() -> None:
     """Import what every optimizer and DDP model would import on first use."""
@@ -32,7 +36,18 @@ def never_compiled(function: F) -> F:
     """Keep Dynamo from compiling this function's own frame. What it calls is compiled as ever."""
     from torch._dynamo.eval_frame import skip_code
 
-    skip_code(cast(FunctionType, function).__code__)
+    if (code := cast(FunctionType, function).__code__) not in _settled:
+        skip_code(code)
+    return function
+
+
+def nothing_compiled_below(function: F) -> F:
+    """Keep Dynamo from compiling this function and all that it calls. Unlike ``hidden_from_dynamo``, it is free."""
+    from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+    code = cast(FunctionType, function).__code__
+    set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    _settled.add(code)
     return function
 
 
@@ -76,8 +91,22 @@ def keep_operators_at_exit() -> None:
             finalizer.atexit = False
 
 
-def reduce_op_name(boxed: Any) -> str:
-    return str(dist.ReduceOp.RedOpType(boxed.op()).name)
+def is_dispatch_observed() -> bool:
+    """Whether a dispatch mode or a profiler expects to see every operator."""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch.autograd.profiler._is_profiler_enabled
+
+
+def reduce_op_number(options: Any) -> int:
+    return int(options.reduceOp.op)
+
+
+def reduce_op_name(number: int) -> str:
+    return str(dist.ReduceOp.RedOpType(number).name)
+
+
+def work_of(result: Any) -> Any:
+    """The ``Work`` in what a collective's operator returned."""
+    return dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
 
 
 def current_backward() -> int:
@@ -114,7 +143,8 @@ WAITING_FUNCTIONS = frozenset(
 # --- Process groups
 
 GROUP_CREATION, DEFAULT_TIMEOUT = "_new_process_group_helper", "_get_default_timeout"
-COALESCING = ("_start_coalescing", "_end_coalescing")
+BATCH_START, BATCH_END, BATCH_MANAGER = "_start_coalescing", "_end_coalescing", "_coalescing_manager"
+ALL_GATHER_INTO_TENSOR = "all_gather_single" if hasattr(dist.ProcessGroup, "all_gather_single") else "_allgather_base"
 _create_group = c10d._new_process_group_helper
 
 
@@ -185,9 +215,30 @@ def set_groups_made(number: int) -> None:
     c10d._world.group_count = number
 
 
+def nccl_backend(group: dist.ProcessGroup) -> Any:
+    return group._get_backend(torch.device("cuda"))
+
+
+def set_nccl_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    nccl_backend(group)._set_default_timeout(timeout)
+
+
+def close_failed_batch(group: dist.ProcessGroup) -> None:
+    """After an error in a batch, torch still counts it as open, and this thread can make no further communicator.
+
+    NCCL has closed its own group, if that is where the error came from. So bring it to one open group, and end both.
+    """
+    nccl = ctypes.CDLL(None)
+    if not hasattr(nccl, "ncclGroupEnd"):
+        nccl = ctypes.CDLL("librccl.so.1" if torch.version.hip else "libnccl.so.2", os.RTLD_NOLOAD)
+    nccl.ncclGroupEnd()
+    nccl.ncclGroupStart()
+    nccl_backend(group)._group_end()
+
+
 def abandon_coalescing(batches: Sequence[tuple[dist.ProcessGroup, Any]]) -> None:
     for group, device in batches:
-        with contextlib.suppress(RuntimeError):  # its communicator may have been aborted
+        with contextlib.suppress(BaseException):  # its communicator may have been aborted
             group._end_coalescing(device)
     c10d._world.pg_coalesce_state.clear()
 
@@ -403,6 +454,8 @@ def finish_scaler_step(scaler: torch.amp.GradScaler, optimizers: Sequence[torch.
         scaler.update()
     for optimizer in optimizers:
         states.pop(id(optimizer), None)
+        for lent in ("grad_scale", "found_inf"):  # a fused optimizer has these for the length of one step
+            vars(optimizer).pop(lent, None)
 
 
 # --- Loaders

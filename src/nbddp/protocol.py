@@ -39,6 +39,7 @@ class RankSpec:
     """How many times this rank has been replaced."""
     node: int = 0
     """Its host's place among the hosts."""
+    is_remote: bool = False
 
     @property
     def name(self) -> str:
@@ -63,6 +64,14 @@ ANY_SOURCE = -1
 NO_DEADLINE_S = 3650 * 86400.0
 
 
+OnStream = Literal["", "blocks", "starts", "awaits"]
+"""What an operation of NCCL's, which returned at once, does when the GPU's queue gets to it.
+
+A synchronous one ``blocks`` all that is queued behind it. An asynchronous one only ``starts``, and is listed once more
+where a ``wait()`` ``awaits`` it.
+"""
+
+
 class Channel(NamedTuple):
     """A sequence of operations in which every member must take part, in the same order."""
 
@@ -85,8 +94,7 @@ class Op(NamedTuple):
     root: int | None = None
     site: str = ""
     """The line of the user's code that issued it."""
-    on_stream: bool = False
-    """It returned at once, but holds up everything queued behind it on the GPU."""
+    on_stream: OnStream = ""
 
 
 class Tally(NamedTuple):
@@ -123,8 +131,10 @@ class RankState:
     groups_made: int = 0
     interrupted: bool = False
     """Stop has reached the user's code."""
-    device_idle: bool = False
-    """The GPU has done all that was queued. Known only in answer to a ``Probe`` that asks."""
+    spoiled: bool = False
+    """In this run its GPU has gone on, or is about to, from a collective that was aborted."""
+    timeouts_s: Mapping[str, float] = field(default_factory=dict)
+    """Of the NCCL groups that the user gave one."""
 
 
 # --- Comparing replicas after a run that ended abnormally
@@ -144,6 +154,8 @@ class ModelAudit:
     """Optimizer steps finished in this run."""
     torn: bool = False
     """An optimizer raised in the middle of an update."""
+    tainted: bool = False
+    """An update may have used the result of an aborted collective."""
     forwards: int = 0
     mid_step: bool = False
     """The last thing that happened to it was a forward pass in training, not an optimizer step."""
@@ -246,6 +258,8 @@ class ListGroups:
 
 @dataclass(frozen=True)
 class Reform:
+    """Its result is how many CUDA graphs had to be dropped."""
+
     generation: int
     groups: tuple[GroupSpec, ...]
     forget: frozenset[str]
@@ -278,6 +292,7 @@ class Task:
     ranks: int
     """How many ranks have this task."""
     check_collectives: bool
+    run_ahead: bool
     groups_made: int
     epochs: dict[str, int]
     """Like ``groups_made``, the highest count on any rank, for the others to catch up with."""
@@ -290,9 +305,7 @@ class Hello:
 
 @dataclass(frozen=True)
 class Probe:
-    """Answered with ``StateReport``, after waiting up to ``drain_s`` for the GPU to do what is queued."""
-
-    drain_s: float = 0
+    """Answered with ``StateReport``."""
 
 
 @dataclass(frozen=True)
@@ -312,10 +325,24 @@ class Stop:
 
 
 @dataclass(frozen=True)
+class Seal:
+    """On NCCL, before ``Release``: start nothing more in these groups. Answered with ``StateReport``.
+
+    A rank whose GPU does not finish its queue within ``drain_s`` is spoiled, as are the ranks that are ``ahead``.
+    """
+
+    groups: frozenset[str] | None
+    ahead: frozenset[int]
+    drain_s: float
+
+
+@dataclass(frozen=True)
 class Release:
     """Cut these groups, so that whoever waits in them raises. ``None`` means every group."""
 
     groups: frozenset[str] | None
+    unsealed: frozenset[int] = frozenset()
+    """Ranks that did not answer ``Seal`` in time. An abort elsewhere may reach their GPU first, so they are spoiled."""
 
 
 @dataclass(frozen=True)
@@ -341,7 +368,7 @@ class LookUp:
     detail: int = 0
 
 
-Command = Task | Hello | Probe | Hold | Stop | Release | Exit | Answer | LookUp
+Command = Task | Hello | Probe | Hold | Stop | Seal | Release | Exit | Answer | LookUp
 
 
 # --- Events

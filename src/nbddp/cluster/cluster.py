@@ -52,6 +52,7 @@ class Cluster:
         timeout: float = 120.0,
         check_collectives: bool = False,
         recovery: bool = True,
+        run_ahead: bool = False,
         hosts: str | os.PathLike[str] | Iterable[str] | None = None,
         hostfile: str | os.PathLike[str] | None = None,
         slurm: bool = False,

@@ -41,16 +41,17 @@ def unequal_groups(states: States) -> frozenset[str]:
     return finding.groups if finding else frozenset()
 
 
-def ahead_of_others(states: States, groups: Collection[str]) -> set[int]:
-    """Ranks that issued, in these groups, an operation that cannot have completed. A dead rank counts as behind."""
-    channels = {channel for state in states.values() for channel in state.tallies if channel.group in groups}
-    return {
+def ahead_of(states: States, gone: Collection[int], groups: Collection[str]) -> frozenset[int]:
+    """Ranks that issued, in these groups, a collective that one of the ``gone`` ranks never will."""
+    channels = {c for state in states.values() for c in state.tallies if c.group in groups and c.kind == "collective"}
+    return frozenset(
         rank
         for channel in channels
-        for least in [min(issued(states, member, channel) for member in _ends(channel))]
-        for rank in _ends(channel)
-        if issued(states, rank, channel) > least
-    }
+        for rank in channel.members
+        if any(
+            issued(states, rank, channel) > issued(states, other, channel) for other in gone if other in channel.members
+        )
+    )
 
 
 def waits(states: States) -> dict[int, tuple[Op, set[int]]]:
@@ -168,7 +169,8 @@ def _cycle(states: States, channels: list[Channel], gone: Collection[int]) -> Fi
 
 def _late(states: States, queued: Mapping[int, list[Op]], rank: int, op: Op) -> set[int]:
     def has_reached(member: int) -> bool:
-        held_up = any(o.channel == op.channel and o.number <= op.number for o in queued.get(member, [])[1:])
+        behind = (other for other in queued.get(member, [])[1:] if other.on_stream != "awaits")
+        held_up = any(other.channel == op.channel and other.number <= op.number for other in behind)
         return issued(states, member, op.channel) >= op.number and not held_up
 
     return {member for member in _ends(op.channel) if member != rank and not has_reached(member)}
@@ -191,7 +193,11 @@ def _blocked(states: States) -> tuple[dict[int, Op], dict[int, list[Op]]]:
     With NCCL it is the GPU that waits, while the host runs ahead. So play each GPU's queue as far as it can go.
     """
     queued = {rank: ops for rank, state in states.items() if (ops := [op for op in state.recent if op.on_stream])}
-    while runnable := [rank for rank, ops in queued.items() if ops and not _late(states, queued, rank, ops[0])]:
+
+    def can_run(rank: int, op: Op) -> bool:
+        return op.on_stream == "starts" or not _late(states, queued, rank, op)
+
+    while runnable := [rank for rank, ops in queued.items() if ops and can_run(rank, ops[0])]:
         for rank in runnable:
             queued[rank].pop(0)
     waiting = {rank: state.waiting for rank, state in states.items() if state.waiting}

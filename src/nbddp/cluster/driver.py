@@ -1,9 +1,11 @@
 """Doing the user's work on the ranks, and leaving the cluster fit for the next, however it ends."""
 
 import math
+import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from nbddp import gpu_settings
 from nbddp import protocol as p
 from nbddp.cluster import reports
 from nbddp.cluster.options import Options
@@ -35,6 +37,7 @@ class Driver:
         self._refilled = False
         """The user has moved on from the last death, so the next one starts a new list."""
         self._mourned: set[str] = set()
+        self._gpu_settings = gpu_settings.among(os.environ)
 
     def perform(self, run: Run, work: Mapping[int, p.UserWork]) -> dict[int, Any]:
         """Each rank's result, or the error that the run ends with."""
@@ -43,7 +46,8 @@ class Driver:
             raise death_error([self.ranks.all[number] for number in absent], {}, len(self.ranks.all))
         if run.stop_times:
             raise Stopped("Stopped before anything ran.")
-        task = Task(self.ranks, work, self.options.check_collectives)
+        self._note_late_settings(run)
+        task = Task(self.ranks, work, self.options.check_collectives, self.options.run_ahead)
         task.wait(run)
         error = task.error(run)
         self._mourn(rank.spec for rank in task.dead())
@@ -97,6 +101,13 @@ class Driver:
 
     def note_refill(self) -> None:
         self._refilled = True
+
+    def _note_late_settings(self, run: Run) -> None:
+        if self.ranks.all[0].spec.device == "cpu":
+            return
+        known, self._gpu_settings = self._gpu_settings, gpu_settings.among(os.environ)
+        for name, value in sorted(self._gpu_settings.items() - known.items()):
+            run.notify(gpu_settings.too_late(name, value, self.ranks.launcher.is_remote, in_notebook=True))
 
     def _mourn(self, specs: Iterable[p.RankSpec]) -> None:
         for spec in specs:

@@ -33,6 +33,7 @@ class Options:
     timeout: float = 120.0
     check_collectives: bool = False
     recovery: bool = True
+    run_ahead: bool = False
     hosts: hostlist.Slots | None = None
     hostfile: str | None = None
     """Read at once, into ``hosts``."""

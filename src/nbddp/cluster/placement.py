@@ -27,6 +27,8 @@ class Placement:
     backend: str
     threads: int
     visible_gpus: str | None = None
+    gpu_variable: str = "CUDA_VISIBLE_DEVICES"
+    """The variable that ``visible_gpus`` is the value of."""
     notice: str | None = field(default=None, compare=False)
 
 
@@ -94,18 +96,26 @@ def place(options: Options, host: HostFacts, cores: int, env: Mapping[str, str])
         backend=backend,
         threads=threads_per_rank(options.threads, nprocs, cores, env),
         visible_gpus=",".join(gpus) if options.gpus else None,
+        gpu_variable=_gpu_variable(host, env),
         notice=notice,
     )
 
 
+def _gpu_variable(host: HostFacts, env: Mapping[str, str]) -> str:
+    """On ROCm, HIP's variable outranks CUDA's. Both count within ROCR_VISIBLE_DEVICES, which is left as it is."""
+    follows_cuda = "CUDA_VISIBLE_DEVICES" in env and "HIP_VISIBLE_DEVICES" not in env
+    return "HIP_VISIBLE_DEVICES" if host.is_rocm and not follows_cuda else "CUDA_VISIBLE_DEVICES"
+
+
 def _choose_gpus(options: Options, host: HostFacts, env: Mapping[str, str]) -> list[str]:
-    """The chosen GPUs, named as CUDA_VISIBLE_DEVICES names them."""
+    """The chosen GPUs, named as the variable that limits them does."""
     if options.device == "cpu":
         return []
-    visible = env.get("CUDA_VISIBLE_DEVICES")
+    variable = _gpu_variable(host, env)
+    visible = env.get(variable)
     names = [name.strip() for name in visible.split(",")] if visible is not None else list(map(str, range(host.gpus)))
     names = names[: host.gpus]
-    limit = "" if visible is None else f" (counting within CUDA_VISIBLE_DEVICES={visible})"
+    limit = "" if visible is None else f" (counting within {variable}={visible})"
     asked = f"--gpus {ranges(options.gpus)}" if options.gpus else "--device cuda"
     if not names and (options.gpus or options.device == "cuda"):
         raise LaunchError(f"{asked}: torch sees no GPU here{limit}. Leave it out to get CPU ranks.")
@@ -131,7 +141,7 @@ def rank_env(
     env |= {"MASTER_ADDR": master[0], "MASTER_PORT": str(master[1]), "NBDDP_DEVICE": device}
     env |= {"TORCHELASTIC_RUN_ID": run_id, "TORCHELASTIC_RESTART_COUNT": "0", "TORCHELASTIC_MAX_RESTARTS": "0"}
     if placement.visible_gpus is not None:
-        env["CUDA_VISIBLE_DEVICES"] = placement.visible_gpus
+        env[placement.gpu_variable] = placement.visible_gpus
     if device == "cpu":
         env["ACCELERATE_USE_CPU"] = "true"  # or each rank's Accelerator() believes that it is alone
     if "nccl" in placement.backend and len(set(placement.devices)) < len(placement.devices):
@@ -140,9 +150,9 @@ def rank_env(
     if recovery:
         env["TORCH_GLOO_LAZY_INIT"] = "0"  # a group's sockets are found as it forms
         if "nccl" in placement.backend:
-            # NCCL allows an abort only of a non-blocking communicator, and torch's watchdog and heartbeat monitor
-            # would end the process after one.
-            env["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "1"
+            # After an abort, torch would poll a non-blocking communicator for 30 minutes, and its watchdog and
+            # heartbeat monitor would end the process.
+            env["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "0"
             env |= {f"TORCH_NCCL_{name}": "0" for name in _NCCL_GUARDS}
     return env
 

@@ -30,7 +30,6 @@ class Rank:
     state: p.RankState = dataclasses.field(default_factory=p.RankState)
     finished: p.Finished | None = None
     epochs: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    device_idle: bool = False
     answers: int = 0
     questions: int = 0
     located: m.Located | None = None
@@ -97,7 +96,7 @@ class Ranks:
         for node, own in names.items():
             self.launcher.ask(node, m.Deliver(own, command))
 
-    def assign(self, work: Mapping[int, p.Work], check_collectives: bool) -> int:
+    def assign(self, work: Mapping[int, p.Work], check_collectives: bool = False, run_ahead: bool = False) -> int:
         """Give each rank its work, and return the task's id."""
         self._tasks += 1
         alike: dict[int, list[Rank]] = {}
@@ -108,10 +107,11 @@ class Ranks:
             epochs |= Counter(other.epochs)
         for ranks in alike.values():
             own = work[ranks[0].spec.rank]
-            self.send(ranks, p.Task(self._tasks, own, len(work), check_collectives, self._groups_made, dict(epochs)))
+            task = p.Task(self._tasks, own, len(work), check_collectives, run_ahead, self._groups_made, dict(epochs))
+            self.send(ranks, task)
         return self._tasks
 
-    def question(self, ranks: Iterable[Rank], command: p.Probe | p.Hold) -> None:
+    def question(self, ranks: Iterable[Rank], command: p.Probe | p.Hold | p.Seal) -> None:
         """Ask for fresh states. A rank that has not answered the last probe is not sent another."""
         asked = [r for r in ranks if r.info and (r.has_answered or command != p.Probe())]
         for rank in asked:
@@ -208,7 +208,6 @@ class Ranks:
                 rank.finished, rank.epochs = event, event.epochs
             elif event.is_answer:
                 rank.answers += 1
-                rank.device_idle = event.state.device_idle
             self._groups_made = max(self._groups_made, event.state.groups_made)
             self.changes += 1
         elif run is not None:

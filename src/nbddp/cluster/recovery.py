@@ -31,8 +31,6 @@ class Recovery:
 
     def mend(self, run: Run, task: Task | None, start_up_s: float, patience_s: float) -> None:
         """``patience_s`` bounds the wait for a replacement in this call, and ``start_up_s`` its whole start."""
-        if task:
-            task.note_taint()
         self._await_replacements(run, start_up_s, patience_s)
         regrouped = self._regroup(run, task.released if task else ())
         if task:
@@ -73,23 +71,31 @@ class Recovery:
             if name in broken and all(member in newcomers or name in names[member] for member in spec.members)
         ]
         self._generation += 1
-        self.perform(
+        dropped = self.perform(
             run, everyone, p.Reform(self._generation, tuple(whole), frozenset(broken - {s.name for s in whole}))
         )
         for rank in everyone:
             rank.in_group = True
-        if any("nccl" in spec.backend for spec in whole):
-            run.notify("NCCL's communicators were aborted and made anew. Capture any CUDA graphs that use them again.")
+        if any(dropped.values()):
+            run.notify(
+                "CUDA graphs that held collectives were dropped with their process group. Capture them again. "
+                "If torch.compile made them, call torch.compiler.reset() on every rank."
+            )
         return True
 
     def _mend_models(self, run: Run, task: Task, regrouped: bool) -> None:
         took_part = [rank for rank in task.chosen.values() if rank.exit is None]
         used = repairs.used_models(self.perform(run, took_part, p.Audit(task.id)))
         if not used:
+            if spoiled := [rank.spec.rank for rank in took_part if rank.state.spoiled]:
+                run.notify(
+                    f"A collective was aborted on {name_ranks(spoiled)}. Its output there holds nothing meaningful, "
+                    "nor does any tensor that was computed from it."
+                )
             return
         trained = frozenset(key for key, audits in used.items() if any(audit.trained for audit in audits.values()))
         models = repairs.used_models(self.perform(run, self._ranks.all, p.Audit(task.id, trained)))
-        plans = [repairs.plan(audits, regrouped, task.tainted, task.raised()) for audits in models.values()]
+        plans = [repairs.plan(audits, regrouped, task.raised()) for audits in models.values()]
         self.perform(run, self._ranks.all, p.Repair(tuple(repair for repair, _ in plans)))
         for _, notices in plans:
             for notice in notices:
@@ -98,7 +104,7 @@ class Recovery:
     def perform(self, run: Run, ranks: Iterable[Rank], work: p.OwnWork) -> dict[int, Any]:
         """Work of our own. Unlike the user's it has a deadline, and Stop does not interrupt it."""
         chosen = {rank.spec.rank: rank for rank in ranks}
-        task = self._ranks.assign(dict.fromkeys(chosen, work), check_collectives=False)
+        task = self._ranks.assign(dict.fromkeys(chosen, work))
         results: dict[int, p.Finished] = {}
 
         def done() -> bool:

@@ -18,11 +18,10 @@ def used_models(by_rank: Mapping[int, Collection[ModelAudit]]) -> dict[str, Audi
     return {key: audits for key, audits in sorted(models.items()) if any(audit.used for audit in audits.values())}
 
 
-def plan(
-    audits: Audits, regrouped: bool, tainted: Collection[int], raised: Collection[int] = ()
-) -> tuple[ModelRepair, list[str]]:
+def plan(audits: Audits, regrouped: bool, raised: Collection[int] = ()) -> tuple[ModelRepair, list[str]]:
     """``regrouped`` says whether a process group had to be formed again."""
     each = list(audits.values())
+    tainted = [rank for rank, audit in audits.items() if audit.tainted]
     if each[0].kind == "decentralized":
         return _plan_decentralized(audits, tainted)
     trained = any(audit.trained for audit in each)
@@ -92,8 +91,8 @@ def _realign(
         notices.append("Its optimizer is sharded, so its state cannot be mended, and may be a step off on some ranks.")
     if best.other_parameters:
         notices.append("Its optimizer also holds parameters that DDP does not replicate. Those may be a step apart.")
-    if suspect := set(tainted) & audits.keys():
-        notices.append(f"Its buffers on {name_ranks(suspect)} are suspect: the GPU went on from an aborted collective.")
+    if tainted:
+        notices.append(f"Its buffers on {name_ranks(tainted)} are suspect: the GPU went on from an aborted collective.")
     return source, targets, notices
 
 

@@ -20,6 +20,7 @@ _CAUSES = {
     "SIGILL": "compiled code that was built for another processor",
     "SIGTERM": "another process, or a scheduler, asked it to end",
 }
+_USUAL_RUIN = "The usual cause is a label or an index out of range, and the CPU names the exact line"
 
 
 def by_ranks(texts: Mapping[int, str]) -> dict[str, list[int]]:
@@ -52,6 +53,8 @@ def death(rank: int, exit: Exited) -> str:
     if exit.cause:
         return exit.cause
     cause = "os._exit, or exit() in compiled code" if exit.status >= 0 else _CAUSES.get(_signal_name(exit))
+    if _signal_name(exit) == "SIGABRT" and re.search("CUDA (kernel )?error|device-side assert", exit.last_output):
+        cause = f"its CUDA context is ruined, and torch gave up while freeing memory. {_USUAL_RUIN}"
     output = f"\nIts last output:\n{indent(exit.last_output, '  ')}" if exit.last_output else ""
     return f"Rank {rank} {ending(exit)}" + (f": {cause}." if cause else ".") + output
 
@@ -59,8 +62,7 @@ def death(rank: int, exit: Exited) -> str:
 def ruin(rank: int, failure: Failure) -> str:
     return (
         f"Rank {rank}'s CUDA context is ruined: after this error every CUDA call in its process fails, so it was "
-        "ended. The usual cause is a label or an index out of range, and the CPU names the exact line.\n"
-        + failure.traceback
+        f"ended. {_USUAL_RUIN}.\n{failure.traceback}"
     )
 
 
@@ -170,6 +172,30 @@ def waiting(states: States, waits: Mapping[int, tuple[Op, set[int]]], silent: Co
     return "\n".join(
         [f"Ranks have been waiting for {for_s:.0f} s. This is no deadlock, and nothing is interrupted.", *lines]
     )
+
+
+def timed_out(states: States, overdue: Mapping[int, tuple[Op, set[int]]]) -> str:
+    texts = {
+        rank: f"waited {states[rank].timeouts_s[op.channel.group]:g} s for {name_ranks(late)}, "
+        f"in {operation(op, len(states))}{_at(op.site)}"
+        for rank, (op, late) in overdue.items()
+    }
+    lines = [f"  {name_ranks(ranks)}: {text}" for text, ranks in by_ranks(texts).items()]
+    fix = "Give the group a longer timeout=, or none: then a slow rank is waited for."
+    return "\n".join(["Timed out in a collective.", *lines, fix])
+
+
+def deaf(ranks: Collection[int]) -> str:
+    return (
+        f"{sentence(name_ranks(ranks))} cannot be released: compiled code there holds Python's lock, "
+        f"most likely while it waits for the GPU.\n{offer_to_replace(ranks, recovery=True)}"
+    )
+
+
+NCCL_HANG = (
+    "NCCL hangs here on machines whose GPUs cannot reach each other directly. Try `%env NCCL_P2P_DISABLE=1` and start "
+    "again. With `%env NCCL_DEBUG=INFO` it says how far it got. On other hosts, export them with --setup."
+)
 
 
 def stuck(rank: int, states: States, located: Located | None, answers: bool) -> str:

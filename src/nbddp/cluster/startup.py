@@ -1,5 +1,6 @@
 """Bringing a cluster up, from its hosts to the first process group."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ T = TypeVar("T")
 _POLL_S = 0.02
 _GREETING_EVERY_S = 0.1
 _QUEUE_POLL_S = 0.25
+_ADVISE_AFTER_S = 20.0
 
 
 class Startup:
@@ -49,8 +51,9 @@ class Startup:
     def _join_ranks(self) -> None:
         ranks = self._ranks
         self._await("starting the ranks", self._greet)
-        task = ranks.assign(dict.fromkeys(range(len(ranks.all)), p.Join()), check_collectives=False)
-        self._await("forming the process group", lambda: all(r.has_finished(task) for r in ranks.all))
+        task = ranks.assign(dict.fromkeys(range(len(ranks.all)), p.Join()))
+        advice = reports.NCCL_HANG if "nccl" in ranks.all[0].spec.backend else ""
+        self._await("forming the process group", lambda: all(r.has_finished(task) for r in ranks.all), advice=advice)
         for joined in ranks.all:
             joined.in_group = True
 
@@ -93,12 +96,10 @@ class Startup:
                     env |= placement.interface_env(networks[node][1], own, self._options.interface is not None)
                 if url.startswith("tcp://"):
                     env["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # env:// in the user's code then connects, not listens
-                rank = int(env["RANK"])
-                self._ranks.start(
-                    p.RankSpec(
-                        rank, size, device, plan.backend, url, plan.threads, own.folder, recovery, env, node=node
-                    )
+                spec = p.RankSpec(
+                    int(env["RANK"]), size, device, plan.backend, url, plan.threads, own.folder, recovery, env
                 )
+                self._ranks.start(dataclasses.replace(spec, node=node, is_remote=self._launcher.is_remote))
 
     def _greet(self) -> bool:
         # Each answer wakes us. Greeting the others anew each time would snowball.
@@ -130,8 +131,14 @@ class Startup:
         return [answers[node, kind] for node in range(len(hosts))]
 
     def _await(
-        self, doing: str | Callable[[], str], result: Callable[[], T | None], late: Callable[[], list[str]] = list
+        self,
+        doing: str | Callable[[], str],
+        result: Callable[[], T | None],
+        late: Callable[[], list[str]] = list,
+        advice: str = "",
     ) -> T:
+        """``advice`` is for when this takes long."""
+        advice, advise_at = advice and f"\n{advice}", time.monotonic() + _ADVISE_AFTER_S
         while True:
             self._raise_if_failed()
             if value := result():
@@ -142,12 +149,15 @@ class Startup:
                 raise LaunchError(
                     f"The cluster was still {what} after {self._options.timeout:g} s. "
                     f"If that is just slow, try --timeout {max(300, 3 * self._options.timeout):g}"
+                    + advice
                     + self._launcher.last_words(),
                     hosts,
                 )
             ready = sum(rank.info is not None for rank in self._ranks.all)
             counted = f", {ready} of {len(self._ranks.all)} ready" if self._ranks.all else ""
             self._run.status = f"Starting the cluster: {what}{counted} ({elapsed_s:.0f} s)"
+            if time.monotonic() > advise_at:
+                self._run.status += advice
             self._ranks.pump(self._run, _POLL_S)
 
     def _raise_if_failed(self) -> None:

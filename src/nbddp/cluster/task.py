@@ -1,5 +1,6 @@
 """Watching one piece of the user's work on the ranks until it ends, and saying how it ended."""
 
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,8 @@ _SURVIVORS_S = 1.5
 _CONFIRM_S = 0.3
 _TESTIFY_S = 2.0
 _DRAIN_S = 1.0
+_SEAL_S = 1.0
+_DEAF_S = 5.0
 _ERROR_SHOWS_S = 0.2
 _ALERT_S = 1.0
 _ALERT_POLL_S = 0.01
@@ -25,11 +28,13 @@ _IDLE_POLL_S = 0.25
 
 
 class Task:
-    def __init__(self, ranks: Ranks, work: Mapping[int, p.UserWork], check_collectives: bool) -> None:
+    def __init__(
+        self, ranks: Ranks, work: Mapping[int, p.UserWork], check_collectives: bool = False, run_ahead: bool = False
+    ) -> None:
         self._ranks = ranks
         self._everyone = list(ranks.all)  # these incarnations, even after one is replaced
         self.chosen = {number: ranks.all[number] for number in work}
-        self.id = ranks.assign(work, check_collectives)
+        self.id = ranks.assign(work, check_collectives, run_ahead)
         self._results: dict[int, p.Finished] = {}
         self._stopping: Stopping | None = None
         self._deadlock: DeadlockError | None = None
@@ -40,8 +45,10 @@ class Task:
         self._probed_at, self._began = 0.0, time.monotonic()
         self._already_dead = {rank.spec.rank for rank in ranks.all if rank.exit}
         self.released: set[str] = set()
-        self.tainted: set[int] = set()
-        """Ranks whose GPU may have gone on from an aborted collective."""
+        self._timeout: RankError | None = None
+        self._unsealed: dict[Rank, int] = {}
+        """The ranks that did not answer the last seal in time, and which of their answers that will be."""
+        self._cut_at = math.inf
 
     def busy(self) -> list[Rank]:
         return [rank for number, rank in self.chosen.items() if number not in self._results and rank.exit is None]
@@ -64,7 +71,11 @@ class Task:
                     break
             elif self._death_at is not None and time.monotonic() > self._death_at + _SURVIVORS_S:
                 break
+            elif deaf := self._deaf():
+                run.notify(reports.deaf([rank.spec.rank for rank in deaf]))
+                break
             else:
+                self._enforce_timeouts(run)
                 run.status = self._ranks.launcher.alert() or self._status() or self._progress(run)
             self.pause(run)
         run.status = ""
@@ -82,8 +93,8 @@ class Task:
                         self._end_ruined(run, rank)
         if self._death_at is None and self.dead():
             self._death_at = self._trouble_at = time.monotonic()
-            self._release(frozenset(c.group for state in self._ranks.states().values() for c in state.tallies))
-            self._ranks.send(self._ranks.alive(), p.Release(None))
+            self.released |= {c.group for state in self._ranks.states().values() for c in state.tallies}
+            self._cut(None)
         if self._judged_changes != self._ranks.changes and self._death_at is None:
             self._judged_changes = self._ranks.changes
             self._judge(run)
@@ -121,7 +132,7 @@ class Task:
     def _judge(self, run: Run) -> None:
         finding = self._diagnose()
         unexplained = not self._failures("error", "refusal", "interrupt") and not self._stopping
-        if finding and finding.ops and unexplained and not self._deadlock:
+        if finding and finding.ops and unexplained and not self._deadlock and not self._timeout:
             # Fresh states, both for the report and because a thread may have moved an idle rank on.
             self._probe()
             self._ranks.pump_until(run, lambda: all(r.has_answered for r in self._ranks.alive()), _TESTIFY_S)
@@ -143,23 +154,45 @@ class Task:
     def _release(self, groups: frozenset[str]) -> None:
         if groups := groups - self.released:
             self.released |= groups
-            if "nccl" in self._everyone[0].spec.backend:
-                self._drain(groups)
-            self._ranks.send(self._ranks.alive(), p.Release(groups))
+            self._cut(groups)
 
-    def _drain(self, groups: frozenset[str]) -> None:
-        """An abort also ends collectives that would have completed. Let the ranks that are not ahead finish theirs."""
-        ahead = diagnosis.ahead_of_others(self._ranks.states(), groups)
-        behind = [rank for rank in self._ranks.alive() if rank.spec.rank not in ahead]
-        self._ranks.question(behind, p.Probe(_DRAIN_S))
-        self._ranks.pump_until(None, lambda: all(rank.has_answered for rank in behind), _DRAIN_S + _CONFIRM_S)
-        self.tainted |= {rank.spec.rank for rank in behind if not (rank.has_answered and rank.device_idle)}
+    def _cut(self, groups: frozenset[str] | None) -> None:
+        """On NCCL no rank may abort until every rank knows whether that spoils it. ``rank/nccl`` says why."""
+        alive, unsealed = self._ranks.alive(), frozenset[int]()
+        if self._everyone[0].spec.device != "cpu" and self._everyone[0].spec.recovery:
+            states = self._ranks.states()
+            gone = states.keys() - {rank.spec.rank for rank in self.busy()}
+            self._ranks.question(alive, p.Seal(groups, diagnosis.ahead_of(states, gone, groups or ()), _DRAIN_S))
+            self._ranks.pump_until(None, lambda: all(r.has_answered or r.exit for r in alive), _DRAIN_S + _SEAL_S)
+            self._unsealed = {rank: rank.questions for rank in alive if rank.info and not rank.has_answered}
+            self._cut_at, unsealed = time.monotonic(), frozenset(rank.spec.rank for rank in self._unsealed)
+        self._ranks.send(alive, p.Release(groups, unsealed))
 
-    def note_taint(self) -> None:
-        """To be called once all ranks are done, and before the groups are formed again."""
-        if "nccl" in self._everyone[0].spec.backend:
-            states = {rank.spec.rank: rank.state for rank in self._everyone if rank.exit is None}
-            self.tainted |= diagnosis.ahead_of_others(states, self.released)
+    def _deaf(self) -> list[Rank]:
+        """Ranks that cannot be released: C code waits for the GPU with the GIL held, so they cannot abort."""
+        is_late = time.monotonic() > self._cut_at + _DEAF_S
+        return [rank for rank in self.busy() if is_late and rank.answers < self._unsealed.get(rank, 0)]
+
+    def _enforce_timeouts(self, run: Run) -> None:
+        """A ``timeout=`` that the user gave an NCCL group. gloo enforces its own."""
+        if self._timeout or self.released or not self._overdue():
+            return
+        self._probe()
+        self._ranks.pump_until(run, lambda: all(rank.has_answered for rank in self._ranks.alive()), _TESTIFY_S)
+        if overdue := self._overdue():
+            self._timeout = RankError(reports.timed_out(self._ranks.states(), overdue), overdue)
+            self._trouble_at = time.monotonic()
+            self._release(frozenset(op.channel.group for op, _ in overdue.values()))
+
+    def _overdue(self) -> dict[int, tuple[p.Op, set[int]]]:
+        states, now = self._ranks.states(), time.monotonic()
+        if not any(state.timeouts_s for state in states.values()):
+            return {}
+        return {
+            rank: (op, late)
+            for rank, (op, late) in diagnosis.waits(states).items()
+            if now - self._waits_since.get((rank, op), now) > states[rank].timeouts_s.get(op.channel.group, math.inf)
+        }
 
     # --- What to tell the user
 
@@ -212,7 +245,8 @@ class Task:
 
     @property
     def was_stopped(self) -> bool:
-        return self._stopping is not None
+        """Or given up on, so that the next cell should not wait for it."""
+        return self._stopping is not None or bool(self._deaf())
 
     def _fault(self, certain_only: bool) -> NbddpError | None:
         errors = {n: f for n, f in self._failures("error").items() if not f.ruined_device}
@@ -228,8 +262,8 @@ class Task:
             error = RankError(reports.rank_error(errors), errors)
             error._missing_names = sorted({failure.missing_name or "" for failure in errors.values()} - {""})
             return error
-        if self._deadlock or certain_only:
-            return self._deadlock
+        if self._timeout or self._deadlock or certain_only:
+            return self._timeout or self._deadlock
         # With no other cause in sight, a collective's own failure is the error: a timeout that the user set, say.
         failures = self._failures("group")
         return (

@@ -25,7 +25,7 @@ def deliver(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> dict[int, 
         driver.perform(run, work)
     except BaseException:
         if not driver.ranks.lost:
-            driver.ranks.assign(dict.fromkeys(work, p.Commit(keep=False)), check_collectives=False)
+            driver.ranks.assign(dict.fromkeys(work, p.Commit(keep=False)))
         raise
     return driver.recovery.perform(run, [driver.ranks.all[rank] for rank in work], p.Commit(keep=True))
 

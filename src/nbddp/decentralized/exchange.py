@@ -16,6 +16,7 @@ from nbddp import _torch
 from nbddp.decentralized import leftovers
 from nbddp.decentralized.leftovers import Pending
 from nbddp.decentralized.network import Network, Route
+from nbddp.train import aborts
 
 _ALIGNMENT = 16
 
@@ -87,6 +88,8 @@ class Exchange:
             return
         for received, weight in zip(self._received, route.weights, strict=False):
             received.whole.sub_(self._sent.whole, alpha=len(route.members) if route.is_clique else 1)
+            if (is_aborted := aborts.when_reached(received.whole.device)) is not None:
+                received.whole.masked_fill_(is_aborted, 0)  # the step is then this rank's own, with no mixing
             _torch.foreach.add_(self._parameters, self._beside_parameters(received), alpha=factor * weight)
 
     def _beside_parameters(self, flat: Flat) -> list[torch.Tensor]:

@@ -76,7 +76,7 @@ class Bench:
         answers: dict[int, Any] = {number: fault for number in asked if (fault := self._unfit(self.ranks[number]))}
         waiting = {number: self.ranks[number] for number in asked if number not in answers}
         work = {number: _call(rank, asked[number]) for number, rank in waiting.items()}
-        task, began = self._ranks.assign(work, check_collectives=False), time.monotonic()
+        task, began = self._ranks.assign(work), time.monotonic()
         least_s = max(LEAST_PATIENCE_S, timeout_s / _PATIENCE_FACTOR)
         while waiting and (elapsed_s := time.monotonic() - began) < timeout_s:
             self._run.status = self._describe(f"{doing}, {len(answers)} of {len(asked)} done")
@@ -123,7 +123,7 @@ class Bench:
 
     def _close_stores(self, idle: list[Rank]) -> None:
         work = {rank.spec.rank: _call(rank, requests.CloseStore()) for rank in idle}
-        task = self._ranks.assign(work, check_collectives=False)
+        task = self._ranks.assign(work)
         self._ranks.pump_until(self._run, lambda: all(r.exit or r.has_finished(task) for r in idle), _INTERRUPT_S)
 
     def _settle(self) -> None:
@@ -147,7 +147,7 @@ class _Leftover(Task):
 
     def __init__(self, ranks: Ranks, stuck: list[int]) -> None:
         work = {number: _call(ranks.all[number], requests.CloseStore()) for number in stuck}
-        super().__init__(ranks, work, check_collectives=False)
+        super().__init__(ranks, work)
 
     @property
     def was_stopped(self) -> bool:

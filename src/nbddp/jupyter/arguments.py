@@ -111,6 +111,7 @@ def cluster_parser(prog: str) -> Parser:
     parser.add_argument("--timeout", type=_or_auto(float, "a number of seconds"))
     parser.add_argument("--check-collectives", action=argparse.BooleanOptionalAction)
     parser.add_argument("--recovery", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--run-ahead", action=argparse.BooleanOptionalAction)
     parser.add_argument("--hosts", "--host", type=text)
     parser.add_argument("--hostfile", "--host-file", type=text)
     parser.add_argument("--slurm", action=argparse.BooleanOptionalAction)

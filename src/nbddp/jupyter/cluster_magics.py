@@ -28,6 +28,7 @@ class ClusterMagics(Session):
         --threads T           CPU threads for each rank; by default its share of the cores
         --timeout S           how long start-up may take (120). Collectives have no deadline
         --check-collectives   compare every collective across the ranks before it runs
+        --run-ahead           on NCCL, do not wait for the gradients before an optimizer's step
         --no-recovery         leave torch's collectives and NCCL's settings wholly alone
 
         On other machines, where --nprocs is for each node:

@@ -115,6 +115,10 @@ def _keeper_env(begin: m.Begin) -> dict[str, str]:
     env["MPLBACKEND"] = _INLINE_BACKEND  # a rank has no window, and no front end for ipympl
     # Where there are several hosts, each rank is told another interface.
     env["GLOO_SOCKET_IFNAME"] = loopback_interface()
+    if begin.recovery:
+        # This launcher keeps the GIL while it waits for room in a stuck GPU's queue, and then nothing can abort.
+        env.setdefault("TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER", "0")
+        env.setdefault("NCCL_NVLS_ENABLE", "0")  # NVLink's multicast does not survive an abort and a new start
     if begin.recovery or "NCCL_SOCKET_IFNAME" not in env:
         env["NCCL_SOCKET_IFNAME"] = loopback_interface()
     return env

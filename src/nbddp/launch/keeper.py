@@ -13,7 +13,9 @@ import socket
 import tempfile
 import time
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import NoReturn, assert_never
 from urllib.parse import urlsplit
 
@@ -32,6 +34,14 @@ _SURVEYOR = "surveyor"
 
 def main(folder: str, notebook_pid: str) -> None:
     Keeper(folder, int(notebook_pid)).serve()
+
+
+def _autograd_threads(pid: int) -> Iterator[int]:
+    """On a GPU, the hooks of a backward pass run on one of these."""
+    for name in Path(f"/proc/{pid}/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            if name.read_text().startswith("pt_autograd"):
+                yield int(name.parent.name)
 
 
 class Keeper:
@@ -149,6 +159,9 @@ class Keeper:
         if psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             return m.Located(spec.name, suspended=True, stack="")
         os.truncate(spec.log_path("stack"), 0)
+        for thread in _autograd_threads(pid):  # the signal goes to the thread that it names
+            os.kill(thread, STACK_SIGNAL)
+            time.sleep(_STACK_DUMP_S / 5)
         os.kill(pid, STACK_SIGNAL)
         time.sleep(_STACK_DUMP_S)
         with open(spec.log_path("stack"), errors="replace") as file:

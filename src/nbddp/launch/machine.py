@@ -18,7 +18,7 @@ _BYTES_PER_RANK = 150_000_000
 MOST_RANKS = 256
 _CUDA_ERROR_NOT_INITIALIZED = 3
 _LONGEST_TEMPORARY_PATH = 70  # a Unix socket's whole path must fit in 104 bytes
-_PLACING = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "NCCL_SOCKET_IFNAME")
+_PLACING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "OMP_NUM_THREADS", "NCCL_SOCKET_IFNAME")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -94,7 +94,8 @@ def free_port() -> int:
 def can_fork_ranks() -> bool:
     """macOS's system libraries do not survive a fork, and we cannot ask AMD's or WSL's driver whether it would."""
     has_other_driver = any(map(os.path.exists, ("/dev/kfd", "/dev/dxg")))
-    may_use_it = has_other_driver and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    visible = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    may_use_it = has_other_driver and visible not in ("", "-1") and os.environ.get("ROCR_VISIBLE_DEVICES") != ""
     return sys.platform == "linux" and os.environ.get("NBDDP_FORK") != "0" and not may_use_it
 
 

@@ -143,6 +143,7 @@ class Connected:
 class HostFacts:
     gpus: int
     backends: frozenset[str]
+    is_rocm: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,12 @@ def host_facts() -> HostFacts:
     import torch
     import torch.distributed as dist
 
-    gpus = torch.cuda.device_count()
+    gpus = 0
+    if torch.cuda.device_count() and torch.cuda.is_available():
+        torch.cuda.init()  # until then torch asks NVML, which under MIG counts more than CUDA sees
+        gpus = torch.cuda.device_count()
     backends = frozenset(name for name in ("gloo", "nccl") if dist.is_backend_available(name))
-    return HostFacts(gpus if gpus and torch.cuda.is_available() else 0, backends)
+    return HostFacts(gpus, backends, is_rocm=torch.version.hip is not None)
 
 
 def surveyor(path: str) -> None:

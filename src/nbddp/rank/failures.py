@@ -26,6 +26,10 @@ _DEVICE_WORDS = re.compile(r"CUDA|CUBLAS|CUDNN|cuDNN|NCCL|HIP error")
 class Released(BaseException):
     """A collective that can never complete. Not an ``Exception``, so that a retry loop cannot spin on it."""
 
+    @classmethod
+    def by_abort(cls) -> "Released":
+        return cls("A collective that this rank's GPU was waiting for has been aborted.")
+
 
 def describe(error: BaseException) -> Failure | None:
     """``None`` for ``sys.exit(0)``, which only ends the cell."""

@@ -14,6 +14,7 @@ import IPython
 import torch
 
 import nbddp
+from nbddp import _torch
 from nbddp.wording import cell_names
 
 
@@ -43,6 +44,22 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 def main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def backward_hook() -> tuple[int, FrameType] | None:
+    """The thread and frame of the user's code that autograd is running for the main thread, as it does on a GPU."""
+    current = sys._current_frames()
+    main = current.get(threading.main_thread().ident or 0)
+    if main is None or main.f_code.co_name != _torch.BACKWARD_FUNCTION:
+        return None
+    pythons_own = {thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)}
+    return next(((n, frame) for n, frame in current.items() if n not in pythons_own and users_site(frame)), None)
+
+
+def working_site() -> str:
+    """The line of the user's code that the cell is at."""
+    hook = backward_hook()
+    return users_site(hook[1] if hook else main_frame())
 
 
 def users_site(frame: FrameType | None) -> str:

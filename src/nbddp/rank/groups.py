@@ -19,11 +19,12 @@ from nbddp.protocol import NO_DEADLINE_S, Channel, GroupSpec, RankSpec, Reform
 from nbddp.rank import frames, sockets
 from nbddp.rank.failures import Released
 from nbddp.rank.ledger import Ledger
+from nbddp.train import aborts
 
 T = TypeVar("T")
 NO_DEADLINE = timedelta(seconds=NO_DEADLINE_S)
 _FORMING_TIMEOUT = timedelta(seconds=20)
-_ABORT_S = 25.0
+_ABORT_S = 5.0
 _LOST_AFTER_S = 0.4
 _POLLS = 20
 _QUIET_POLL_S = 0.002
@@ -41,50 +42,68 @@ class Group:
     """NCCL connects at first use."""
     aborting: threading.Thread | None = None
     replaced: threading.Event = field(default_factory=threading.Event)
+    timeout_s: float = NO_DEADLINE_S
+    """The user's, on NCCL."""
     boxed: Any = field(init=False)
+    nccl: Any = field(init=False)
+    """Its NCCL backend, if it has one."""
     channel: Channel = field(init=False)
+    gpu_channel: Channel = field(init=False)
+    """A group with two backends keeps two sequences."""
 
     def __post_init__(self) -> None:
         self.boxed = self.working.boxed()
         self.channel = Channel("collective", self.spec.name, self.spec.members)
+        self.gpu_channel = self.channel._replace(tag=int(self.spec.backend != "nccl"))
+        self.nccl = _torch.nccl_backend(self.working) if "nccl" in self.spec.backend else None
 
 
 class Groups:
     def __init__(self, spec: RankSpec, ledger: Ledger) -> None:
-        self._spec, self._ledger = spec, ledger
+        self._spec, self._ledger, self.rank = spec, ledger, spec.rank
         self._store = _open_store(spec.store_url)
         self._forming: set[str] = set()
         self._abandoned: list[Group] = []
         self.by_name: dict[str, Group] = {}
         self.cut_names: set[str] = set()
+        """The groups that refuse new operations."""
+        self._broken: set[str] = set()
+        """Those of them whose connections have been broken, too."""
         self.has_broken_backward = False
-        self.open_batches: list[tuple[dist.ProcessGroup, Any]] = []
 
     def join(self, init_process_group: Callable[..., None]) -> None:
         spec, store = self._spec, dist.PrefixStore(_DEFAULT_PREFIX, self._store)
         init_process_group(spec.backend, store=store, rank=spec.rank, world_size=spec.world_size)
         if "nccl" in spec.backend:
-            # NCCL connects on first use. A failure to do so belongs to start-up, not to the user's first cell.
-            dist.all_reduce(torch.zeros(1, device=spec.device))
-            torch.cuda.synchronize()
+            self._connect_nccl()
+
+    def _connect_nccl(self) -> None:
+        """It would at first use. But a failure belongs to our own work, and the user's next cell may leave no room."""
+        dist.all_reduce(torch.zeros(1, device=self._spec.device))
+        torch.cuda.synchronize()
 
     def working(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
         known = self.by_name.get(group.group_name)
         return known.working if known else group
 
-    def start_batch(self, start: Callable[..., None], group: dist.ProcessGroup, device: Any) -> None:
-        """NCCL's batches of operations begin and end on the group itself, and skip the dispatcher."""
-        start(self.working(group), device)
-        self.open_batches.append((group, device))
+    def set_timeout(self, handle: dist.ProcessGroup, timeout: timedelta) -> None:
+        if group := self.by_name.get(handle.group_name):
+            _set_timeout(group, timeout)
+        else:
+            handle.set_timeout(timeout)
 
-    def end_batch(self, end: Callable[..., Any], group: dist.ProcessGroup, device: Any) -> Any:
-        del self.open_batches[-1:]
-        return end(self.working(group), device)
+    def timeouts_s(self) -> dict[str, float]:
+        return {name: group.timeout_s for name, group in list(self.by_name.items()) if group.timeout_s < NO_DEADLINE_S}
 
-    def abandon_batches(self) -> None:
-        """torch leaves a batch open if the code in it raises, and would quietly put later collectives into it."""
-        _torch.abandon_coalescing(self.open_batches[::-1])
-        self.open_batches.clear()
+    def destroy(self, destroy: Callable[..., None], handle: dist.ProcessGroup) -> None:
+        """Stands around the end of a group of the user's. Dropping the one behind it would abort what it has queued."""
+        group = self.by_name.get(getattr(handle, "group_name", ""))
+        if group and group.nccl:
+            torch.cuda.current_stream().synchronize()  # unlike the shutdown's own wait, a cut can end this one
+            self.refuse_if_cut(group.spec.name)
+            if group.working is not handle:
+                group.working.shutdown()
+        destroy(handle)
 
     def specs(self) -> tuple[GroupSpec, ...]:
         self.drop_destroyed()
@@ -107,18 +126,23 @@ class Groups:
         if name in self.cut_names:
             raise Released("This process group is broken. If this error returns, %ddp_restart starts afresh.")
 
+    def seal(self, names: Iterable[str] | None) -> bool:
+        """Refuse new operations in these groups. Returns whether this rank is in one that uses NCCL."""
+        names = [*self.by_name, *self._forming] if names is None else list(names)
+        self.cut_names.update(names)
+        self._ledger.failed_groups.update(names)
+        return any(group.nccl for name, group in list(self.by_name.items()) if name in names)
+
     def cut(self, names: Iterable[str] | None) -> None:
         """Make every operation in these groups raise, now and until they are formed again. For any thread."""
-        for name in [*self.by_name, *self._forming] if names is None else names:
-            if name in self.cut_names:
-                continue
-            self.cut_names.add(name)
-            self._ledger.failed_groups.add(name)
+        self.seal(names)
+        for name in self.cut_names - self._broken:
+            self._broken.add(name)
             if group := self.by_name.get(name):
                 sockets.cut(group.connections)
                 if group.connections and not group.replaced.is_set():
                     threading.Thread(target=self._free_backward, args=(group,), name="nbddp-cut", daemon=True).start()
-                if "nccl" in group.spec.backend:
+                if group.nccl:
                     # Aborting one communicator can wait for another's kernels, so each gets a thread.
                     group.aborting = threading.Thread(target=group.working.abort, name="nbddp-abort", daemon=True)
                     group.aborting.start()
@@ -139,8 +163,12 @@ class Groups:
             self.by_name[name].replaced.set()
         self.cut(names)
         self._await_quiet(names)
+        aborts.announce(False)
+        if any("nccl" in spec.backend for spec in order.groups):
+            torch.cuda.empty_cache()  # NCCL allocates outside torch's cache, which may hold everything by now
         self._ledger.forget(names)
         self.cut_names -= names
+        self._broken -= names
         for name in order.forget & self.by_name.keys():
             _torch.unlist_group(_torch.listed_groups()[name])
             del self.by_name[name]
@@ -149,6 +177,8 @@ class Groups:
             for spec in order.groups:
                 if self._spec.rank in spec.members:
                     self._form_again(spec, order.generation)
+            if "nccl" in self._spec.backend and dist.group.WORLD and dist.group.WORLD.group_name in names:
+                self._connect_nccl()
         except BaseException:
             self.cut(names)
             raise
@@ -161,8 +191,10 @@ class Groups:
         for group in groups:
             if group.aborting:
                 group.aborting.join(_ABORT_S)
-                if group.aborting.is_alive():
-                    raise TimeoutError("NCCL did not abort the broken group in time.")
+                if group.aborting.is_alive():  # its kernels have ended, but something that we cannot see holds it
+                    self._abandoned.append(group)
+        if any(group.nccl for group in groups):
+            torch.cuda.synchronize()
         for _ in range(round(_LOST_AFTER_S / _QUIET_POLL_S)):
             if not self._ledger.has_work_in_flight(names):
                 return
@@ -176,14 +208,14 @@ class Groups:
         self.meet(spec.name, key, spec.members)
         arguments = (key, spec.members, self._spec.rank, spec.backend, self._store, _FORMING_TIMEOUT, options)
         working, connections = self._connect(key, spec, lambda: _torch.create_unlisted_group(*arguments))
-        working.set_timeout(timedelta(seconds=spec.timeout_s))
-        self.by_name[spec.name] = Group(spec, working, connections, options, generation)
+        group = self.by_name[spec.name] = Group(spec, working, connections, options, generation)
+        _set_timeout(group, timedelta(seconds=spec.timeout_s))
         if old is None:  # this rank is a replacement
             store = dist.PrefixStore(f"{spec.name}/", self._parent_store())
             _torch.list_group(working, spec.name, spec.members, spec.backend, store)
         else:
             # The group's own handle must go last: only it lets go of the GIL while gloo's threads end.
-            old.boxed = None
+            old.boxed = old.nccl = None
 
     def _parent_store(self) -> dist.Store:
         if dist.is_initialized():
@@ -206,7 +238,7 @@ class Groups:
             members = range(len(members))
         spec = GroupSpec(name, members, str(backend), timeout.total_seconds())
         site = frames.users_site(frames.main_frame())
-        op = self._ledger.issue(Channel("formation", name, members), "new_group", "", None, site, on_stream=False)
+        op = self._ledger.issue(Channel("formation", name, members), "new_group", "", None, site)
         self._forming.add(name)
         try:
             with self._ledger.waiting_for(op):
@@ -217,6 +249,7 @@ class Groups:
             self._forming.discard(name)
         if group.group_name == name:  # else torch has handed out a group that it already had
             self.by_name[name] = Group(spec, group, connections, options)
+            _set_timeout(self.by_name[name], timeout)
         return group, store
 
     def _connect(self, key: str, spec: GroupSpec, create: Callable[[], T]) -> tuple[T, set[sockets.Connection]]:
@@ -230,6 +263,14 @@ class Groups:
         self.meet(spec.name, f"addresses/{key}", spec.members)
         theirs = b" ".join(self._store.get(f"addresses/{key}/{member}") for member in spec.members).decode().split()
         return created, {connection for connection in new if connection.peer_address in theirs}
+
+
+def _set_timeout(group: Group, timeout: timedelta) -> None:
+    """NCCL's is left to the notebook. torch's watchdog, which may not end the process, would only print a stack."""
+    group.working.set_timeout(timeout)
+    if group.nccl:
+        _torch.set_nccl_timeout(group.working, NO_DEADLINE)
+        group.timeout_s = timeout.total_seconds()
 
 
 def _open_store(url: str) -> dist.Store:

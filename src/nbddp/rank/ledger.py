@@ -6,15 +6,16 @@ import threading
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nbddp import _torch
-from nbddp.protocol import Channel, Op, RankState, Tally
+from nbddp.protocol import Channel, OnStream, Op, RankState, Tally
 from nbddp.rank import frames
 
 _RECENT_OPS = 32
 _NOTHING = Tally(0, 0)
+_new = tuple.__new__  # a named tuple's own constructor takes three times as long
 
 
 class _Pending(NamedTuple):
@@ -36,8 +37,11 @@ class Ledger:
         self._pending: dict[int, _Pending] = {}
         self._unwaited: weakref.WeakKeyDictionary[Any, Op] = weakref.WeakKeyDictionary()
         """Those that run in their wait. That may be in C++ and unseen, so they stay only while others hold them."""
+        self._started: weakref.WeakKeyDictionary[Any, Sequence[Op]] = weakref.WeakKeyDictionary()
+        """NCCL's asynchronous operations. Their work holds their tensors, so it stays only while others hold it."""
         self._on_its_way = threading.local()
         self._threads: dict[threading.Thread, set[str]] = {}
+        self._main_thread = threading.main_thread().ident
         self._waiting: Op | None = None
         self._backward = self._computed_backward = -1
         self._ops = 0
@@ -50,21 +54,26 @@ class Ledger:
         with self._writing:
             self._recent.clear()
 
+    def end(self) -> None:
+        self._on_its_way.work = None
+
     def issued(self, channel: Channel) -> int:
         return self._tallies.get(channel, _NOTHING).issued
 
-    def issue(self, channel: Channel, name: str, signature: str, root: int | None, site: str, on_stream: bool) -> Op:
-        thread = threading.current_thread()
+    def issue(
+        self, channel: Channel, name: str, signature: str, root: int | None, site: str, on_stream: OnStream = ""
+    ) -> Op:
         with self._writing:
             issued, digest = self._tallies.get(channel, _NOTHING)
-            self._tallies[channel] = Tally(issued + 1, zlib.crc32(signature.encode(), digest))
-            op = Op(channel, issued + 1, name, signature, root, site, on_stream)
+            self._tallies[channel] = _new(Tally, (issued + 1, zlib.crc32(signature.encode(), digest)))
+            op = _new(Op, (channel, issued + 1, name, signature, root, site, on_stream))
             self._recent.append(op)
             self._ops += 1
-            if thread is threading.main_thread():
+            if threading.get_ident() == self._main_thread:
                 for groups in self._threads.values():
                     groups.discard(channel.group)
-            elif not isinstance(thread, threading._DummyThread):  # autograd's and gloo's work for the main thread
+            # autograd's and gloo's threads work for the main one
+            elif not isinstance(thread := threading.current_thread(), threading._DummyThread):
                 self._threads.setdefault(thread, set()).add(channel.group)
         return op
 
@@ -81,6 +90,21 @@ class Ledger:
         if backward not in (-1, self._backward):
             self._backward = backward
             _torch.when_backward_has_computed(lambda: setattr(self, "_computed_backward", backward))
+
+    def track_on_stream(self, ops: Sequence[Op], work: Any) -> None:
+        self._on_its_way.work = work
+        self._started[work] = ops
+
+    def note_wait_on_stream(self, work: Any) -> bool:
+        """Returns whether the work is NCCL's. A send may complete with no receiver, so a wait for it proves nothing."""
+        ops = self._started.pop(work, None)
+        if ops is None:
+            return False
+        self._on_its_way.work = None
+        with self._writing:
+            self._recent.extend(op._replace(on_stream="awaits") for op in ops if op.name != "send")
+            self._ops += 1
+        return True
 
     def op_of(self, work: Any) -> Op | None:
         pending = self._pending.get(id(work))
@@ -124,10 +148,11 @@ class Ledger:
             self._pending = {key: p for key, p in self._pending.items() if p.op.channel.group not in groups}
             for work in [work for work, op in self._unwaited.items() if op.channel.group in groups]:
                 del self._unwaited[work]
+            self._started.clear()
             self.failed_groups.difference_update(groups)
             self._recent.clear()
 
-    def state(self, interrupted: bool, device_idle: bool) -> RankState:
+    def state(self, interrupted: bool, spoiled: bool, timeouts_s: dict[str, float]) -> RankState:
         with self._writing:  # nothing can be issued between seeing the wait and copying the tallies
             self._threads = {thread: groups for thread, groups in self._threads.items() if thread.is_alive()}
             return RankState(
@@ -135,12 +160,13 @@ class Ledger:
                 tallies=dict(self._tallies),
                 recent=tuple(self._recent),
                 waiting=self.waiting(),
-                site=frames.users_site(frames.main_frame()),
+                site=frames.working_site(),
                 failed_groups=frozenset(self.failed_groups),
                 threaded_groups=frozenset().union(*self._threads.values()),
                 groups_made=_torch.groups_made(),
                 interrupted=interrupted,
-                device_idle=device_idle,
+                spoiled=spoiled,
+                timeouts_s=timeouts_s,
             )
 
     def has_newly_stalled(self) -> bool:

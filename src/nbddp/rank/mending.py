@@ -1,5 +1,6 @@
 """Auditing and repairing this rank's models after a run that ended abnormally. The notebook decides what to do."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -17,8 +18,10 @@ class Mender:
     def __init__(self, rank: int, models: Models, namespace: Mapping[str, Any]) -> None:
         self._rank, self._models, self._namespace = rank, models, namespace
 
-    def audit(self, order: Audit) -> tuple[ModelAudit, ...]:
-        return tuple(self._audit(model, target, order) for model, target in self._live())
+    def audit(self, order: Audit, tainted: bool) -> tuple[ModelAudit, ...]:
+        """``tainted`` says that this run queued an update behind a collective that was then aborted."""
+        audits = (self._audit(model, target, order) for model, target in self._live())
+        return tuple(dataclasses.replace(audit, tainted=tainted and audit.trained) for audit in audits)
 
     def repair(self, order: Repair) -> None:
         live = {model.key: (model, target) for model, target in self._live()}

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from nbddp.protocol import Gathered, Points
-from nbddp.train.sink import Snapshot
+from nbddp.train.snapshots import Snapshot
 
 MOST_SHOWN_ELEMENTS = 256
 _MOST_UNSORTED = 10_000
@@ -30,13 +30,16 @@ class MetricBuffer:
         self._gathered: dict[str, tuple[int, Any]] = {}
         self._next_step: dict[str, int] = {}
         self._calls: dict[str, int] = {}
+        self._trusts_gpu = True
 
     def restart_steps(self) -> None:
         self._next_step.clear()
         self._calls.clear()
+        self._trusts_gpu = True
 
     def point(self, name: str, step: int | None, value: float | Snapshot) -> None:
-        self._points.append((name, step, value))
+        if self._trusts_gpu or not isinstance(value, Snapshot):
+            self._points.append((name, step, value))
         if len(self._points) > _MOST_UNSORTED and self._sorting.acquire(blocking=False):
             try:
                 self._sort()
@@ -57,13 +60,13 @@ class MetricBuffer:
             self._sort()
             if self._series:
                 events.append(self._take_points(most_names))
-        for name in list(self._gathered)[:most_names]:
-            calls, summary = self._gathered.pop(name)
-            if _ready(summary):
-                value = _numbers(summary.read()) if isinstance(summary, Snapshot) else summary
-                events.append(Gathered(name, calls, value))
-            else:
-                self._gathered.setdefault(name, (calls, summary))
+            for name in list(self._gathered)[:most_names]:
+                calls, summary = self._gathered.pop(name)
+                if _ready(summary):
+                    value = _numbers(summary.read()) if isinstance(summary, Snapshot) else summary
+                    events.append(Gathered(name, calls, value))
+                else:
+                    self._gathered.setdefault(name, (calls, summary))
         return events
 
     def _take_points(self, most_names: int | None) -> Points:
@@ -78,7 +81,18 @@ class MetricBuffer:
         return Points(counts, steps, values, time.monotonic(), afresh)
 
     def awaits_gpu(self) -> bool:
-        return not all(_ready(entry[-1]) for entry in [*self._points.copy(), *list(self._gathered.values())])
+        with self._sorting:
+            return not all(_ready(entry[-1]) for entry in [*self._points.copy(), *list(self._gathered.values())])
+
+    def drop_what_gpu_owes(self) -> None:
+        """A collective is about to be aborted, and what the GPU computes from then on means nothing."""
+        self._trusts_gpu = False
+        with self._sorting:
+            kept = [point for point in (self._points.popleft() for _ in range(len(self._points))) if _ready(point[-1])]
+            self._points.extendleft(reversed(kept))
+            for name, (_, summary) in list(self._gathered.items()):
+                if not _ready(summary):
+                    del self._gathered[name]
 
     def _sort(self) -> None:
         points, next_step = self._points, self._next_step
@@ -87,7 +101,7 @@ class MetricBuffer:
             if isinstance(value, Snapshot):
                 if not value.ready():
                     return
-                value = float(value.read())
+                value = value.read()[0]
             points.popleft()
             if value is None:
                 self._series.pop(name, None)
@@ -115,8 +129,8 @@ def _summarize(value: Any) -> Snapshot | float | str:
     return _Brief().repr(value)
 
 
-def _numbers(tensor: torch.Tensor) -> float | tuple[float, ...]:
-    return float(tensor) if tensor.numel() == 1 else tuple(tensor.double().tolist())
+def _numbers(values: list[float]) -> float | tuple[float, ...]:
+    return values[0] if len(values) == 1 else tuple(values)
 
 
 class _Brief(reprlib.Repr):

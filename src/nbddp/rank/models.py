@@ -141,7 +141,7 @@ class Models:
         if model := self.of(target):
             model.builtin_hook = hook
 
-    def on_forward(self, target: Any, *_: Any) -> None:
+    def on_forward(self, target: Any) -> None:
         model = self.of(target)
         if model is None:
             return
@@ -157,18 +157,25 @@ class Models:
             activity.trained = model.mid_step = True
             model.synced = model.synced or getattr(target, "require_backward_grad_sync", True)
 
-    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         # With a closure, an error is far likelier to come from the closure than from the update.
-        plain = len(args) < 2 and kwargs.get("closure") is None
         for model in self.stepped_by(optimizer):
-            model.activity.trained, model.activity.updating = True, plain
+            model.activity.trained, model.activity.updating = True, not has_closure
 
-    def after_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def after_step(self, optimizer: Optimizer) -> None:
         for model in self.stepped_by(optimizer):
             model.activity.steps += 1
             model.activity.updating = model.mid_step = False
             model.steps_alone |= model.synced is False
             model.synced = None
+
+    def has_one_without_optimizer(self) -> bool:
+        """Whether this run trains a model that no torch optimizer steps, so that its update cannot be seen."""
+        unstepped = [m for m in self.all() if m.activity.trained and not m.activity.steps and m.parameters()]
+        if not unstepped:
+            return False
+        stepped = {id(model) for optimizer in self.companions(Optimizer) for model in self.stepped_by(optimizer)}
+        return any(id(model) not in stepped for model in unstepped)
 
     def stepped_by(self, optimizer: Optimizer) -> list[Model]:
         models = self._stepped_by.get(optimizer)

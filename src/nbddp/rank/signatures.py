@@ -1,7 +1,10 @@
 """What the members of a group must agree on, for each of the dispatcher's collectives."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from nbddp import _torch
 
@@ -62,6 +65,15 @@ class Reader:
     def on_gpu(self, args: Sequence[Any]) -> bool:
         return next((tensor.is_cuda for argument in args[: self.group_at] for tensor in _tensors(argument)), False)
 
+    def first_tensor(self, args: Sequence[Any]) -> torch.Tensor:
+        tensor: torch.Tensor = _tensors(args[0])[0]
+        return tensor
+
+    def is_uneven(self, args: Sequence[Any]) -> bool:
+        """Whether the ranks' parts of an ``all_gather`` or a ``reduce_scatter`` differ in shape."""
+        has_parts = self.name in ("all_gather", "reduce_scatter")
+        return has_parts and len({tensor.shape for tensor in _tensors(args[self._alike_at or 0])}) > 1
+
     def signature(self, args: Sequence[Any], root: int | None, strictly: bool) -> str:
         """Only ``strictly`` do shapes count, since the backends go by the number of elements."""
         if self.is_message:
@@ -70,12 +82,23 @@ class Reader:
         even_split = strictly and self.name == "all_to_all_single" and not any(args[self.group_at + 1 :][:2])
         if self._alike_at is not None or even_split:
             tensors = _tensors(args[self._alike_at or 0])
-            parts += dict.fromkeys(f"{str(t.dtype)[6:]}{list(t.shape) if strictly else [t.numel()]}" for t in tensors)
+            parts += dict.fromkeys(_describe(t.dtype, list(t.shape) if strictly else [t.numel()]) for t in tensors)
         if self._reduce_op_at is not None:
-            parts.append(_torch.reduce_op_name(args[self._reduce_op_at]))
+            parts.append(_torch.reduce_op_name(args[self._reduce_op_at].op()))
         if root is not None:
             parts.append(f"root={root}")
         return f"{self.name}({', '.join(parts)})"
+
+
+@functools.lru_cache(maxsize=4096)
+def plain_signature(name: str, dtype: torch.dtype, elements: int, reduce_op: int | None) -> str:
+    """What ``Reader.signature`` gives for a collective of one tensor, with no root."""
+    reduction = "" if reduce_op is None else f", {_torch.reduce_op_name(reduce_op)}"
+    return f"{name}({_describe(dtype, [elements])}{reduction})"
+
+
+def _describe(dtype: torch.dtype, sizes: list[int]) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{sizes}"
 
 
 def _tensors(argument: Any) -> list[Any]:

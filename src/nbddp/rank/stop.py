@@ -6,7 +6,7 @@ interrupted by a signal, though never inside an optimizer's update or our own bo
 """
 
 import contextlib
-import linecache
+import ctypes
 import os
 import signal
 import sys
@@ -16,18 +16,12 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader
-
 from nbddp import _torch
 from nbddp.protocol import Channel
-from nbddp.rank import frames
+from nbddp.rank import frames, safe_points
 
 _LONGEST_HOLD_S = 2.0
 _PATIENCE_S = 0.3
-_OWN_FOLDER = os.path.dirname(__file__) + os.sep
-_ENTRY_POINTS = frozenset({"_attempt", "execute", "call", "stage", "fetch", "_run_user_work"})
-_PATCHES_FOLDER = _OWN_FOLDER + "patches"
 
 
 class Stopper:
@@ -77,14 +71,23 @@ class Stopper:
 
     def _signal(self, task: int, grace_s: float) -> None:
         time.sleep(grace_s)
-        pause_s = 0.002
+        pause_s, began = 0.002, time.monotonic()
         while self._task < task or (self._task == task and self.gating):
             if self._task == task and self._armed and not self.delivered:
                 # A handler of the user's own gets one signal, as from a terminal.
                 self.delivered = signal.getsignal(signal.SIGINT) != self._on_signal
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+                if not self.delivered and time.monotonic() > began + _PATIENCE_S:
+                    self._interrupt_backward_hook()
             time.sleep(pause_s)
             pause_s = min(pause_s * 1.05, 0.05)
+
+    def _interrupt_backward_hook(self) -> None:
+        """On a GPU, hooks run on autograd's own thread, which gets no signals, while the main one waits in C++."""
+        thread, frame = frames.backward_hook() or (0, None)
+        if frame and not safe_points.is_updating(frame) and not safe_points.is_bookkeeping(frame):
+            self.delivered = True
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt))
 
     # --- The user's threads
 
@@ -96,11 +99,11 @@ class Stopper:
         self._released.wait(_LONGEST_HOLD_S)
         caught_up = all(self._issued(channel) >= target for channel, target in self._targets.items())
         own_handler = signal.getsignal(signal.SIGINT) == self._on_signal
-        if caught_up and own_handler and not self.delivered and not _is_updating(sys._getframe()):
+        if caught_up and own_handler and not self.delivered and not safe_points.is_updating(sys._getframe()):
             self.delivered = True
             raise KeyboardInterrupt
 
-    def after_output(self) -> None:
+    def after_output(self, caller: FrameType | None) -> None:
         """Called last by what the user's code calls to print or display.
 
         The signalling thread runs only when the main one lets go of the GIL. In a loop that prints, that is always
@@ -108,7 +111,18 @@ class Stopper:
         """
         if self._put_off and threading.current_thread() is threading.main_thread():
             self._put_off = False
-            self._on_signal(signal.SIGINT, sys._getframe(1).f_back)
+            self._on_signal(signal.SIGINT, caller)
+
+    def between_steps(self) -> None:
+        """A signal that was put off raises here, where it leaves a whole step behind."""
+        if (
+            self._put_off
+            and self._armed
+            and not self.delivered
+            and threading.current_thread() is threading.main_thread()
+        ):
+            self.delivered = True
+            raise KeyboardInterrupt
 
     def _on_signal(self, _signal: int, frame: FrameType | None) -> None:
         # A forked DataLoader worker inherits this handler, and should outlive the cell if it is persistent.
@@ -116,14 +130,15 @@ class Stopper:
             return
         self._first_signal_at = self._first_signal_at or time.monotonic()
         patient = time.monotonic() - self._first_signal_at < _PATIENCE_S
-        if _is_updating(frame) or _is_bookkeeping(frame) or (patient and _is_delicate(frame)):
+        is_unsafe = safe_points.is_updating(frame) or safe_points.is_bookkeeping(frame)
+        if is_unsafe or (patient and safe_points.is_delicate(frame)):
             self._put_off = True
             if not self.gating:  # the signal came from outside, so nobody will repeat it
                 self.hold(self._task)
                 self.stop(self._task, {}, 0)
             return
         self.delivered = True
-        _retire_torn_loaders(frame)
+        safe_points.retire_torn_loaders(frame)
         raise KeyboardInterrupt
 
     def _on_unraisable(self, unraisable: Any) -> None:
@@ -131,49 +146,3 @@ class Stopper:
             self.delivered = False  # it landed in a __del__, which swallowed it
         else:
             self._unraisable_hook(unraisable)
-
-
-def _retire_torn_loaders(innermost: FrameType) -> None:
-    """A loader that is interrupted while it wakes its persistent workers would take their answers for batches."""
-    for frame in frames.outwards(innermost):
-        if frame.f_code is DataLoader.__iter__.__code__:
-            _torch.retire_workers(frame.f_locals["self"])
-
-
-def _is_updating(innermost: FrameType) -> bool:
-    """Whether the stack is inside ``optimizer.step()``, and not in the closure that it evaluates."""
-    for frame in frames.outwards(innermost):
-        code = frame.f_code
-        if _torch.is_optimizer_step(code):
-            return True
-        takes_closure = "closure" in (*code.co_varnames, *code.co_freevars, *code.co_cellvars)
-        line = linecache.getline(code.co_filename, frame.f_lineno or 0) if takes_closure else ""
-        if frame is not innermost and "closure(" in line:
-            return False
-    return False
-
-
-def _is_bookkeeping(innermost: FrameType) -> bool:
-    """Whether our own code is running, or something that it called."""
-    for frame in frames.outwards(innermost):
-        filename = frame.f_code.co_filename
-        if frames.is_users(filename):
-            return False
-        if filename.startswith(_OWN_FOLDER) and not filename.startswith(_PATCHES_FOLDER):
-            return frame is innermost or frame.f_code.co_name not in _ENTRY_POINTS
-    return False
-
-
-def _is_delicate(innermost: FrameType) -> bool:
-    """Places worth a short wait: an interrupt there could leave torch's modes, a lock or an import half done."""
-    if not torch.is_grad_enabled():  # perhaps a hand-written parameter update
-        return True
-    for frame in frames.outwards(innermost):
-        code = frame.f_code
-        if code.co_name in ("__enter__", "__exit__", "__del__") or "importlib" in code.co_filename:
-            return True
-        if code.co_filename.endswith(("lr_scheduler.py", "grad_scaler.py")):
-            return True
-        if code.co_filename.endswith("multiprocessing/queues.py") and innermost.f_code.co_name != "select":
-            return True  # half of a worker's message may have been read
-    return frames.is_machinery(innermost.f_code.co_filename)

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from nbddp.protocol import Op, Vitals
-from nbddp.rank.stalls import Stalls
+from nbddp.rank.nccl.stalls import Stalls
 
 _EVERY_S = 1.0
 _SAMPLES = 100

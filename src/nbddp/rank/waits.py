@@ -14,21 +14,27 @@ from nbddp.protocol import Op
 from nbddp.rank.errands import Errands
 from nbddp.rank.groups import Groups
 from nbddp.rank.ledger import Ledger, runs_in_its_wait
+from nbddp.rank.nccl.backlog import Backlog
 
 _CUT_CHECK_S = 0.05
 _CUT_CHECK = timedelta(seconds=_CUT_CHECK_S)
 
 
 class Waits:
-    def __init__(self, groups: Groups, ledger: Ledger) -> None:
-        self._groups, self._ledger = groups, ledger
+    def __init__(self, groups: Groups, ledger: Ledger, backlog: Backlog) -> None:
+        self._groups, self._ledger, self._backlog = groups, ledger, backlog
         self._errands = Errands()
 
     def wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Stands around ``Work.wait``."""
         op = self._ledger.op_of(work)
         if op is None:
-            return wait(work, *args, **kwargs)
+            if not self._ledger.note_wait_on_stream(work):
+                return wait(work, *args, **kwargs)
+            self._backlog.is_pending = True
+            result = wait(work, *args, **kwargs)  # only a barrier's, or one with a timeout, holds up the host
+            self._backlog.refuse_if_spoiled()
+            return result
 
         def whole_wait() -> Any:
             try:
@@ -40,7 +46,7 @@ class Waits:
             if op.channel.kind == "message":  # a wait that timed out would close its connection
                 return self.aside(op, whole_wait)
             if args or kwargs or runs_in_its_wait(op):
-                return self.aside(op, _in_this_threads_modes(whole_wait))
+                return self.aside(op, in_this_threads_modes(whole_wait))
             return self._in_turns(op, wait, work)
 
     def aside(self, op: Op, wait: Callable[[], Any]) -> Any:
@@ -64,7 +70,7 @@ class Waits:
             self._ledger.untrack(work)
 
 
-def _in_this_threads_modes(wait: Callable[[], Any]) -> Callable[[], Any]:
+def in_this_threads_modes(wait: Callable[[], Any]) -> Callable[[], Any]:
     """A wait may write the output, and it orders the current stream after the operation."""
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None

@@ -1,11 +1,11 @@
 """A rank at work: the command thread answers at once, and the main thread does tasks one by one."""
 
-import contextlib
 import dataclasses
 import gc
 import os
 import queue
 import socket
+import sys
 from typing import Any, assert_never
 
 import torch
@@ -17,14 +17,19 @@ from nbddp import protocol as p
 from nbddp._ipyparallel import Engine
 from nbddp.errors import UsageError
 from nbddp.rank import failures
+from nbddp.rank.boundary import StepBoundary
 from nbddp.rank.collectives import Interceptor
-from nbddp.rank.errands import Errands
 from nbddp.rank.groups import Groups
 from nbddp.rank.ledger import Ledger
 from nbddp.rank.lookup import Lookups
 from nbddp.rank.mending import Mender
 from nbddp.rank.models import Models
-from nbddp.rank.patches import batchnorm, cells, recovery, scripts
+from nbddp.rank.nccl.backlog import Backlog
+from nbddp.rank.nccl.graphs import Graphs
+from nbddp.rank.nccl.launches import Launches
+from nbddp.rank.nccl.release import Releaser
+from nbddp.rank.nccl.shortcuts import Shortcuts
+from nbddp.rank.patches import batchnorm, cells, gpus, recovery, scripts
 from nbddp.rank.patches.frameworks import Frameworks
 from nbddp.rank.patches.prompts import Prompter, post_mortem
 from nbddp.rank.patches.watch import watching
@@ -33,7 +38,8 @@ from nbddp.rank.shell import RankShell
 from nbddp.rank.stop import Stopper
 from nbddp.rank.variables import Variables
 from nbddp.rank.vitals import VitalsMeter
-from nbddp.train import data, sink
+from nbddp.rank.waits import Waits
+from nbddp.train import aborts, data, sink
 from nbddp.wording import size
 
 
@@ -44,13 +50,27 @@ class Worker:
         self._tasks: queue.SimpleQueue[p.Task | None] = queue.SimpleQueue()
         self._ledger = Ledger()
         self._stopper = Stopper(self._ledger.issued)
-        self._reporter = Reporter(spec, engine.send, self._stopper.after_output)
+        self._reporter = Reporter(spec, engine.send, self._after_output)
         self._groups = Groups(spec, self._ledger)
         self._models = Models()
         self._mender = Mender(spec.rank, self._models, self._shell.user_ns)
         self._variables = Variables(self._shell.user_ns, self._models)
-        self._vitals, self._errands = VitalsMeter(spec.device), Errands()
-        self._interceptor = Interceptor(spec.rank, self._groups, self._ledger, self._stopper, self._vitals)
+        self._vitals = VitalsMeter(spec.device)
+        self._backlog, self._graphs, self._releaser = Backlog(spec.device), Graphs(), Releaser()
+        self._boundary = StepBoundary(self._models, self._backlog, self._graphs)
+        self._boundary.between_steps.append(self._stopper.between_steps)
+        self._waits = Waits(self._groups, self._ledger, self._backlog)
+        self._launches = Launches(
+            self._groups,
+            self._ledger,
+            self._waits,
+            self._stopper,
+            self._vitals,
+            self._boundary,
+            self._backlog,
+            self._graphs,
+        )
+        self._interceptor = Interceptor(self._groups, self._ledger, self._stopper, self._waits, self._launches)
         self._init_process_group = dist.init_process_group
         self._lookups = Lookups(self._shell, self._reporter.send_alone)
         self._last_error: BaseException | None = None
@@ -58,7 +78,7 @@ class Worker:
         self._models.on_use = lambda: setattr(self, "_last_error", None)
         self._patch()
         self._shell.emit, sink.current = self._reporter.display, self._reporter.metrics
-        self._shell.after_output = self._stopper.after_output
+        self._shell.after_output = self._after_output
         self._shell.provide(
             rank=spec.rank,
             local_rank=int(spec.env["LOCAL_RANK"]),
@@ -72,14 +92,27 @@ class Worker:
     def _patch(self) -> None:
         recovery.remove_deadlines()
         if self._spec.recovery:
-            self._kernels = recovery.watch_collectives(self._groups, self._interceptor)
-            recovery.watch_models(self._models)
+            self._kernels = recovery.watch_collectives(self._groups, self._interceptor, self._waits)
+            recovery.watch_models(self._models, self._boundary)
+            self._boundary.hook_optimizers()
         if self._spec.device == "cpu":
             batchnorm.allow_on_cpu()
+        else:
+            self._patch_for_gpu()
         scripts.adopt_running_group(self._spec, self._groups)
         cells.treat_cells_as_files()
         self._prompter = Prompter(self._reporter.flush)
         self._frameworks = Frameworks(self._spec.world_size, self._models)
+
+    def _patch_for_gpu(self) -> None:
+        gpus.warn_of_late_settings(self._spec)
+        gpus.tell_barriers_the_device(self._spec)
+        if self._spec.recovery:
+            shortcuts = Shortcuts(self._groups, self._ledger, self._launches, self._interceptor)
+            gpus.watch_nccl(self._launches, shortcuts, self._backlog)
+            gpus.guard_against_aborted_results(self._backlog, self._releaser)
+            self._releaser.listen()
+            aborts.watch()
 
     def serve(self) -> None:
         self._reporter.start(self._on_tick)
@@ -91,17 +124,17 @@ class Worker:
         stall = p.StateReport(self._state()) if self._ledger.has_newly_stalled() else None
         return [stall, self._vitals.read_if_due(self._ledger.waiting())]
 
-    def _state(self, device_idle: bool = False) -> p.RankState:
-        return self._ledger.state(self._stopper.delivered, device_idle)
+    def _state(self) -> p.RankState:
+        return self._ledger.state(self._stopper.delivered, self._backlog.is_spoiled, self._groups.timeouts_s())
 
-    def _drains(self, within_s: float) -> bool:
-        """Asking the stream would keep the GIL while it waits for the driver, which the main thread may hold."""
-        if not within_s or self._spec.device == "cpu":
-            return False
-        errand = self._errands.start(torch.cuda.default_stream(self._spec.device).synchronize)
-        with contextlib.suppress(RuntimeError):
-            return errand.is_done(within_s) and errand.result() is None
-        return False
+    def _after_output(self) -> None:
+        self._releaser.raise_if_due()
+        self._stopper.after_output(sys._getframe(1).f_back)
+
+    def _spoil(self) -> None:
+        self._backlog.spoil()
+        self._reporter.metrics.drop_what_gpu_owes()
+        self._releaser.release()
 
     def _on_command(self, command: p.Command) -> None:
         match command:
@@ -114,7 +147,7 @@ class Worker:
                 info = p.RankInfo(spec.rank, socket.gethostname(), os.getpid(), spec.device, spec.backend)
                 self._reporter.send_alone(p.Ready(info))
             case p.Probe():
-                self._reporter.send_alone(p.StateReport(self._state(self._drains(command.drain_s)), is_answer=True))
+                self._reporter.send_alone(p.StateReport(self._state(), is_answer=True))
             case p.Hold():
                 self._stopper.hold(command.task)
                 self._reporter.send_alone(p.StateReport(self._state(), is_answer=True))
@@ -125,7 +158,14 @@ class Worker:
                 self._prompter.answer(command)
             case p.LookUp():
                 self._lookups.start(command)
+            case p.Seal():
+                uses_nccl = self._groups.seal(command.groups)
+                if uses_nccl and (self._spec.rank in command.ahead or not self._backlog.drains(command.drain_s)):
+                    self._spoil()
+                self._reporter.send_alone(p.StateReport(self._state(), is_answer=True))
             case p.Release():
+                if self._spec.rank in command.unsealed and self._groups.seal(command.groups):
+                    self._spoil()
                 self._groups.cut(command.groups)
             case _:
                 assert_never(command)
@@ -143,11 +183,12 @@ class Worker:
         if out_of_memory:
             gc.collect()  # the failed cell's frames sit in reference cycles, and its tensors with them
         if failure:
-            self._groups.abandon_batches()
+            self._launches.batches.abandon()
         try:
             self._reporter.await_metrics()
         except RuntimeError as error:  # CUDA's errors come late
             failure = failure if failure and failure.ruined_device else failures.describe(error)
+        self._ledger.end()
         self._groups.drop_destroyed()
         self._reporter.end(p.Finished(task.id, self._state(), failure, value, data.epochs()))
         return True
@@ -160,13 +201,15 @@ class Worker:
             self._groups.has_broken_backward = False
             self._models.begin(task.id)
             self._frameworks.begin(task.ranks)
-            with self._stopper.stoppable():
+            self._backlog.begin()
+            self._boundary.begin(waits=not task.run_ahead and self._spec.world_size > 1)
+            with self._stopper.stoppable(), self._releaser.armed():
                 return self._run_user_work(task.work), None, False
         except BaseException as error:
             if isinstance(error, UsageError) and isinstance(task.work, p.Fetch | p.Stage | p.Debug):
                 return None, p.Failure("refusal", "UsageError", str(error)), False
             failure, out_of_memory = failures.describe(error), failures.is_out_of_memory(error)
-            if failure and self._groups.has_broken_backward and isinstance(error, RuntimeError):
+            if failure and self._is_a_consequence(error, failure):
                 failure = dataclasses.replace(failure, kind="group")
             if failure and not out_of_memory:
                 self._models.hold()
@@ -174,10 +217,16 @@ class Worker:
                 self._last_error = error if failure.kind == "error" and not out_of_memory else None
             return None, failure, out_of_memory
 
+    def _is_a_consequence(self, error: BaseException, failure: p.Failure) -> bool:
+        """Whether an error comes from a cut, though it does not say so."""
+        if self._groups.has_broken_backward and isinstance(error, RuntimeError):
+            return True
+        return self._backlog.is_spoiled and failure.kind == "error" and not failure.ruined_device
+
     def _run_user_work(self, work: p.UserWork) -> Any:
         match work:
             case p.Execute():
-                with watching(work.watch, self._shell.user_ns):
+                with watching(work.watch, self._shell.user_ns, self._boundary):
                     return self._shell.execute(work)
             case p.Call():
                 return self._variables.call(work.payload)
@@ -202,10 +251,13 @@ class Worker:
             case p.ListGroups():
                 return self._groups.specs()
             case p.Reform():
-                self._models.before_reform({spec.name for spec in work.groups} | work.forget)
-                return self._groups.reform(work)
+                names = {spec.name for spec in work.groups} | work.forget
+                self._models.before_reform(names)
+                dropped = self._graphs.drop(names)
+                self._groups.reform(work)
+                return dropped
             case p.Audit():
-                return self._mender.audit(work)
+                return self._mender.audit(work, tainted=self._backlog.is_spoiled and self._boundary.has_run_ahead)
             case p.Repair():
                 return self._mender.repair(work)
             case _:

@@ -9,6 +9,7 @@ import torch
 from nbddp import _torch
 from nbddp.errors import UsageError
 from nbddp.train import sink
+from nbddp.train.snapshots import Snapshot
 
 
 def log(values: Mapping[str, Any] | None = None, /, *, step: int | None = None, **scalars: Any) -> None:
@@ -49,14 +50,14 @@ def _whole(step: Any) -> int:
     return number
 
 
-def _scalar(name: str, value: Any) -> float | sink.Snapshot:
+def _scalar(name: str, value: Any) -> float | Snapshot:
     if isinstance(value, torch.Tensor):
         if value.numel() == 1 and not value.is_complex():
             if not value.is_cuda:
                 return float(value.item())
             if torch.cuda.is_current_stream_capturing():
                 raise UsageError("log cannot be part of a CUDA graph. Call it after graph.replay().")
-            return sink.Snapshot(value)
+            return Snapshot(value)
     elif getattr(value, "size", 1) == 1 and hasattr(value, "__float__"):
         return float(value.item() if hasattr(value, "item") else value)
     if hasattr(value, "shape"):

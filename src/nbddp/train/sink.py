@@ -3,37 +3,7 @@
 import logging
 from typing import Any, Protocol
 
-import torch
-
-_spent: list[object] = []
-
-
-class Snapshot:
-    """A tensor's values at this point of the program, taken without waiting for the GPU."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._device = tensor.device
-        self._copied: torch.Tensor | None = None
-        self._tensor = tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True)
-        if tensor.is_cuda:
-            _spent.clear()
-            # A flag that the GPU sets after the copy. Asking an event from another thread would break a graph capture.
-            self._copied = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=True)
-            self._copied.copy_(torch.ones((), dtype=torch.bool, device=tensor.device), non_blocking=True)
-
-    def __del__(self) -> None:
-        # Freeing pinned memory queues an event, which waits if the GPU is stuck. The reporter must not, so the next
-        # snapshot frees it.
-        if self._copied is not None:
-            _spent.append((self._tensor, self._copied))
-
-    def ready(self) -> bool:
-        return self._copied is None or bool(self._copied)
-
-    def read(self) -> torch.Tensor:
-        if not self.ready():
-            torch.cuda.synchronize(self._device)
-        return self._tensor
+from nbddp.train.snapshots import Snapshot
 
 
 class Sink(Protocol):
@@ -52,7 +22,7 @@ class LoggerSink:
 
     def point(self, name: str, step: int | None, value: float | Snapshot) -> None:
         if self._logger.isEnabledFor(logging.INFO):
-            number = float(value.read()) if isinstance(value, Snapshot) else value
+            number = value.read()[0] if isinstance(value, Snapshot) else value
             self._logger.info("%s=%g%s", name, number, "" if step is None else f" at step {step}")
 
     def gathered(self, name: str, value: Any) -> None:

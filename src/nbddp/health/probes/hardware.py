@@ -55,10 +55,18 @@ def read_counters(uuid: str) -> dict[str, int]:
     with contextlib.suppress(nvml.NVMLError), contextlib.ExitStack() as stack:
         nvml.nvmlInit()
         stack.callback(nvml.nvmlShutdown)
-        for name, read in _readers(nvml, nvml.nvmlDeviceGetHandleByUUID(uuid)).items():
+        for name, read in _readers(nvml, _find_gpu(nvml, uuid)).items():
             with contextlib.suppress(nvml.NVMLError):  # consumer GPUs have no ECC, and Ampere remaps rows instead
                 found[name] = int(read())
     return found
+
+
+def _find_gpu(nvml: Any, uuid: str) -> Any:
+    """CUDA's UUID may be that of a MIG instance. NVML spells those otherwise, and counts for the whole GPU only."""
+    with contextlib.suppress(nvml.NVMLError):
+        return nvml.nvmlDeviceGetHandleByUUID(uuid)
+    instance = nvml.nvmlDeviceGetHandleByUUID(uuid.replace("GPU-", "MIG-"))
+    return nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(instance)
 
 
 def _readers(nvml: Any, gpu: Any) -> dict[str, Callable[[], int]]:
@@ -66,11 +74,13 @@ def _readers(nvml: Any, gpu: Any) -> dict[str, Callable[[], int]]:
         return nvml.nvmlDeviceGetTotalEccErrors(gpu, kind, nvml.NVML_VOLATILE_ECC)
 
     def throttled_by(reasons: int) -> bool:
+        with contextlib.suppress(nvml.NVMLError):  # drivers before 535 have the older name, and CUDA 14 drops it
+            return bool(nvml.nvmlDeviceGetCurrentClocksEventReasons(gpu) & reasons)
         return bool(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu) & reasons)
 
     causes = range(nvml.NVML_PAGE_RETIREMENT_CAUSE_COUNT)
-    heat = nvml.nvmlClocksThrottleReasonSwThermalSlowdown | nvml.nvmlClocksThrottleReasonHwThermalSlowdown
-    hardware = nvml.nvmlClocksThrottleReasonHwSlowdown | nvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown
+    heat = nvml.nvmlClocksEventReasonSwThermalSlowdown | nvml.nvmlClocksEventReasonHwThermalSlowdown
+    hardware = nvml.nvmlClocksEventReasonHwSlowdown | nvml.nvmlClocksEventReasonHwPowerBrakeSlowdown
     return {
         "ecc_corrected": lambda: ecc_errors(nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
         "ecc_uncorrected": lambda: ecc_errors(nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
@@ -81,5 +91,5 @@ def _readers(nvml: Any, gpu: Any) -> dict[str, Callable[[], int]]:
         "remapping_failed": lambda: nvml.nvmlDeviceGetRemappedRows(gpu)[3],
         "throttled_by_heat": lambda: throttled_by(heat),
         "throttled_by_hardware": lambda: throttled_by(hardware),
-        "throttled_by_power_cap": lambda: throttled_by(nvml.nvmlClocksThrottleReasonSwPowerCap),
+        "throttled_by_power_cap": lambda: throttled_by(nvml.nvmlClocksEventReasonSwPowerCap),
     }

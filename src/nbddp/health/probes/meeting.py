@@ -9,13 +9,17 @@ import time
 from collections.abc import Iterator
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from nbddp import _torch
 from nbddp.health.requests import Meeting
+from nbddp.rank.errands import Errands
+from nbddp.train.world import own_device
 from nbddp.wording import name_ranks
 
 _POLL_S = 0.005
+_errands = Errands()
 
 
 @contextlib.contextmanager
@@ -42,12 +46,30 @@ def _formed(meeting: Meeting, rank: int, store: dist.Store, timeout: timedelta) 
     group = _torch.create_unlisted_group(meeting.name, members, own, meeting.backend, store, timeout, None)
     _torch.list_group(group, meeting.name, members, meeting.backend, store)
     try:
+        if "nccl" in meeting.backend:
+            _connect_nccl(meeting.timeout_s, group)
         with _aborted_after(meeting.timeout_s, group) if "nccl" in meeting.backend else contextlib.nullcontext():
             yield group
     finally:
         _torch.unlist_group(group)
         if is_default:
             dist.group.WORLD = None
+
+
+def _connect_nccl(timeout_s: float, group: dist.ProcessGroup) -> None:
+    """NCCL connects at first use, and hangs there on a bad link. No abort ends that, so another thread does it."""
+
+    def first_use() -> None:
+        torch.cuda.set_device(device)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            dist.all_reduce(torch.zeros(1, device=device), group=group)
+
+    device = own_device()
+    errand = _errands.start(first_use)
+    if not errand.is_done(timeout_s):
+        threading.Thread(target=group.abort, name="nbddp-abort", daemon=True).start()
+        raise dist.DistNetworkError(f"NCCL did not connect in {timeout_s:g} s")
+    errand.result()
 
 
 @contextlib.contextmanager

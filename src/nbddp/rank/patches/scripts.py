@@ -17,7 +17,7 @@ from nbddp.rank.patches.wrapping import around
 def adopt_running_group(spec: RankSpec, groups: Groups) -> None:
     def set_timeout(timeout: timedelta) -> None:
         if dist.group.WORLD is not None:
-            groups.working(dist.group.WORLD).set_timeout(timeout)
+            groups.set_timeout(dist.group.WORLD, timeout)
 
     def init_process_group(init: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         if os.getpid() != pid:
@@ -32,7 +32,7 @@ def adopt_running_group(spec: RankSpec, groups: Groups) -> None:
         if group is None or group is dist.group.WORLD:
             set_timeout(NO_DEADLINE)
         else:
-            destroy(group)
+            groups.destroy(destroy, group)
 
     pid = os.getpid()
     for wrapper in (init_process_group, destroy_process_group):

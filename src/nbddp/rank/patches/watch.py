@@ -7,27 +7,29 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nbddp import _torch
 from nbddp.decentralized.engine import living
 from nbddp.errors import UsageError
 from nbddp.rank import frames
-from nbddp.rank.patches.wrapping import before, eager_only
+from nbddp.rank.boundary import StepBoundary
+from nbddp.rank.patches.wrapping import before
 from nbddp.train.logging import log
 
 
 @contextlib.contextmanager
-def watching(names: Sequence[str], namespace: Mapping[str, Any]) -> Iterator[None]:
+def watching(names: Sequence[str], namespace: Mapping[str, Any], boundary: StepBoundary) -> Iterator[None]:
     if not names:
         yield
         return
     watch = _Watch(names, namespace)
     undo = before(torch.Tensor, "backward", watch.on_backward)
+    boundary.hook_optimizers()
+    boundary.after_update.append(watch.on_step)
     try:
-        with register_optimizer_step_post_hook(eager_only(watch.on_step)):
-            yield
+        yield
     finally:
+        boundary.after_update.remove(watch.on_step)
         undo()
     for name, problem in watch.problems.items():
         print(f"--watch {name}: {problem}", file=sys.stderr)
@@ -45,7 +47,7 @@ class _Watch:
         stack = list(frames.outwards(sys._getframe(1)))
         self._at_backward = self._locals(stack, users=True), self._locals(stack, users=False)
 
-    def on_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def on_step(self, optimizer: torch.optim.Optimizer) -> None:
         if any(bucket.optimizer is optimizer for engine in living() for bucket in engine.buckets[1:]):
             return  # a decentralized model has an optimizer for each bucket
         stack = list(frames.outwards(sys._getframe(1)))

@@ -1,0 +1,130 @@
+"""The step boundary: the points of any training loop at which the rank can act. It owns torch's optimizer hooks.
+
+- *Before the update*, the gradients are complete. On NCCL the host waits here until their collectives have completed,
+  so that no update is ever queued behind one that may yet be aborted.
+- *After the update*, the optimizer has stepped.
+- *Between steps*, just before the next forward pass, scheduler, scaler and EMA have caught up too.
+
+Where no torch optimizer steps a model, the wait comes at the end of backward, and the next forward pass ends the step.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from nbddp import _torch
+from nbddp.decentralized.engine import living
+from nbddp.rank.models import Models
+from nbddp.rank.nccl.backlog import Backlog
+from nbddp.rank.nccl.graphs import Graphs
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class StepBoundary:
+    """Whoever wants to be called at a point adds a function to its list."""
+
+    def __init__(self, models: Models, backlog: Backlog, graphs: Graphs) -> None:
+        self._models, self._backlog, self._graphs = models, backlog, graphs
+        self.before_update: list[Callable[[Optimizer, bool], None]] = []
+        """These are also told whether the optimizer has a closure to evaluate first."""
+        self.after_update: list[Callable[[Optimizer], None]] = []
+        self.between_steps: list[Callable[[], None]] = []
+        self._is_hooked = self._waits = self._has_stepped = False
+        self._backward = -1
+        self.has_run_ahead = False
+        """This run has queued an update without waiting for the collectives before it."""
+
+    def begin(self, waits: bool) -> None:
+        self._waits, self.has_run_ahead = waits, False
+
+    def hook_optimizers(self) -> None:
+        """From now on. With ``--no-recovery`` only ``--watch`` needs them."""
+        if self._is_hooked:
+            return
+        before, after = _torch.hidden_from_dynamo(self._before_step), _torch.hidden_from_dynamo(self._after_step)
+
+        @_torch.never_compiled
+        def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+            if not torch.compiler.is_compiling():
+                return before(optimizer, args, kwargs)
+            self.has_run_ahead = True  # Dynamo makes this change at each call, and a wait would break its graph
+            return None
+
+        @_torch.never_compiled
+        def after_step(optimizer: Optimizer, *_: Any) -> None:
+            if not torch.compiler.is_compiling():
+                after(optimizer)
+
+        register_optimizer_step_pre_hook(before_step)
+        register_optimizer_step_post_hook(after_step)
+        self._is_hooked = True
+
+    def on_forward(self, target: Any, *_: Any) -> None:
+        """Of a distributed model."""
+        if self._has_stepped and _torch.current_backward() == -1 and not self._graphs.capturing():
+            self._has_stepped = False
+            for listener in self.between_steps:
+                listener()
+        self._models.on_forward(target)
+        if torch.is_grad_enabled() and getattr(target, "require_backward_grad_sync", True):
+            self._has_stepped = self._models.has_one_without_optimizer()
+
+    def on_collective_in_backward(self) -> None:
+        """On NCCL. DDP and FSDP2 order the stream after their collectives in callbacks that come before our second."""
+        if (backward := _torch.current_backward()) != self._backward:
+            self._backward = backward
+            if self._models.has_one_without_optimizer():
+                _torch.when_backward_has_computed(lambda: _torch.when_backward_has_computed(self._wait))
+
+    def on_replayed_update(self, optimizer: Optimizer) -> None:
+        self.has_run_ahead |= self._backlog.is_pending
+        self._tell_before(optimizer, has_closure=False)
+        self._tell_after(optimizer)
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        if captured := self._graphs.capturing():
+            captured.optimizers.append(weakref.ref(optimizer))
+            return None
+        self._wait(optimizer)
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        self._tell_before(optimizer, has_closure=closure is not None)
+        if not self._waits or not callable(closure):
+            return None
+
+        @_torch.never_compiled
+        def evaluate_and_wait(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            self._wait()
+            return loss
+
+        if len(args) > 1:
+            return (args[0], evaluate_and_wait, *args[2:]), kwargs
+        return args, kwargs | {"closure": evaluate_and_wait}
+
+    def _after_step(self, optimizer: Optimizer) -> None:
+        if not self._graphs.capturing():
+            self._wait(optimizer)  # one that is sharded has collectives of its own, and if they fail it is torn
+            self._tell_after(optimizer)
+
+    def _tell_before(self, optimizer: Optimizer, has_closure: bool) -> None:
+        for listener in self.before_update:
+            listener(optimizer, has_closure)
+
+    def _tell_after(self, optimizer: Optimizer) -> None:
+        self._has_stepped = True
+        for listener in self.after_update:
+            listener(optimizer)
+
+    @_torch.outside_graph
+    def _wait(self, optimizer: Optimizer | None = None) -> None:
+        if not self._backlog.is_pending:
+            return
+        if self._waits and not any(b.optimizer is optimizer for engine in living() for b in engine.buckets):
+            self._backlog.wait()
+        else:
+            self.has_run_ahead = True

@@ -1,0 +1,67 @@
+"""How long the GPU stands waiting in NCCL's collectives, which return at once and so look free from Python.
+
+A wait is put between two CUDA events. They are read later, once they have passed, so nothing is synchronized.
+Events cost more than a small collective does. So in a burst, as SyncBatchNorm makes, only a sample is timed.
+"""
+
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nbddp import _torch
+
+_BURST_GAP_S = 0.002
+_ONE_IN = 64
+
+
+class Stalls:
+    def __init__(self) -> None:
+        self._spans: deque[tuple[torch.cuda.Event, torch.cuda.Event, int]] = deque()
+        self._reading = threading.Lock()
+        self._chance = random.Random().random  # the user's own generator must not move
+        self._backward, self._last_at = -1, 0.0
+        self.total_s = 0.0
+
+    def weight(self) -> int:
+        """For how many collectives the next one should count. With 0 it need not be timed."""
+        last_at, self._last_at = self._last_at, time.monotonic()
+        if self._last_at > last_at + _BURST_GAP_S:
+            return 1
+        return _ONE_IN if self._chance() * _ONE_IN < 1 else 0
+
+    def time(self, issue: Callable[[], Any], weight: int) -> Any:
+        """Issue a collective that holds up the stream."""
+        self._read_passed()
+        began = _mark()
+        result = issue()
+        self._spans.append((began, _mark(), weight))
+        return result
+
+    def time_end_of_backward(self) -> None:
+        """DDP waits for its buckets after backward has computed everything."""
+
+        def on_computed() -> None:
+            began = _mark()
+            _torch.when_backward_has_computed(lambda: self._spans.append((began, _mark(), 1)))
+
+        if (backward := _torch.current_backward()) not in (-1, self._backward):
+            self._backward = backward
+            self._read_passed()
+            _torch.when_backward_has_computed(on_computed)
+
+    def _read_passed(self) -> None:
+        with self._reading:
+            while self._spans and self._spans[0][0].query() and self._spans[0][1].query():
+                began, ended, weight = self._spans.popleft()
+                self.total_s += weight * began.elapsed_time(ended) / 1000
+
+
+def _mark() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
