@@ -1,6 +1,6 @@
 """Random faults at random ranks and instants, in a real kernel.
 
-CI runs a few rounds. For a long run: python tests/chaos.py ROUNDS [SEED]
+CI runs a few rounds. For a long run: python tests/chaos.py ROUNDS [SEED [OPTIONS OF %ddp_init]]
 """
 
 import os
@@ -52,9 +52,9 @@ def inject(kernel, fault, rank, place, instant):
     return kernel.run(code), struck
 
 
-def play(kernel, rounds, seed, after_round=lambda: None):
+def play(kernel, rounds, seed, after_round=lambda: None, options="--device cpu"):
     """Returns, by fault, the seconds until control was back."""
-    kernel.ok(f"%ddp_init --nprocs {RANKS} --device cpu")
+    kernel.ok(f"%ddp_init --nprocs {RANKS} {options}")
     kernel.ok(f"%%ddp\n{DEFINITIONS}build()")
     seconds = defaultdict(list)
     for number, (fault, rank, place, instant) in enumerate(schedule(rounds, seed)):
@@ -82,10 +82,11 @@ def usage(kernel):
     return sum(p.num_fds() for p in processes), sum(p.num_threads() for p in processes), memory_mb
 
 
-def main(rounds, seed=0):
+def main(rounds, seed=0, *options):
+    rounds, options = int(rounds), " ".join(options) or "--device cpu"
     with tempfile.TemporaryDirectory() as folder, Kernel(Path(folder)) as kernel:
         samples = []
-        seconds = play(kernel, rounds, seed, lambda: samples.append(usage(kernel)))
+        seconds = play(kernel, rounds, int(seed), lambda: samples.append(usage(kernel)), options)
     for fault, times in sorted(seconds.items()):
         print(f"{fault}: {len(times)} rounds, median {statistics.median(times):.2f} s, worst {max(times):.2f} s")
     fifth = max(1, rounds // 5)
@@ -96,4 +97,4 @@ def main(rounds, seed=0):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

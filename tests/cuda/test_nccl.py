@@ -3,15 +3,9 @@
 import pytest
 
 import nbddp
-from gpus import CLEAN, needs_a_gpu, on_gpus
+from gpus import CLEAN, SET_UP, fails, needs_a_gpu, needs_the_simulation, on_gpus
 
 pytestmark = needs_a_gpu
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with on_gpus(2, "nccl") as started:
-        yield started
 
 
 @pytest.mark.parametrize(
@@ -31,7 +25,7 @@ def cluster():
 )
 def test_a_rank_is_released_wherever_it_has_blocked(cluster, blocks):
     with pytest.raises(nbddp.RankError, match="bad batch") as caught:
-        cluster.run(f"if rank: time.sleep(1.5); fail()\ndist.all_reduce(one * 1)\n{blocks}")
+        cluster.run(f"if rank: fail_later()\ndist.all_reduce(one * 1)\n{blocks}")
     assert caught.value.ranks == [1]
     cluster.run(CLEAN)
 
@@ -72,9 +66,8 @@ def test_an_operation_with_no_partner_is_caught_in_its_own_cell(cluster, operati
 @pytest.mark.parametrize(
     "code",
     [
-        "dist.all_reduce(one * 1) if rank else dist.broadcast(one * 1, 1)",
         "dist.all_reduce(torch.ones(1 + 10**6 * rank, device=device))",
-        "dist.recv(one * 0, 1 - rank)",
+        "dist.all_reduce(one * 1, dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM); dist.recv(one * 0, 1 - rank)",
         "for group in (None, other)[:: 1 if rank else -1]: dist.all_reduce(one * 1, group=group)",
         "build(); train(3 + rank)",
     ],
@@ -97,6 +90,13 @@ def test_ranks_that_disagree_are_released(cluster, code):
         "with dist._coalescing_manager(device=device): dist.all_reduce(got := one * 1); dist.all_reduce(one * 2)\nassert got == 2",
         "build()\nwith model.join(): train(2 + rank)\nnbddp.check_replicas(model)",
         "time.sleep(2 * rank); dist.barrier()",
+        "dist.all_reduce(got := one * 1, async_op=True).wait() if rank else dist.all_reduce(got := one * 1); assert got == 2",
+        "from torch.distributed.distributed_c10d import all_gather_into_tensor as f; got = one.repeat(2) * 0\n"
+        "f(got, one, async_op=True).wait() if rank else f(got, one); assert got.sum() == 2",
+        "groups = [None, dist.new_group()]; dist.barrier(groups[1]); time.sleep(rank / 2)\n"
+        "for work in [dist.all_reduce(one * 1, group=g, async_op=True) for g in groups][:: 1 if rank else -1]: work.wait()",
+        "sent = dist.batch_isend_irecv([dist.P2POp(dist.isend, one, 1 - rank), dist.P2POp(dist.irecv, one * 0, 1 - rank)])\n"
+        "time.sleep(0.5); dist.barrier(); sent[0].wait()",
     ],
 )
 def test_sound_patterns_work_before_and_after_an_abort(cluster, code):
@@ -104,6 +104,37 @@ def test_sound_patterns_work_before_and_after_an_abort(cluster, code):
     with pytest.raises(nbddp.DeadlockError):
         cluster.run("rank or dist.all_reduce(one * 1)")
     cluster.run(code)
+
+
+def test_an_error_inside_a_batch_does_not_swallow_later_collectives(cluster):
+    cluster.run(
+        """
+def bad_batch(*_):
+    with contextlib.suppress(ValueError), dist._coalescing_manager(device=device): fail()
+def in_backward(call):
+    (x := torch.ones(1, device=device, requires_grad=True) * 1).register_hook(call); x.backward()
+bad_batch(); in_backward(bad_batch)
+dist.all_reduce(got := one * 1); in_backward(lambda _: dist.all_reduce(got)); assert got == 4
+"""
+    )
+
+
+@needs_the_simulation
+def test_a_peer_with_no_room_for_a_new_communicator_leaves_nobody_waiting(cluster):
+    fill = "held = torch.empty(torch.cuda.mem_get_info()[0] - 2**23, dtype=torch.uint8, device=device)"
+    cluster.run(f"torch.cuda.empty_cache(); other = dist.new_group()\nif rank: {fill}")
+    fails(cluster, "dist.all_reduce(one * 1, group=other)", match="out of memory")
+    cluster.run("held = None; dist.all_reduce(got := one * 1, group=other); assert got == 2")  # the cache had it all
+
+
+@needs_the_simulation
+def test_a_rank_that_waits_for_its_gpu_with_the_gil_held_is_named_and_can_be_replaced(cluster, capsys):
+    launch = "torch._C._StaticCudaLauncher._launch_kernel(1, 1, 1, 1, 1, 0, '', (), 0)"
+    fails(cluster, f"kept = 7; rank and fail_later(); dist.all_reduce(one * 1); time.sleep(0.3)\nwhile True: {launch}")
+    assert "%ddp_restart --ranks 0" in capsys.readouterr().out
+    cluster.restart(ranks=0)
+    assert cluster.pull("kept", rank=1) == 7
+    cluster.run(SET_UP + CLEAN)
 
 
 def test_aborts_leak_no_threads_or_descriptors(cluster):

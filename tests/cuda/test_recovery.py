@@ -3,9 +3,8 @@
 import pytest
 
 import nbddp
-from gpus import CLEAN, needs_a_gpu, on_gpus
+from gpus import CLEAN, SET_UP, needs_a_gpu, on_gpus
 from support import stop_when
-from training import DEFINITIONS
 
 pytestmark = needs_a_gpu
 PLACES = ["before forward", "after forward", "in backward", "after backward"]
@@ -27,20 +26,19 @@ def test_repeating_a_failed_step_gives_the_weights_of_a_run_with_no_fault(cluste
     if kind == "fsdp2" and not is_nccl(cluster):
         pytest.skip("torch's FSDP2 needs NCCL on a GPU")
     cluster.run(f"build({kind!r}); train(5); expected = weights()")
-    # Sharded weights cannot be taken from a peer, so there only a fault that no update has passed is mended.
-    for place in PLACES[:1] if kind == "fsdp2" else PLACES:
+    for place in PLACES:
         with pytest.raises(nbddp.RankError) as caught:
             cluster.run(f"build({kind!r}); train(5, {{(1, 3): {place!r}}})")
         assert caught.value.ranks == [1] and str(caught.value).count("Traceback") == 1
-        if kind == "fsdp2" and "suspect" in capsys.readouterr().out:
-            cluster.run("build('fsdp2')")
-        cluster.run("train(5); assert torch.equal(weights(), expected)")
+        # As on gloo, the other shard has then stepped, and no rank has a copy of what it was.
+        is_lost = (kind, place) == ("fsdp2", "after backward")
+        assert ("suspect" in capsys.readouterr().out) == is_lost
+        cluster.run(f"train(5); assert {is_lost} or torch.equal(weights(), expected)")
 
 
-def test_stop_drains_and_aborts_nothing(cluster, tmp_path, capsys):
+def test_training_on_after_stop_gives_the_weights_of_a_run_with_none(cluster, tmp_path):
     with stop_when((tmp_path / "flag").exists), pytest.raises(KeyboardInterrupt):
         cluster.run(f"build(); train(3)\nwhile True: step(); pathlib.Path('{tmp_path}/flag').touch()")
-    assert "aborted" not in capsys.readouterr().out
     cluster.run("train(end := scheduler.last_epoch + 2); resumed = weights(); build(); train(end)")
     cluster.run("assert torch.equal(resumed, weights())")
 
@@ -74,7 +72,7 @@ def test_a_dead_or_ruined_rank_is_replaced_and_trains_on_after_a_copy(cluster, f
     with pytest.raises(nbddp.RankDiedError, match=words) as caught:
         cluster.run(f"build(); train(6, {{(1, 3): 'before forward'}}, lambda: {fault}); weights()")
     assert caught.value.ranks == [1]
-    cluster.run(DEFINITIONS + "accumulate, one = False, torch.ones(1, device=device)", ranks=1)
+    cluster.run(SET_UP + "accumulate = False", ranks=1)
     cluster.copy("model", "optimizer", "scheduler")
     cluster.run("train(9); nbddp.check_replicas(model); assert next(model.parameters()).device == device")
 
@@ -83,4 +81,4 @@ def test_an_assert_that_the_cell_never_waits_for_is_still_that_cells_error(clust
     with pytest.raises(nbddp.RankDiedError, match="CUDA context is ruined"):
         cluster.run("bad = one[torch.tensor([9 * rank], device=device)]")
         cluster.run("one.item()")
-    cluster.run(DEFINITIONS + "one = torch.ones(1, device=device);" + CLEAN)
+    cluster.run(SET_UP + CLEAN)

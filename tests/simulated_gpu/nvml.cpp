@@ -23,6 +23,7 @@ Result answer(Handle gpu, T* result, T value) {
 }  // namespace
 
 EXPORT Result nvmlInit() { return success; }
+EXPORT Result nvmlInit_v2() { return success; }
 EXPORT Result nvmlInitWithFlags(unsigned) { return success; }
 EXPORT Result nvmlShutdown() { return success; }
 EXPORT const char* nvmlErrorString(Result) { return "an error of the simulated NVML"; }
@@ -38,6 +39,13 @@ EXPORT Result nvmlDeviceGetHandleByUUID(const char* uuid, Handle* gpu) {
     if (uuid == (mig ? "MIG-" : "GPU-") + uuid_of(number)) return *gpu = (number + 1) | mig * instance_bit, success;
   return not_found;
 }
+
+// torch's allocator asks these two for its message when memory runs out, and looks the next three up beforehand.
+EXPORT Result nvmlDeviceGetHandleByPciBusId_v2(const char*, Handle* gpu) { return *gpu = 1, success; }
+EXPORT Result nvmlDeviceGetComputeRunningProcesses(Handle, unsigned* count, void*) { return *count = 0, success; }
+EXPORT Result nvmlDeviceGetNvLinkRemoteDeviceType() { return not_supported; }
+EXPORT Result nvmlDeviceGetNvLinkRemotePciInfo_v2() { return not_supported; }
+EXPORT Result nvmlSystemGetCudaDriverVersion_v2(int* version) { return *version = CUDART_VERSION, success; }
 
 EXPORT Result nvmlDeviceGetDeviceHandleFromMigDeviceHandle(Handle instance, Handle* gpu) {
   return instance & instance_bit ? (*gpu = instance - instance_bit, success) : invalid_argument;
