@@ -1,12 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
+TORCH ?= 2.13.0
 BIN := $(VENV)/bin
+GPU_VENV ?= .venv-gpu
+GPU_TORCH ?= 2.14.1
+ON_GPUS := PATH="$(abspath $(GPU_VENV))/bin:$$PATH" python tests/simulated_gpu
+TESTS ?= tests/cuda tests/test_private_interfaces.py
 # Kernels are started as "python", which must be this environment's.
 export PATH := $(abspath $(BIN)):$(PATH)
 # The tests start hundreds of processes, and each would compile nbddp afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test lint bench
+.PHONY: demo lab test test-gpu gpu-environment lint bench
 
 demo: $(VENV)/.tutorials
 	$(BIN)/python scripts/demo.py notebooks/01-quick-start.ipynb build/quick-start.html
@@ -18,6 +23,13 @@ lab: $(VENV)/.tutorials $(VENV)/.frameworks
 # Three workers on two cores, since the tests of other hosts mostly wait for Slurm and for deadlines.
 test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15 --nbmake tests notebooks
+
+# On this machine's GPUs, or on simulated ones if it has none. It has an environment of its own, with a CUDA build.
+test-gpu: gpu-environment
+	$(ON_GPUS) pytest --durations 10 $(TESTS)
+
+gpu-environment:
+	$(MAKE) VENV=$(GPU_VENV) TORCH=$(GPU_TORCH) $(GPU_VENV)/.test-gpu
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check
@@ -31,6 +43,6 @@ bench: $(VENV)/.bench
 # One stamp for each extra in pyproject.toml. torch comes first, so that the package's range does not pick another.
 $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet torch==$(TORCH)
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[$*]'
 	touch $@

@@ -24,6 +24,7 @@ def fail_later():
 """
 CLEAN = "total = torch.ones(1, device=device); dist.all_reduce(total); assert total == world_size"
 BUSY = "torch.cuda._sleep(2_000_000_000)"  # clock cycles: about a second
+running = []
 
 
 def needs_real_hardware(what):
@@ -34,14 +35,19 @@ def needs_real_hardware(what):
 def on_gpus(size, backend, **options):
     with nbddp.Cluster(size, gpus=range(min(GPUS, size)), backend=backend, **options) as cluster:
         cluster.run(SET_UP)
-        yield cluster
+        running.append(cluster)
+        try:
+            yield cluster
+        finally:
+            running.remove(cluster)
 
 
 def fails(cluster, code, kind=nbddp.RankError, ranks=(1,), match=None):
-    """Run a cell that must fail in this way, through these ranks and no others."""
+    """Run a cell that must fail in this way, through these ranks and no others, and leave nothing to be mended."""
     with pytest.raises(kind, match=match) as caught:
         cluster.run(code)
     assert ranks is None or caught.value.ranks == list(ranks), caught.value
+    assert kind is nbddp.RankDiedError or cluster._driver.unsettled is None
     return caught.value
 
 

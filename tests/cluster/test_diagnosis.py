@@ -1,19 +1,20 @@
 """Diagnosis and repair plans, without processes. This is also where NCCL's run-ahead is tested."""
 
+import dataclasses
 import zlib
 from collections import Counter
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbddp.cluster.diagnosis import ahead_of_others, diagnose, waits
+from nbddp.cluster.diagnosis import ahead_of, diagnose, waits
 from nbddp.cluster.repairs import plan
 from nbddp.protocol import Channel, ModelAudit, Op, RankState, Tally
 
 A, B = (Channel("collective", name, range(3)) for name in "AB")
 
 
-def state(*channels, waiting=False, on_stream=False, name="all_reduce", root=None):
+def state(*channels, waiting=False, on_stream="", name="all_reduce", root=None):
     issued, ops = Counter(), []
     for channel in channels:
         issued[channel] += 1
@@ -31,7 +32,9 @@ def test_a_rank_that_is_only_behind_is_no_deadlock_until_it_leaves():
 
 
 @given(
-    st.lists(st.sampled_from([A, B]), max_size=8), st.lists(st.integers(0, 8), min_size=3, max_size=3), st.booleans()
+    st.lists(st.sampled_from([A, B]), max_size=8),
+    st.lists(st.integers(0, 8), min_size=3, max_size=3),
+    st.sampled_from(["", "blocks", "starts"]),
 )
 def test_ranks_anywhere_in_the_same_program_are_never_accused(program, places, on_stream):
     states = {rank: state(*program[:at], waiting=not on_stream, on_stream=on_stream) for rank, at in enumerate(places)}
@@ -39,9 +42,22 @@ def test_ranks_anywhere_in_the_same_program_are_never_accused(program, places, o
 
 
 def test_nccl_collectives_in_crossed_order_are_a_deadlock_though_the_counts_agree():
-    states = {0: state(A, B, on_stream=True), 1: state(B, A, on_stream=True), 2: state(A, B, on_stream=True)}
+    states = {rank: state(*order, on_stream="blocks") for rank, order in enumerate([(A, B), (B, A), (A, B)])}
     assert diagnose(states, gone=[0, 1, 2]).cause == "cycle"
     assert diagnose({0: state(A, B), 1: state(B, A), 2: state(A, B)}, gone=[0, 1, 2]) is None  # asynchronous ones
+
+
+def test_asynchronous_nccl_collectives_may_cross_unless_each_is_awaited_before_the_next_starts():
+    def crossed(arrange):
+        states = {}
+        for rank, order in enumerate([(A, B), (B, A), (A, B)]):
+            own = state(*order, on_stream="starts")
+            awaits = [op._replace(on_stream="awaits") for op in own.recent]
+            states[rank] = dataclasses.replace(own, recent=arrange(own.recent, awaits))
+        return diagnose(states, gone=[0, 1, 2])
+
+    assert crossed(lambda starts, awaits: (*starts, *awaits)) is None
+    assert crossed(lambda starts, awaits: (starts[0], awaits[0], starts[1], awaits[1])).cause == "cycle"
 
 
 def test_a_broadcast_may_finish_before_every_member_arrives():
@@ -59,16 +75,23 @@ def audit(**fields):
     return ModelAudit(**{"key": "k", "label": "`model`", "kind": "replicated", "used": True, "trained": True} | fields)
 
 
-def test_after_an_nccl_abort_the_source_is_a_rank_whose_collectives_all_completed():
-    tainted = ahead_of_others({0: state(A, A), 1: state(A), 2: state(A, A, A)}, ["A"])
-    repair, notices = plan({rank: audit(steps=1, digests={"parameters": rank}) for rank in range(3)}, True, tainted)
-    assert (tainted, repair.source, repair.targets) == ({0, 2}, 1, (0, 2))
+def test_the_ranks_that_are_ahead_of_one_that_has_gone_are_spoiled_by_an_abort():
+    states = {0: state(A, A), 1: state(A), 2: state(A, B)}
+    assert ahead_of(states, gone=[1], groups=["A"]) == {0}
+    assert ahead_of(states, gone=[1], groups=["A", "B"]) == {0, 2}
+    assert ahead_of(states, gone=[], groups=["A", "B"]) == set()
+
+
+def test_after_an_update_that_ran_ahead_the_source_is_a_rank_whose_collectives_all_completed():
+    audits = {rank: audit(steps=1, digests={"parameters": rank}, tainted=rank != 1) for rank in range(3)}
+    repair, notices = plan(audits, True)
+    assert (repair.source, repair.targets) == (1, (0, 2))
     assert "buffers on ranks 0,2 are suspect" in notices[-1]
 
 
 def test_with_no_such_rank_the_weights_are_called_suspect():
-    tainted = ahead_of_others({0: state(A), 1: state(A)}, ["A"])  # rank 2 has died
-    repair, (notice,) = plan({rank: audit(steps=1, digests={"parameters": rank}) for rank in range(2)}, True, tainted)
+    audits = {rank: audit(steps=1, digests={"parameters": rank}, tainted=True) for rank in range(2)}
+    repair, (notice,) = plan(audits, True)
     assert repair.targets == (1,) and "suspect and cannot be mended" in notice
 
 

@@ -42,8 +42,23 @@ def test_every_rank_sees_all_the_chosen_gpus():
     assert {rank_env([plan], 0, rank, MASTER, "id", True)["CUDA_VISIBLE_DEVICES"] for rank in range(2)} == {"7,GPU-ab"}
 
 
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        ({"HIP_VISIBLE_DEVICES": "4,5", "CUDA_VISIBLE_DEVICES": "2,3"}, {"HIP_VISIBLE_DEVICES": "5"}),
+        ({"ROCR_VISIBLE_DEVICES": "4,5"}, {"HIP_VISIBLE_DEVICES": "1"}),
+        ({"CUDA_VISIBLE_DEVICES": "2,3"}, {"CUDA_VISIBLE_DEVICES": "3"}),
+    ],
+)
+def test_on_rocm_gpus_are_chosen_with_the_variable_that_counts(env, expected):
+    plan = place(Options(gpus="1"), HostFacts(2, frozenset({"nccl"}), is_rocm=True), 16, env)
+    found = rank_env([plan], 0, 0, MASTER, "id", recovery=True)
+    assert {name: value for name, value in found.items() if "VISIBLE" in name} == expected
+
+
 def test_only_recovery_changes_nccls_settings():
-    assert rank_env([placed(2)], 0, 0, MASTER, "id", recovery=True)["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
+    env = rank_env([placed(2)], 0, 0, MASTER, "id", recovery=True)
+    assert env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == env["TORCH_NCCL_USE_COMM_NONBLOCKING"] == "0"
     assert not any("NCCL" in name for name in rank_env([placed(2)], 0, 0, MASTER, "id", recovery=False))
 
 

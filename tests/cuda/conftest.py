@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpus import SET_UP, on_gpus
+from gpus import SET_UP, on_gpus, running
 from nbddp.protocol import STACK_SIGNAL
 
 DEADLINE_S = 120
@@ -49,14 +49,14 @@ def stacks_before_the_deadline(request):
     timer.join()
 
 
-@pytest.fixture(autouse=True)
-def sound_cluster_after_a_failure(request):
-    failed_before = request.session.testsfailed
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    failed_before = item.session.testsfailed
     yield
-    cluster = request.node.funcargs.get("cluster")
-    if cluster and request.session.testsfailed > failed_before:
+    for cluster in running if item.session.testsfailed > failed_before else ():
         cluster.restart()
         cluster.run(SET_UP)
+    return True
 
 
 @pytest.fixture(scope="module")

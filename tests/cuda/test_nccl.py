@@ -130,9 +130,10 @@ def test_a_peer_with_no_room_for_a_new_communicator_leaves_nobody_waiting(cluste
 @needs_the_simulation
 def test_a_rank_that_waits_for_its_gpu_with_the_gil_held_is_named_and_can_be_replaced(cluster, capsys):
     launch = "torch._C._StaticCudaLauncher._launch_kernel(1, 1, 1, 1, 1, 0, '', (), 0)"
-    fails(cluster, f"kept = 7; rank and fail_later(); dist.all_reduce(one * 1); time.sleep(0.3)\nwhile True: {launch}")
+    with pytest.raises(nbddp.RankError, match="bad batch"):
+        cluster.run(f"kept = 7; rank and fail_later(); dist.all_reduce(one * 1); time.sleep(0.3)\nwhile True: {launch}")
     assert "%ddp_restart --ranks 0" in capsys.readouterr().out
-    cluster.restart(ranks=0)
+    cluster.replace(0)
     assert cluster.pull("kept", rank=1) == 7
     cluster.run(SET_UP + CLEAN)
 

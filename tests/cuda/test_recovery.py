@@ -33,7 +33,7 @@ def test_repeating_a_failed_step_gives_the_weights_of_a_run_with_no_fault(cluste
         # As on gloo, the other shard has then stepped, and no rank has a copy of what it was.
         is_lost = (kind, place) == ("fsdp2", "after backward")
         assert ("suspect" in capsys.readouterr().out) == is_lost
-        cluster.run(f"train(5); assert {is_lost} or torch.equal(weights(), expected)")
+        cluster.run(CLEAN if is_lost else "train(5); assert torch.equal(weights(), expected)")
 
 
 def test_training_on_after_stop_gives_the_weights_of_a_run_with_none(cluster, tmp_path):

@@ -248,14 +248,14 @@ def test_compiled_autocast_ddp(cluster, backend):
 def start():
     global model, optimizer, done
     torch.manual_seed(0); torch.compiler.reset()
-    net = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)), nn.BatchNorm1d(64))
-    model = torch.compile(nbddp.parallelize(net, bucket_cap_mb=0.01), backend={backend!r})
+    net = nn.Sequential(*(nn.Linear(400, 400) for _ in range(4)), nn.BatchNorm1d(400))
+    model = torch.compile(nbddp.parallelize(net, bucket_cap_mb=1), backend={backend!r})
     optimizer, done = torch.optim.AdamW(model.parameters(), fused=True), 0
 def loop(until, failing=-1):
     global done
     while done < until:
         rank and done == failing and fail_later()
-        x = torch.randn(16, 64, generator=torch.Generator().manual_seed(done * 2 + rank)).to(device)
+        x = torch.randn(16, 400, generator=torch.Generator().manual_seed(done * 2 + rank)).to(device)
         with torch.autocast("cuda", torch.bfloat16): loss = model(x).sin().mean()
         loss.backward(); optimizer.step(); optimizer.zero_grad(); nbddp.log(loss=loss); done += 1
 start(); loop(8); expected = weights()

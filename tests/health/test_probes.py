@@ -13,7 +13,7 @@ from nbddp.health import counters, reference, requests
 from nbddp.health.probes import arithmetic, dispatch, hardware, memory
 from nbddp.health.probes.tensors import to_device
 from nbddp.rank import vitals
-from nbddp.rank.stalls import Stalls
+from nbddp.rank.nccl.stalls import Stalls
 from nbddp.train.world import own_device
 
 CPU = torch.device("cpu")
@@ -69,7 +69,8 @@ def nvml(monkeypatch):
         "nvmlDeviceGetRetiredPages": [0x1000],
         "nvmlDeviceGetRetiredPagesPendingStatus": 0,
         "nvmlDeviceGetRemappedRows": (3, 0, 0, 0),
-        "nvmlDeviceGetCurrentClocksThrottleReasons": pynvml.nvmlClocksThrottleReasonHwThermalSlowdown,
+        "nvmlDeviceGetCurrentClocksEventReasons": pynvml.nvmlClocksEventReasonHwThermalSlowdown,
+        "nvmlDeviceGetCurrentClocksThrottleReasons": pynvml.nvmlClocksEventReasonSwPowerCap,
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, name, mock.create_autospec(getattr(pynvml, name), return_value=answer))
@@ -80,6 +81,12 @@ def test_mended_memory_and_throttling_are_reported_but_are_no_fault(nvml):
     found = hardware.read_counters("GPU-a")
     assert (found["retired_pages"], found["remapped_rows"]) == (2, 3)
     assert counters.damage(found) is None and counters.throttling(found) == "; throttled by heat"
+
+
+def test_an_older_driver_is_asked_about_throttling_by_the_older_name(nvml):
+    nvml.nvmlDeviceGetCurrentClocksEventReasons.side_effect = nvml.NVMLError(nvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+    found = hardware.read_counters("GPU-a")
+    assert (found["throttled_by_heat"], found["throttled_by_power_cap"]) == (0, 1)
 
 
 def test_an_uncorrected_error_is_a_fault_whatever_else_the_gpu_lacks(nvml):
@@ -111,12 +118,11 @@ def test_a_gpus_wait_for_ddps_buckets_falls_between_the_two_events(monkeypatch):
             return end.ms - self.ms
 
     def reduce(_, bucket):
-        stalls.issue(time.time, is_async=True, caller="")
+        stalls.time_end_of_backward()
         (future := torch.futures.Future()).set_result(bucket.buffer() + 3000)
         return future
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
@@ -125,9 +131,9 @@ def test_a_gpus_wait_for_ddps_buckets_falls_between_the_two_events(monkeypatch):
         wrapped(torch.ones(1, 1)).sum().backward()
     finally:
         dist.destroy_process_group()
-    stalls.issue(lambda: model.weight.grad.add_(2000), is_async=False, caller="all_reduce")
+    stalls.time(lambda: model.weight.grad.add_(1000), weight=2)
     assert stalls.total_s == 3
-    stalls.issue(time.time, is_async=True, caller="")
+    stalls.time(time.time, weight=1)
     assert stalls.total_s == 5
 
 

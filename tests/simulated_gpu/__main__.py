@@ -1,6 +1,6 @@
 """Run a command on this machine's GPUs, or on simulated ones if it has none: python tests/simulated_gpu COMMAND...
 
-The Python that runs this needs a CUDA 13 build of torch and the `simulated-gpu` extra, and building needs g++.
+The Python that runs this needs a CUDA 13 build of torch and the `test-gpu` extra, and building needs g++.
 These variables shape the simulation:
 
     SIMULATED_GPUS=4            how many there are. If this is set, real GPUs are not used

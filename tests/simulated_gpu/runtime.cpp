@@ -1,8 +1,11 @@
 // The CUDA runtime and driver: devices, errors, memory, and the launch of compiled kernels.
 // "Device" memory is host memory, counted against a size of its own in each process.
 #include <cxxabi.h>
+#include <dlfcn.h>
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdio>
@@ -191,14 +194,26 @@ EXPORT cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 EXPORT int cuInit(unsigned) { return visible_devices(), 0; }
 EXPORT int cuDeviceGetCount(int* count) { return has_started() ? (*count = visible_devices().size(), 0) : 3; }
 EXPORT int cuCtxGetCurrent(void** context) { return *context = &memory, 0; }
+EXPORT int cuLogsRegisterCallback(void*, void*, void** handle) { return *handle = &memory, 0; }  // nothing is logged
+EXPORT int cuLogsUnregisterCallback(void*) { return 0; }
 
 EXPORT int cuDevicePrimaryCtxGetState(int device, unsigned*, int* active) {
   return *active = devices_with_context >> device & 1, 0;
 }
 
-EXPORT cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsigned, unsigned long long,
+// torch looks up every function that it may call at once, so one that is missing must fail only when it is called.
+EXPORT cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long,
                                                     cudaDriverEntryPointQueryResult* found) {
-  *function = reinterpret_cast<void*>(+[] { return int(unsupported("this call of the driver's")); });
+  static std::vector<std::string> missing;
+  static const auto refusals = []<size_t... n>(std::index_sequence<n...>) {
+    return std::array{+[] { return int(unsupported(missing[n])); }...};
+  }(std::make_index_sequence<128>());
+  if (!(*function = dlsym(RTLD_DEFAULT, name))) {
+    std::lock_guard lock(memory.mutex);
+    size_t number = std::find(missing.begin(), missing.end(), name) - missing.begin();
+    if (number == missing.size()) missing.push_back(name);
+    *function = reinterpret_cast<void*>(refusals.at(number));
+  }
   if (found) *found = cudaDriverEntryPointSuccess;
   return cudaSuccess;
 }

@@ -36,11 +36,14 @@ class StepBoundary:
         self.between_steps: list[Callable[[], None]] = []
         self._is_hooked = self._waits = self._has_stepped = False
         self._backward = -1
-        self.has_run_ahead = False
-        """This run has queued an update without waiting for the collectives before it."""
+        self._has_compiled_step = False
 
     def begin(self, waits: bool) -> None:
-        self._waits, self.has_run_ahead = waits, False
+        self._waits, self._has_compiled_step = waits, False
+
+    def is_tainted(self) -> bool:
+        """Whether an update of this run was queued behind a collective that was then aborted."""
+        return self._backlog.is_spoiled and (self._has_compiled_step or self._backlog.was_aborted_before_mark())
 
     def hook_optimizers(self) -> None:
         """From now on. With ``--no-recovery`` only ``--watch`` needs them."""
@@ -52,7 +55,7 @@ class StepBoundary:
         def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
             if not torch.compiler.is_compiling():
                 return before(optimizer, args, kwargs)
-            self.has_run_ahead = True  # Dynamo makes this change at each call, and a wait would break its graph
+            self._has_compiled_step = True  # Dynamo makes this change at each call. A wait would break its graph
             return None
 
         @_torch.never_compiled
@@ -82,7 +85,7 @@ class StepBoundary:
                 _torch.when_backward_has_computed(lambda: _torch.when_backward_has_computed(self._wait))
 
     def on_replayed_update(self, optimizer: Optimizer) -> None:
-        self.has_run_ahead |= self._backlog.is_pending
+        self._backlog.mark()
         self._tell_before(optimizer, has_closure=False)
         self._tell_after(optimizer)
 
@@ -127,4 +130,4 @@ class StepBoundary:
         if self._waits and not any(b.optimizer is optimizer for engine in living() for b in engine.buckets):
             self._backlog.wait()
         else:
-            self.has_run_ahead = True
+            self._backlog.mark()

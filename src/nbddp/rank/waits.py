@@ -31,7 +31,7 @@ class Waits:
         if op is None:
             if not self._ledger.note_wait_on_stream(work):
                 return wait(work, *args, **kwargs)
-            self._backlog.is_pending = True
+            self._backlog.queued += 1
             result = wait(work, *args, **kwargs)  # only a barrier's, or one with a timeout, holds up the host
             self._backlog.refuse_if_spoiled()
             return result

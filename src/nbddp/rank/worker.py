@@ -131,8 +131,8 @@ class Worker:
         self._releaser.raise_if_due()
         self._stopper.after_output(sys._getframe(1).f_back)
 
-    def _spoil(self) -> None:
-        self._backlog.spoil()
+    def _spoil(self, is_late: bool) -> None:
+        self._backlog.spoil(is_late)
         self._reporter.metrics.drop_what_gpu_owes()
         self._releaser.release()
 
@@ -161,11 +161,11 @@ class Worker:
             case p.Seal():
                 uses_nccl = self._groups.seal(command.groups)
                 if uses_nccl and (self._spec.rank in command.ahead or not self._backlog.drains(command.drain_s)):
-                    self._spoil()
+                    self._spoil(is_late=False)
                 self._reporter.send_alone(p.StateReport(self._state(), is_answer=True))
             case p.Release():
                 if self._spec.rank in command.unsealed and self._groups.seal(command.groups):
-                    self._spoil()
+                    self._spoil(is_late=True)
                 self._groups.cut(command.groups)
             case _:
                 assert_never(command)
@@ -253,11 +253,12 @@ class Worker:
             case p.Reform():
                 names = {spec.name for spec in work.groups} | work.forget
                 self._models.before_reform(names)
+                self._backlog.before_reform()
                 dropped = self._graphs.drop(names)
                 self._groups.reform(work)
                 return dropped
             case p.Audit():
-                return self._mender.audit(work, tainted=self._backlog.is_spoiled and self._boundary.has_run_ahead)
+                return self._mender.audit(work, tainted=self._boundary.is_tainted())
             case p.Repair():
                 return self._mender.repair(work)
             case _:

@@ -19,31 +19,50 @@ class Backlog:
 
     def __init__(self, device: str) -> None:
         self._device, self._errands = device, Errands()
-        self.is_pending = False
-        """Whether a collective has been queued or awaited on a stream since the host last waited for the GPU."""
+        self.queued = 0
+        """Goes up whenever a collective is queued or awaited on a stream."""
+        self._waited = self._marked = 0
+        """What it was when the host last waited for the GPU, and at the last ``mark``."""
+        self._mark: torch.Tensor | None = None
         self.calls: list[None] = []
         """An entry for each call into NCCL that is under way. A list needs no lock."""
         self.is_spoiled = False
         """In this run, the GPU has gone on, or is about to, from a collective that was aborted."""
+        self._refuses = False
+        """From then until the groups are formed again."""
+        self._was_warned_late = False
+
+    @property
+    def is_pending(self) -> bool:
+        return self.queued != self._waited
 
     def refuse_if_spoiled(self) -> None:
-        if self.is_spoiled:
+        if self._refuses:
             raise Released.by_abort()
 
     def wait(self) -> None:
         """Return once the collectives that the current stream depends on have completed. Raises if they never will."""
         if self.is_pending:
-            self.is_pending = False
+            self._waited = self.queued
             torch.cuda.current_stream(self._device).synchronize()
         self.refuse_if_spoiled()
 
+    def mark(self) -> None:
+        """In place of ``wait``: have the GPU note whether it got this far before any abort."""
+        if self.is_pending and self._marked != self.queued:
+            self._marked, self._mark = self.queued, aborts.when_reached(torch.device(self._device))
+
+    def was_aborted_before_mark(self) -> bool:
+        """For after the abort, since it waits for the GPU."""
+        return self._mark is not None and (self._was_warned_late or bool(self._mark))
+
     def leaving_out(self, call: Callable[..., Any], /, *args: Any) -> Any:
         """Stands around a call whose collectives nothing need wait for, as it guards their results itself."""
-        was_pending = self.is_pending
+        queued = self.queued
         try:
             return call(*args)
         finally:
-            self.is_pending = was_pending
+            self.queued = queued
 
     def drains(self, within_s: float) -> bool:
         """Whether the GPU finishes all that it has. The groups must refuse new collectives already."""
@@ -58,9 +77,15 @@ class Backlog:
             return errand.is_done(max(0, deadline - time.monotonic())) and errand.result() is None
         return False
 
-    def spoil(self) -> None:
-        self.is_spoiled = True
+    def spoil(self, is_late: bool) -> None:
+        """If it ``is_late``, the other ranks may have aborted already."""
+        self.is_spoiled = self._refuses = True
+        self._was_warned_late = is_late
         aborts.announce(True)
 
+    def before_reform(self) -> None:
+        self._refuses = False
+
     def begin(self) -> None:
-        self.is_spoiled = False
+        self.is_spoiled = self._refuses = False
+        self._marked, self._mark = self._waited, None

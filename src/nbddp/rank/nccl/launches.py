@@ -43,7 +43,7 @@ class Launches:
     def launch(self, group: Group, op: Op, call: Callable[[], Any], is_awaited: bool = True) -> Any:
         """Make ``call``, which launches ``op``. If it ``is_awaited``, the current stream then waits for it."""
         backlog, name, stalls = self._backlog, group.spec.name, self._vitals.stalls
-        backlog.is_pending = True
+        backlog.queued += 1
         backlog.calls.append(None)
         try:
             self._groups.refuse_if_cut(name)  # after the line above, so that a seal sees either the call or no launch
@@ -96,7 +96,7 @@ class Launches:
                 self._groups.refuse_if_cut(op.channel.group)
             for op in captured.ops:
                 self._ledger.issue(op.channel, op.name, op.signature, op.root, op.site, op.on_stream)
-                backlog.is_pending = True
+                backlog.queued += 1
                 self._vitals.before_nccl()
             replay(graph)
         finally:
