@@ -22,6 +22,13 @@ RANKS = 3
 PLACES = ["before forward", "after forward", "in backward", "in collective", "after backward", "after step"]
 FAULTS = {"raise": "RankError", "stop": "KeyboardInterrupt", "deadlock": "DeadlockError", "kill": "RankDiedError"}
 ENDLESS = "%%ddp\nstep(); pathlib.Path(f'training{rank}').touch()\nwhile True: step()"
+REPLAY = """%%ddp
+build(); distances = []
+for path in sorted(pathlib.Path().glob("weights-*.pt")):
+    train(int(path.stem.removeprefix("weights-"))); distances.append((weights() - torch.load(path)).abs().max().item())
+"""
+# With three ranks a sum rounds by its place in a bucket, and buckets start afresh after a copy. The simulation's does not.
+ROUNDING = 0 if "SIMULATED_GPU_FOLDER" in os.environ else 1e-5
 
 
 def schedule(rounds, seed):
@@ -53,7 +60,10 @@ def inject(kernel, fault, rank, place, instant):
 
 
 def play(kernel, rounds, seed, after_round=lambda: None, options="--device cpu"):
-    """Returns, by fault, the seconds until control was back."""
+    """After each fault the replicas must be equal, and have a fault-free run's weights.
+
+    Returns, by fault, the seconds until control was back.
+    """
     kernel.ok(f"%ddp_init --nprocs {RANKS} {options}")
     kernel.ok(f"%%ddp\n{DEFINITIONS}build()")
     seconds = defaultdict(list)
@@ -72,7 +82,11 @@ def play(kernel, rounds, seed, after_round=lambda: None, options="--device cpu")
             )
             assert len(set(states)) == 1 and states[0][2], (states, context)
             kernel.ok("%ddp step()")
+        kernel.ok("%ddp --ranks 0 torch.save(weights(), f'weights-{scheduler.last_epoch:09}.pt')")
         after_round()
+    kernel.ok(REPLAY)
+    distances = kernel.gather("distances")[0]
+    assert len(distances) == rounds and max(distances) <= ROUNDING, f"from a run with no fault: {distances}"
     return seconds
 
 

@@ -37,7 +37,9 @@ def print_stacks():
                 for thread in process.threads():
                     os.kill(thread.id, STACK_SIGNAL)
                     time.sleep(0.02)
-                print(f"{path.stem}, at {process.cpu_percent(0.3):.0f}% of a core:\n{path.read_text()}", file=sys.stderr)
+                print(
+                    f"{path.stem}, at {process.cpu_percent(0.3):.0f}% of a core:\n{path.read_text()}", file=sys.stderr
+                )
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,9 @@ throughput._sample = lambda window_s, rows, width, dtype, device, sample=through
     "name", ["NCCL_P2P_DISABLE", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_LAUNCH_BLOCKING", "CUDA_VISIBLE_DEVICES"]
 )
 def test_a_late_setting_gets_a_line(cluster, name, capsys):
-    cluster.run(f"old = os.environ.copy(); os.environ[{name!r}] = '7'; os.environ.pop({name!r}); os.environ.update(old)")
+    cluster.run(
+        f"old = os.environ.copy(); os.environ[{name!r}] = '7'; os.environ.pop({name!r}); os.environ.update(old)"
+    )
     (line,) = filter(None, "".join(capsys.readouterr()).splitlines())
     assert f"`%env {name}=7`" in line and "%ddp_restart" in line
 
@@ -77,13 +79,15 @@ def test_running_ranks_pass_the_check_and_train_on(backend, monkeypatch):
     with on_gpus(2, backend) as cluster:
         cluster.run(SMALL_PROBE * IS_SIMULATED + "build(); train(2)")
         report = nbddp.check(cluster)
-        assert {row.verdict for row in [*report.devices, *report.links]} <= {"ok", "slow"}, report  # others may share it
+        assert {row.verdict for row in [*report.devices, *report.links]} <= {"ok", "slow"}, (
+            report
+        )  # others may share it
         assert all(row.uuid and row.counters for row in report.devices)
         cluster.run("train(4); nbddp.check_replicas(model)")
 
 
 def test_a_barrier_knows_its_gpu_and_does_not_warn(cluster, capsys):
-    cluster.run("dist.barrier(); own = dist.new_group([1]); rank and dist.barrier(own)")
+    cluster.run("dist.barrier(); own = dist.new_group([1]); rank and dist.barrier(own);")
     assert "".join(capsys.readouterr()) == ""
 
 

@@ -157,7 +157,11 @@ torch.cuda.set_sync_debug_mode("default")
         cluster.run("done = 3; loop(plain, 6); assert torch.equal(weights(), expected)")
         fails(cluster, "start(AdamW, fully_shard); loop(plain, 6, failing=3)")
         assert "suspect" in capsys.readouterr().out
-        fails(cluster, "start(AdamW); loop(plain, 3); rank and (time.sleep(0.5), os._exit(1)); plain(); one.item()", nbddp.RankDiedError)
+        fails(
+            cluster,
+            "start(AdamW); loop(plain, 3); rank and (time.sleep(0.5), os._exit(1)); plain(); one.item()",
+            nbddp.RankDiedError,
+        )
         assert "suspect" in capsys.readouterr().out
 
 

@@ -9,7 +9,9 @@ from support import stop_when
 
 pytestmark = needs_a_gpu
 TRAINS_ON = f"train(scheduler.last_epoch + 3); nbddp.check_replicas(model); assert weights().isfinite().all(); {CLEAN}"
-ONE_CONTEXT = "assert [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)] == [device.index]"
+ONE_CONTEXT = (
+    "assert [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)] == [device.index]"
+)
 CAPTURE = """
 graph = torch.cuda.CUDAGraph(); dist.all_reduce(summed := one.clone())
 with torch.cuda.graph(graph): dist.all_reduce(summed)
@@ -241,7 +243,9 @@ model = DecentralizedDataParallel(Net().to(device), optim_fn=optim_fn_adamw, top
     cluster.run("del model")
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=needs_real_hardware("Triton's kernels"))])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=needs_real_hardware("Triton's kernels"))]
+)
 def test_compiled_autocast_ddp(cluster, backend):
     cluster.run(
         f"""

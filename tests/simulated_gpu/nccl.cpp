@@ -109,7 +109,8 @@ class GroupKernel {
       SharedState& shared = *comm_->shared;
       if (op.kind == send_recv) {
         Ring* ring = op.input ? &shared.messages[own][op.peer] : &shared.messages[op.peer][own];
-        transfers_.push_back({ring, bool(op.input), op.input ? const_cast<char*>(op.input) : op.output, op.bytes, label});
+        transfers_.push_back(
+            {ring, bool(op.input), op.input ? const_cast<char*>(op.input) : op.output, op.bytes, label});
         continue;
       }
       number_ = ++comm_->collectives;
@@ -191,7 +192,8 @@ bool connect(ncclComm_t comm, const std::vector<Operation>& operations) {
     connected[comm->rank] = true;
     for (int rank = 0; rank < comm->size; rank++) awaited.push_back(&connected[rank]);
   }
-  return await(comm, [&] { return std::all_of(awaited.begin(), awaited.end(), [](auto* flag) { return flag->load(); }); });
+  return await(comm,
+               [&] { return std::all_of(awaited.begin(), awaited.end(), [](auto* flag) { return flag->load(); }); });
 }
 
 ncclResult_t launch_group(const Group& group) {
@@ -248,7 +250,8 @@ bool has_broken_link(ncclComm_t comm) {
 // init.cc, ncclCommInitRankFunc: it allocates beside torch's cache, and waits for every rank.
 ncclResult_t initialize(ncclComm_t comm, const std::string& path) {
   SharedState& shared = *comm->shared;
-  if (getenv("NCCL_DEBUG")) printf("NCCL INFO rank %d nranks %d - Init START\n", comm->rank, comm->size), fflush(stdout);
+  if (getenv("NCCL_DEBUG"))
+    printf("NCCL INFO rank %d nranks %d - Init START\n", comm->rank, comm->size), fflush(stdout);
   if (!reserve(comm->device, communicator_bytes)) return warn(ncclUnhandledCudaError, "Cuda failure 2 'out of memory'");
   comm->reserved_bytes = communicator_bytes;
   int gpu = shared.gpus[comm->rank] = physical_device(comm->device);
@@ -285,13 +288,15 @@ EXPORT ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return ncclSuccess;
 }
 
-EXPORT ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
+EXPORT ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id, int rank,
+                                           ncclConfig_t* config) {
   if (size > most_ranks) return unsupported("more than 8 ranks"), ncclInvalidUsage;
   int file = open(id.internal, O_RDWR | O_CREAT, 0600);
   if (file < 0 || ftruncate(file, sizeof(SharedState))) return warn(ncclSystemError, "cannot make the shared file");
   void* shared = mmap(nullptr, sizeof(SharedState), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   close(file);
-  auto comm = *made = new ncclComm{rank, size, current_device(), config->blocking != 0, static_cast<SharedState*>(shared)};
+  auto comm = *made =
+      new ncclComm{rank, size, current_device(), config->blocking != 0, static_cast<SharedState*>(shared)};
   return perform(comm, [comm, path = std::string(id.internal)] { return initialize(comm, path); });
 }
 

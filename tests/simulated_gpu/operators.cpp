@@ -42,7 +42,8 @@ Stack map_all(c10::ArrayRef<IValue> values, c10::function_ref<Tensor(const Tenso
 
 Tensors tensors_in(c10::ArrayRef<IValue> values) {
   Tensors found;
-  for (const IValue& value : values) map_tensors(value, [&](const Tensor& tensor) { return found.emplace_back(tensor); });
+  for (const IValue& value : values)
+    map_tensors(value, [&](const Tensor& tensor) { return found.emplace_back(tensor); });
   return found;
 }
 
@@ -104,7 +105,8 @@ at::Generator draw_from(at::Generator generator) {
   std::lock_guard lock(generator.mutex());
   uint64_t offset = generator.get_offset();
   generator.set_offset(offset + 4);
-  return at::detail::createCPUGenerator((generator.current_seed() * 0x9e3779b97f4a7c15 + offset) * 0xbf58476d1ce4e5b9 >> 32);
+  return at::detail::createCPUGenerator((generator.current_seed() * 0x9e3779b97f4a7c15 + offset) * 0xbf58476d1ce4e5b9 >>
+                                        32);
 }
 
 void address_to_cpu(const Operator& op, Stack& arguments, c10::Device device) {
@@ -178,7 +180,8 @@ std::shared_ptr<Outcome> rehearse(const Operator& op, const Stack& arguments) {
   for (const IValue& result : outcome->results)
     if (!result.isTensor() && !result.isTensorList()) return nullptr;
   for (const Tensors& tensors : {outcome->arguments, tensors_in(outcome->results)})
-    for (const Tensor& tensor : tensors) tensor.storage().set_data_ptr_noswap({nullptr, c10::kCPU});  // keep shapes only
+    for (const Tensor& tensor : tensors)
+      tensor.storage().set_data_ptr_noswap({nullptr, c10::kCPU});  // keep shapes only
   if (known.size() > 10'000) known.clear();
   return known[key] = outcome;
 }
@@ -232,7 +235,8 @@ Stack run_now(const Operator& op, const Stack& arguments, c10::Device device) {
 }
 
 bool spans_devices(const Tensors& tensors) {
-  return std::any_of(tensors.begin(), tensors.end(), [&](const Tensor& t) { return t.device() != tensors[0].device(); });
+  return std::any_of(tensors.begin(), tensors.end(),
+                     [&](const Tensor& t) { return t.device() != tensors[0].device(); });
 }
 
 void run(const Operator& op, Stack* stack) {

@@ -301,7 +301,9 @@ EXPORT cudaError_t __cudaPopCallConfiguration(dim3*, dim3*, size_t*, cudaStream_
   return *stream = configured_stream, cudaSuccess;
 }
 
-EXPORT cudaError_t __cudaGetKernel(const void** kernel, const void* function) { return *kernel = function, cudaSuccess; }
+EXPORT cudaError_t __cudaGetKernel(const void** kernel, const void* function) {
+  return *kernel = function, cudaSuccess;
+}
 
 EXPORT cudaError_t __cudaLaunchKernel(const void* function, dim3, dim3, void** arguments, size_t, cudaStream_t stream) {
   return launch_compiled(function, arguments, stream);

@@ -48,7 +48,8 @@ struct Transfer {
     for (size_t count = 1; count && !is_done(); moved += count) {
       bool in_label = moved < sizeof label;
       if (!in_label && !sends && label_found != label) return;
-      char* at = in_label ? reinterpret_cast<char*>(sends ? &label : &label_found) + moved : data + moved - sizeof label;
+      char* at =
+          in_label ? reinterpret_cast<char*>(sends ? &label : &label_found) + moved : data + moved - sizeof label;
       size_t wanted = sizeof label + (in_label ? 0 : bytes) - moved;
       count = sends ? ring->write(at, wanted) : ring->take(at, wanted);
     }
