@@ -4,14 +4,13 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 GPU_VENV ?= .venv-gpu
 GPU_TORCH ?= 2.14.1
-ON_GPUS := PATH="$(abspath $(GPU_VENV))/bin:$$PATH" python tests/simulated_gpu
 TESTS ?= tests/cuda tests/test_private_interfaces.py
 # Kernels are started as "python", which must be this environment's.
 export PATH := $(abspath $(BIN)):$(PATH)
 # The tests start hundreds of processes, and each would compile nbddp afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test test-gpu gpu-environment lint bench
+.PHONY: demo lab test test-gpu on-gpus gpu-environment lint bench
 
 demo: $(VENV)/.tutorials
 	$(BIN)/python scripts/demo.py notebooks/01-quick-start.ipynb build/quick-start.html
@@ -24,12 +23,15 @@ lab: $(VENV)/.tutorials $(VENV)/.frameworks
 test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15 --nbmake tests notebooks
 
-# On this machine's GPUs, or on simulated ones if it has none. It has an environment of its own, with a CUDA build.
-test-gpu: gpu-environment
-	$(ON_GPUS) pytest --durations 10 $(TESTS)
+test-gpu: COMMAND = pytest --durations 10 $(TESTS)
+test-gpu: on-gpus
+
+# Run COMMAND on this machine's GPUs, or on simulated ones if it has none, in an environment with a CUDA build of torch.
+on-gpus: gpu-environment
+	PATH="$(abspath $(GPU_VENV))/bin:$$PATH" python tests/simulated_gpu $(COMMAND)
 
 gpu-environment:
-	$(MAKE) VENV=$(GPU_VENV) TORCH=$(GPU_TORCH) $(GPU_VENV)/.test-gpu
+	@$(MAKE) --silent VENV=$(GPU_VENV) TORCH=$(GPU_TORCH) $(GPU_VENV)/.test-gpu
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check

@@ -5,14 +5,17 @@ Each figure is a median, with the least and the greatest in brackets. It needs L
 
 import argparse
 import contextlib
+import functools
 import os
 import statistics
+import subprocess
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
-from contenders import Contender, Ipyparallel, JupyterDistributed, Nbddp, Torchrun
+from contenders import Contender, Ipyparallel, JupyterDistributed, Nbddp, NbddpRunningAhead, Torchrun
 from meters import cpu_s, gloo_polling_s, memory_mb, number, parse_rows, peak_growth_mb, spread
 
 PUSHED_MB = 256
@@ -64,6 +67,14 @@ def report(title: str, samples: Samples, targets: Mapping[str, float] = {}, most
         print(f"  {name:22}{spread(values):30}n={len(values):<5}{note.lstrip(', ')}", flush=True)
 
 
+def by_turns(measures: Mapping[str, Callable[[], float]], turns: int) -> dict[str, list[float]]:
+    samples = {name: [] for name in measures}
+    for turn in range(turns):
+        for name in list(measures)[:: -1 if turn % 2 else 1]:
+            samples[name].append(measures[name]())
+    return samples
+
+
 def _verdict(value: float, most: float) -> str:
     return f", target {number(most)}: {'met' if value <= most else 'MISSED'}"
 
@@ -107,10 +118,13 @@ class Bench:
             for contender in contenders:
                 contender.run(training)
             samples = self._by_turns(contenders, lambda c: c.value(timed("log(loss=step())", 240)) * 1e3, 2)
+            ahead = samples.pop(NbddpRunningAhead.name, None)
             report(f"A logged DDP step, {title} (ms)", samples, {"torchrun": target})
+            if ahead:
+                report("The same with --run-ahead (ms)", samples | {Nbddp.name: ahead}, {"torchrun": target})
 
         if self._gpus:
-            with self._up([Nbddp, Torchrun], self._gpus) as contenders:
+            with self._up([Nbddp, NbddpRunningAhead, Torchrun], self._gpus) as contenders:
                 for title, training in ON_A_GPU.items():
                     compare(contenders, training, f"a rank on each of {self._gpus} GPUs: {title}", 1.03)
             return
@@ -138,6 +152,11 @@ class Bench:
                 code = f"value = {value}\n" + timed("nbddp.log(loss=value)", times)
                 samples = self._by_turns(contenders, lambda c, code=code: c.value(code) * 1e6)
                 report(f"One log call of {title}, its sending included (µs)", samples, most=most)
+
+    def gpu_calls(self) -> None:
+        """These need a CUDA build of torch, which has an environment of its own."""
+        command = f"COMMAND=python benchmarks/gpu_calls.py {self._rounds}"
+        subprocess.run(["make", "--silent", "on-gpus", command], cwd=Path(__file__).parents[1], check=True)
 
     def cell(self) -> None:
         """While all are up, this also measures idling."""
@@ -193,11 +212,7 @@ class Bench:
     def _by_turns(
         self, contenders: list[Contender], measure: Callable[[Contender], float], per_round: int = 1
     ) -> dict[str, list[float]]:
-        samples = defaultdict(list)
-        for turn in range(self._rounds * per_round):
-            for contender in contenders[:: -1 if turn % 2 else 1]:
-                samples[contender.name].append(measure(contender))
-        return samples
+        return by_turns({c.name: functools.partial(measure, c) for c in contenders}, self._rounds * per_round)
 
 
 @contextlib.contextmanager
@@ -234,7 +249,7 @@ def main() -> None:
     peers = [kind.name for kind in (Torchrun, Ipyparallel, JupyterDistributed)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--ranks", type=int, default=4, help="for all rows but step, collective and log")
+    parser.add_argument("--ranks", type=int, default=4, help="for the rows start, cell, transfer and flood")
     parser.add_argument("--gpus", type=int, default=0, help="how many to use; by default the ranks are on the CPU")
     parser.add_argument("--without", action="append", default=[], choices=peers)
     options = parse_rows(parser, rows)

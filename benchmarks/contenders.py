@@ -147,13 +147,19 @@ class Notebook(Contender):
 class Nbddp(Notebook):
     name = "nbddp"
     _magic = "%%ddp\n"
+    _flags = ""
 
     def _start(self) -> float:
         self._open_kernel()
         gpus = f" --gpus 0-{self._gpus - 1}" if self._gpus else ""
-        seconds = self.cell(f"%load_ext nbddp\n%ddp_init --nprocs {self.ranks}{gpus}")
+        seconds = self.cell(f"%load_ext nbddp\n%ddp_init --nprocs {self.ranks}{gpus}{self._flags}")
         self._ending.callback(self.cell, "%ddp_shutdown")
         return seconds + self.run(FIRST_COLLECTIVE)
+
+
+class NbddpRunningAhead(Nbddp):
+    name = "nbddp --run-ahead"
+    _flags = " --run-ahead"
 
 
 class Ipyparallel(Notebook):

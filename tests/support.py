@@ -58,13 +58,21 @@ def stop_when(condition):
         thread.join()
 
 
-def torchrun(script, nprocs, cwd, *arguments):
+def torchrun(script, nprocs, cwd, *arguments, on_gpus=False):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(nprocs)]
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    env |= {} if on_gpus else {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([*command, str(script), *arguments], cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def patches_in_docs(*headings):
+    """The functions that the tables under these headings say are patched."""
+    sections = re.split(r"^#+ ", (ROOT / "docs/frameworks.md").read_text(), flags=re.MULTILINE)
+    rows = [row for section in sections if section.startswith(headings) for row in section.splitlines()]
+    return {name for row in rows if row.startswith("| `") for name in re.findall(r"`(\w+\.\w+)`", row.split("|")[1])}
 
 
 def plain(text):

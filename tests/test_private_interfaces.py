@@ -24,7 +24,9 @@ TORCH = [
     *under("torch._C._dynamo.eval_frame:", "set_code_exec_strategy _FrameExecStrategy _FrameAction.SKIP"),
     *under("torch:", "_C._len_torch_dispatch_stack autograd.profiler._is_profiler_enabled"),
     *under("torch.distributed:", "_coalescing_manager ProcessGroup._get_backend"),
-    *under("torch.distributed:ProcessGroupNCCL.", "_set_default_timeout _group_end" * torch.distributed.is_nccl_available()),
+    *under(
+        "torch.distributed:ProcessGroupNCCL.", "_set_default_timeout _group_end" * torch.distributed.is_nccl_available()
+    ),
     *under("torch.utils._pytree:", "tree_flatten tree_unflatten"),
     *under("torch.distributed:", "_register_comm_hook _register_builtin_comm_hook Work.unbox"),
     *under("torch.distributed:ProcessGroup.", "unbox boxed _set_group_name _start_coalescing _end_coalescing"),

@@ -1,13 +1,12 @@
 """What runs under torchrun gives the same numbers when pasted into a cell, again and again, and recovers."""
 
-import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from support import ROOT, torchrun, wait_until
+from support import patches_in_docs, torchrun, wait_until
 
 SCRIPTS = Path(__file__).parent / "scripts"
 FRAMEWORKS = ["with_fabric", "with_lightning", "with_accelerate", "with_transformers"]
@@ -117,9 +116,7 @@ def test_an_accelerator_does_not_inherit_an_earlier_cells_settings(kernel):
 
 def test_the_docs_list_every_patch(kernel):
     kernel.ok("%%ddp --watch x\nimport lightning, accelerate, transformers.trainer, nbddp.rank.patches.wrapping as w")
-    rows = (ROOT / "docs/frameworks.md").read_text().partition("## What nbddp changes")[2].splitlines()
-    listed = {name for row in rows if row.startswith("| `") for name in re.findall(r"`(\w+\.\w+)`", row.split("|")[1])}
-    assert kernel.gather("w.applied")[0] == listed
+    assert kernel.gather("w.applied")[0] == patches_in_docs("What nbddp changes", "On the CPU")
 
 
 def test_a_loader_is_not_shared_out_twice(kernel):

@@ -20,5 +20,6 @@ def train():
 
 
 train()
-common.keep((net.state_dict(), accelerator.gather(torch.tensor([accelerator.process_index]))))
+own = torch.tensor([accelerator.process_index], device=accelerator.device)
+common.keep((net.state_dict(), accelerator.gather(own)))
 accelerator.end_training()

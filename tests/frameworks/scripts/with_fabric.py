@@ -4,7 +4,7 @@ import common
 import torch
 from lightning import Fabric, seed_everything
 
-fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp", precision="bf16-mixed")
+fabric = Fabric(accelerator=common.ACCELERATOR, devices=2, strategy="ddp", precision="bf16-mixed")
 fabric.launch()
 seed_everything(1)
 net = common.net()

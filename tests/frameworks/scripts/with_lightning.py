@@ -29,6 +29,6 @@ def train():
 
 lightning.seed_everything(1)
 net, batches = Regression(), torch.utils.data.DataLoader(common.dataset(), 8, shuffle=True)
-trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, logger=False)
+trainer = lightning.Trainer(accelerator=common.ACCELERATOR, devices=2, strategy="ddp", max_epochs=2, logger=False)
 train()
 common.keep(net.state_dict())
