@@ -59,6 +59,12 @@ def test_it_is_still_there(name):
     pkgutil.resolve_name(name)
 
 
+def test_a_reductions_hash_is_its_number():
+    for kind in torch.distributed.ReduceOp.RedOpType.__members__.values():
+        if kind.name != "PREMUL_SUM":  # it cannot be made without a factor
+            assert hash(torch.distributed.ReduceOp(kind)) == int(kind)
+
+
 def test_a_loader_keeps_its_persistent_workers_in_iterator():
     """It is set on the instance, so it cannot be found by name."""
     assert "_iterator" in vars(DataLoader([]))

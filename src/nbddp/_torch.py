@@ -97,7 +97,7 @@ def is_dispatch_observed() -> bool:
 
 
 def reduce_op_number(options: Any) -> int:
-    return int(options.reduceOp.op)
+    return hash(options.reduceOp)  # the same as int(options.reduceOp.op), with fewer calls into C++
 
 
 def reduce_op_name(number: int) -> str:

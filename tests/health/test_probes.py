@@ -1,7 +1,10 @@
 """The probes in this process, with stand-ins for what only a GPU has."""
 
+import itertools
+import random
 import sys
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import pynvml
@@ -108,7 +111,7 @@ def test_a_gpus_wait_for_ddps_buckets_falls_between_the_two_events(monkeypatch):
     stalls, model = Stalls(), torch.nn.Linear(1, 1, bias=False)
 
     class Event:
-        def __init__(self, enable_timing):
+        def __init__(self, device, enable_timing):
             self.query = lambda: True
 
         def record(self):
@@ -122,7 +125,7 @@ def test_a_gpus_wait_for_ddps_buckets_falls_between_the_two_events(monkeypatch):
         (future := torch.futures.Future()).set_result(bucket.buffer() + 3000)
         return future
 
-    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch, "Event", Event)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
@@ -135,6 +138,18 @@ def test_a_gpus_wait_for_ddps_buckets_falls_between_the_two_events(monkeypatch):
     assert stalls.total_s == 3
     stalls.time(time.time, weight=1)
     assert stalls.total_s == 5
+
+
+@pytest.mark.parametrize(("gap_s", "timed"), [(0.001, 1000), (0.005, 5000), (0.1, 20_000)])
+def test_frequent_collectives_are_sampled_and_still_all_count(monkeypatch, gap_s, timed):
+    monkeypatch.setattr(
+        "nbddp.rank.nccl.stalls.time", SimpleNamespace(monotonic=itertools.count(gap_s, gap_s).__next__)
+    )
+    stalls = Stalls()
+    stalls._chance = random.Random(0).random
+    weights = [stalls.weight() for _ in range(20_000)]
+    assert sum(map(bool, weights)) == pytest.approx(timed, rel=0.1)
+    assert sum(weights) == pytest.approx(20_000, rel=0.1)
 
 
 def test_once_nccl_can_block_the_allocator_the_reporter_leaves_it_alone(monkeypatch):

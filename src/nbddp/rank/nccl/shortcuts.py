@@ -31,9 +31,8 @@ class Shortcuts:
         if len(args) == 2 and type(args[1]) is dist.AllreduceOptions and type(args[0]) is list and len(args[0]) == 1:
             tensor, options = args[0][0], args[1]
             if group := self._group_for(handle, tensor, options):
-                signature = plain_signature(
-                    "all_reduce", tensor.dtype, tensor.numel(), _torch.reduce_op_number(options)
-                )
+                reduce_op = _torch.reduce_op_number(options)
+                signature = plain_signature("all_reduce", tensor.dtype, tensor.numel(), reduce_op)
                 return self._launch(group, "all_reduce", signature, functools.partial(group.nccl.allreduce, *args))
         return usual(handle, *args, **kwargs)
 

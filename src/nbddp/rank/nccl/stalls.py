@@ -1,7 +1,7 @@
 """How long the GPU stands waiting in NCCL's collectives, which return at once and so look free from Python.
 
 A wait is put between two CUDA events. They are read later, once they have passed, so nothing is synchronized.
-Events cost more than a small collective does. So in a burst, as SyncBatchNorm makes, only a sample is timed.
+Events cost more than a small collective does. So when those come often, as SyncBatchNorm's do, a sample is timed.
 """
 
 import random
@@ -15,26 +15,24 @@ import torch
 
 from nbddp import _torch
 
-_BURST_GAP_S = 0.002
-_ONE_IN = 64
+_TIME_ONE_EVERY_S = 0.02
 
 
 class Stalls:
     def __init__(self) -> None:
-        self._spans: deque[tuple[torch.cuda.Event, torch.cuda.Event, int]] = deque()
+        self._spans: deque[tuple[torch.Event, torch.Event, float]] = deque()
         self._reading = threading.Lock()
         self._chance = random.Random().random  # the user's own generator must not move
         self._backward, self._last_at = -1, 0.0
         self.total_s = 0.0
 
-    def weight(self) -> int:
+    def weight(self) -> float:
         """For how many collectives the next one should count. With 0 it need not be timed."""
         last_at, self._last_at = self._last_at, time.monotonic()
-        if self._last_at > last_at + _BURST_GAP_S:
-            return 1
-        return _ONE_IN if self._chance() * _ONE_IN < 1 else 0
+        share = (self._last_at - last_at) / _TIME_ONE_EVERY_S
+        return max(1, 1 / share) if self._chance() < share else 0
 
-    def time(self, issue: Callable[[], Any], weight: int) -> Any:
+    def time(self, issue: Callable[[], Any], weight: float) -> Any:
         """Issue a collective that holds up the stream."""
         self._read_passed()
         began = _mark()
@@ -61,7 +59,7 @@ class Stalls:
                 self.total_s += weight * began.elapsed_time(ended) / 1000
 
 
-def _mark() -> torch.cuda.Event:
-    event = torch.cuda.Event(enable_timing=True)
+def _mark() -> torch.Event:
+    event = torch.Event("cuda", enable_timing=True)  # unlike torch.cuda.Event, it finds the current stream in C++
     event.record()
     return event
