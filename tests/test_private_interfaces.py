@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from nbddp import _torch
+
 C10D = "torch.distributed.distributed_c10d:"
 DDP = "torch.nn.parallel:DistributedDataParallel."
 FSDP = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState."
@@ -63,6 +65,10 @@ def test_a_reductions_hash_is_its_number():
     for kind in torch.distributed.ReduceOp.RedOpType.__members__.values():
         if kind.name != "PREMUL_SUM":  # it cannot be made without a factor
             assert hash(torch.distributed.ReduceOp(kind)) == int(kind)
+
+
+def test_the_level_of_the_cpp_log_can_be_set():
+    assert _torch.swap_cpp_log_level(_torch.swap_cpp_log_level(3)) == 3
 
 
 def test_a_loader_keeps_its_persistent_workers_in_iterator():

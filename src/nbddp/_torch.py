@@ -96,6 +96,13 @@ def is_dispatch_observed() -> bool:
     return bool(torch._C._len_torch_dispatch_stack()) or torch.autograd.profiler._is_profiler_enabled
 
 
+def swap_cpp_log_level(level: int) -> int:
+    """Set the least severity that torch's C++ code prints, and return the old one."""
+    flag = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+    old, flag.value = flag.value, level
+    return old
+
+
 def reduce_op_number(options: Any) -> int:
     return hash(options.reduceOp)  # the same as int(options.reduceOp.op), with fewer calls into C++
 

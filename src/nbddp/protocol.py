@@ -328,11 +328,12 @@ class Stop:
 class Seal:
     """On NCCL, before ``Release``: start nothing more in these groups. Answered with ``StateReport``.
 
-    A rank whose GPU does not finish its queue within ``drain_s`` is spoiled, as are the ranks that are ``ahead``.
+    A rank whose GPU does not finish its queue within ``drain_s`` is spoiled. So, at once, is one that has issued
+    more collectives than the ``final_counts`` of those that can complete.
     """
 
     groups: frozenset[str] | None
-    ahead: frozenset[int]
+    final_counts: Mapping[Channel, int]
     drain_s: float
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbddp.cluster.diagnosis import ahead_of, diagnose, waits
+from nbddp.cluster.diagnosis import diagnose, final_counts, waits
 from nbddp.cluster.repairs import plan
 from nbddp.protocol import Channel, ModelAudit, Op, RankState, Tally
 
@@ -75,11 +75,11 @@ def audit(**fields):
     return ModelAudit(**{"key": "k", "label": "`model`", "kind": "replicated", "used": True, "trained": True} | fields)
 
 
-def test_the_ranks_that_are_ahead_of_one_that_has_gone_are_spoiled_by_an_abort():
+def test_no_more_collectives_can_complete_than_a_member_that_has_gone_issued():
     states = {0: state(A, A), 1: state(A), 2: state(A, B)}
-    assert ahead_of(states, gone=[1], groups=["A"]) == {0}
-    assert ahead_of(states, gone=[1], groups=["A", "B"]) == {0, 2}
-    assert ahead_of(states, gone=[], groups=["A", "B"]) == set()
+    assert final_counts(states, gone=[0, 1], groups=["A"]) == {A: 1}
+    assert final_counts(states, gone=[0], groups=["A", "B"]) == {A: 2, B: 0}
+    assert final_counts(states, gone=[], groups=["A", "B"]) == {}
 
 
 def test_after_an_update_that_ran_ahead_the_source_is_a_rank_whose_collectives_all_completed():

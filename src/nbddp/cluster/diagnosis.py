@@ -41,17 +41,11 @@ def unequal_groups(states: States) -> frozenset[str]:
     return finding.groups if finding else frozenset()
 
 
-def ahead_of(states: States, gone: Collection[int], groups: Collection[str]) -> frozenset[int]:
-    """Ranks that issued, in these groups, a collective that one of the ``gone`` ranks never will."""
+def final_counts(states: States, gone: Collection[int], groups: Collection[str]) -> dict[Channel, int]:
+    """How many collectives can ever complete, in those of these groups' channels of which a member has ``gone``."""
     channels = {c for state in states.values() for c in state.tallies if c.group in groups and c.kind == "collective"}
-    return frozenset(
-        rank
-        for channel in channels
-        for rank in channel.members
-        if any(
-            issued(states, rank, channel) > issued(states, other, channel) for other in gone if other in channel.members
-        )
-    )
+    counts = {c: [issued(states, rank, c) for rank in gone if rank in c.members] for c in channels}
+    return {channel: min(of_gone) for channel, of_gone in counts.items() if of_gone}
 
 
 def waits(states: States) -> dict[int, tuple[Op, set[int]]]:

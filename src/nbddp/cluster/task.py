@@ -7,6 +7,7 @@ from typing import Any
 
 from nbddp import protocol as p
 from nbddp.cluster import diagnosis, reports
+from nbddp.cluster.cutting import Cutter
 from nbddp.cluster.ranks import Rank, Ranks
 from nbddp.cluster.run import Run
 from nbddp.cluster.stopping import Stopping
@@ -18,9 +19,6 @@ WAITING_NOTE_S = 10.0
 _SURVIVORS_S = 1.5
 _CONFIRM_S = 0.3
 _TESTIFY_S = 2.0
-_DRAIN_S = 1.0
-_SEAL_S = 1.0
-_DEAF_S = 5.0
 _ERROR_SHOWS_S = 0.2
 _ALERT_S = 1.0
 _ALERT_POLL_S = 0.01
@@ -44,11 +42,12 @@ class Task:
         self._waits_since: dict[tuple[int, p.Op], float] = {}
         self._probed_at, self._began = 0.0, time.monotonic()
         self._already_dead = {rank.spec.rank for rank in ranks.all if rank.exit}
-        self.released: set[str] = set()
+        self._cutter = Cutter(ranks, self.busy)
         self._timeout: RankError | None = None
-        self._unsealed: dict[Rank, int] = {}
-        """The ranks that did not answer the last seal in time, and which of their answers that will be."""
-        self._cut_at = math.inf
+
+    @property
+    def released(self) -> set[str]:
+        return self._cutter.released
 
     def busy(self) -> list[Rank]:
         return [rank for number, rank in self.chosen.items() if number not in self._results and rank.exit is None]
@@ -66,12 +65,12 @@ class Task:
         """Until all ranks are done; or the user gives up on one; or survivors of a death have had their moment."""
         while self.advance(run):
             if run.stop_times:
-                self._stopping = self._stopping or Stopping(self._ranks, self.id, self._release)
+                self._stopping = self._stopping or Stopping(self._ranks, self.id, self._cutter.release)
                 if self._stopping.advance(run, self.busy()):
                     break
             elif self._death_at is not None and time.monotonic() > self._death_at + _SURVIVORS_S:
                 break
-            elif deaf := self._deaf():
+            elif deaf := self._cutter.deaf():
                 run.notify(reports.deaf([rank.spec.rank for rank in deaf]))
                 break
             else:
@@ -93,8 +92,7 @@ class Task:
                         self._end_ruined(run, rank)
         if self._death_at is None and self.dead():
             self._death_at = self._trouble_at = time.monotonic()
-            self.released |= {c.group for state in self._ranks.states().values() for c in state.tallies}
-            self._cut(None)
+            self._cutter.release_all()
         if self._judged_changes != self._ranks.changes and self._death_at is None:
             self._judged_changes = self._ranks.changes
             self._judge(run)
@@ -143,7 +141,7 @@ class Task:
                 text = reports.deadlock(finding, self._ranks.states(), self.chosen, done)
                 self._deadlock, self._trouble_at = DeadlockError(text, finding.ops), time.monotonic()
         if finding:
-            self._release(finding.groups)
+            self._cutter.release(finding.groups)
 
     def _had_given_up(self, finding: diagnosis.Finding) -> bool:
         """The operations had raised already, as on the user's own timeout. That error is still on its way."""
@@ -151,27 +149,7 @@ class Task:
         failed = (states[rank].failed_groups - self.released for rank in finding.ops)
         return finding.cause == "absent" and all(groups & finding.groups for groups in failed)
 
-    def _release(self, groups: frozenset[str]) -> None:
-        if groups := groups - self.released:
-            self.released |= groups
-            self._cut(groups)
-
-    def _cut(self, groups: frozenset[str] | None) -> None:
-        """On NCCL no rank may abort until every rank knows whether that spoils it. ``rank/nccl`` says why."""
-        alive, unsealed = self._ranks.alive(), frozenset[int]()
-        if self._everyone[0].spec.device != "cpu" and self._everyone[0].spec.recovery:
-            states = self._ranks.states()
-            gone = states.keys() - {rank.spec.rank for rank in self.busy()}
-            self._ranks.question(alive, p.Seal(groups, diagnosis.ahead_of(states, gone, groups or ()), _DRAIN_S))
-            self._ranks.pump_until(None, lambda: all(r.has_answered or r.exit for r in alive), _DRAIN_S + _SEAL_S)
-            self._unsealed = {rank: rank.questions for rank in alive if rank.info and not rank.has_answered}
-            self._cut_at, unsealed = time.monotonic(), frozenset(rank.spec.rank for rank in self._unsealed)
-        self._ranks.send(alive, p.Release(groups, unsealed))
-
-    def _deaf(self) -> list[Rank]:
-        """Ranks that cannot be released: C code waits for the GPU with the GIL held, so they cannot abort."""
-        is_late = time.monotonic() > self._cut_at + _DEAF_S
-        return [rank for rank in self.busy() if is_late and rank.answers < self._unsealed.get(rank, 0)]
+    # --- Timeouts
 
     def _enforce_timeouts(self, run: Run) -> None:
         """A ``timeout=`` that the user gave an NCCL group. gloo enforces its own."""
@@ -182,7 +160,7 @@ class Task:
         if overdue := self._overdue():
             self._timeout = RankError(reports.timed_out(self._ranks.states(), overdue), overdue)
             self._trouble_at = time.monotonic()
-            self._release(frozenset(op.channel.group for op, _ in overdue.values()))
+            self._cutter.release(frozenset(op.channel.group for op, _ in overdue.values()))
 
     def _overdue(self) -> dict[int, tuple[p.Op, set[int]]]:
         states, now = self._ranks.states(), time.monotonic()
@@ -246,7 +224,7 @@ class Task:
     @property
     def was_stopped(self) -> bool:
         """Or given up on, so that the next cell should not wait for it."""
-        return self._stopping is not None or bool(self._deaf())
+        return self._stopping is not None or bool(self._cutter.deaf())
 
     def _fault(self, certain_only: bool) -> NbddpError | None:
         errors = {n: f for n, f in self._failures("error").items() if not f.ruined_device}

@@ -118,6 +118,9 @@ def _keeper_env(begin: m.Begin) -> dict[str, str]:
     if begin.recovery:
         # This launcher keeps the GIL while it waits for room in a stuck GPU's queue, and then nothing can abort.
         env.setdefault("TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER", "0")
+        if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env:  # its older name
+            # The flight recorder takes a stack at each collective, for a dump that we turn off. We keep a ledger.
+            env.setdefault("TORCH_FR_BUFFER_SIZE", "0")
         env.setdefault("NCCL_NVLS_ENABLE", "0")  # NVLink's multicast does not survive an abort and a new start
     if begin.recovery or "NCCL_SOCKET_IFNAME" not in env:
         env["NCCL_SOCKET_IFNAME"] = loopback_interface()

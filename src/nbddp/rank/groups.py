@@ -19,6 +19,7 @@ from nbddp.protocol import NO_DEADLINE_S, Channel, GroupSpec, RankSpec, Reform
 from nbddp.rank import frames, sockets
 from nbddp.rank.failures import Released
 from nbddp.rank.ledger import Ledger
+from nbddp.rank.nccl.aborting import Aborter
 from nbddp.train import aborts
 
 T = TypeVar("T")
@@ -64,6 +65,7 @@ class Groups:
         self._store = _open_store(spec.store_url)
         self._forming: set[str] = set()
         self._abandoned: list[Group] = []
+        self._aborter = Aborter()
         self.by_name: dict[str, Group] = {}
         self.cut_names: set[str] = set()
         """The groups that refuse new operations."""
@@ -143,9 +145,7 @@ class Groups:
                 if group.connections and not group.replaced.is_set():
                     threading.Thread(target=self._free_backward, args=(group,), name="nbddp-cut", daemon=True).start()
                 if group.nccl:
-                    # Aborting one communicator can wait for another's kernels, so each gets a thread.
-                    group.aborting = threading.Thread(target=group.working.abort, name="nbddp-abort", daemon=True)
-                    group.aborting.start()
+                    group.aborting = self._aborter.start(group.working)
 
     def _free_backward(self, group: Group) -> None:
         """gloo may have forgotten a bucket (see ``waits``), and DDP waits for it in C++. So end its future."""

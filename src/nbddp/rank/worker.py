@@ -160,7 +160,8 @@ class Worker:
                 self._lookups.start(command)
             case p.Seal():
                 uses_nccl = self._groups.seal(command.groups)
-                if uses_nccl and (self._spec.rank in command.ahead or not self._backlog.drains(command.drain_s)):
+                is_ahead = any(self._ledger.issued(c) > final for c, final in command.final_counts.items())
+                if uses_nccl and (is_ahead or not self._backlog.drains(command.drain_s)):
                     self._spoil(is_late=False)
                 self._reporter.send_alone(p.StateReport(self._state(), is_answer=True))
             case p.Release():
