@@ -29,7 +29,9 @@ TORCH = [
     *under(
         "torch.distributed:ProcessGroupNCCL.", "_set_default_timeout _group_end" * torch.distributed.is_nccl_available()
     ),
-    *under("torch.utils._pytree:", "tree_flatten tree_unflatten"),
+    *under("torch.utils._pytree:", "tree_flatten tree_unflatten tree_map tree_leaves_with_path keystr"),
+    *under("torch.nn.modules.batchnorm:", "_NormBase"),
+    *under("torch.distributed.algorithms.join:", "_JoinConfig.construct_disabled_join_config"),
     *under("torch.distributed:", "_register_comm_hook _register_builtin_comm_hook Work.unbox"),
     *under("torch.distributed:ProcessGroup.", "unbox boxed _set_group_name _start_coalescing _end_coalescing"),
     *under("torch.distributed.utils:", "_sync_params_and_buffers _verify_param_shape_across_processes"),
@@ -40,7 +42,7 @@ TORCH = [
     *under(DDP, "_pre_forward _register_builtin_comm_hook _update_process_group _remove_autograd_hooks"),
     *under(DDP, "_build_params_for_reducer _build_debug_param_to_name_mapping _ddp_init_helper _set_static_graph"),
     *under(DDP, "_check_reducer_finalized _distributed_broadcast_coalesced"),
-    *under(DDP, "_get_ddp_logging_data"),
+    *under(DDP, "_get_ddp_logging_data _post_forward"),
     *under("torch.distributed:", "_compute_bucket_assignment_by_size BuiltinCommHookType"),
     *under("torch.distributed:Reducer.", "_rebuild_buckets _get_zeros_like_grad_buckets"),
     *under(FSDP, "init _root_pre_forward" + " _reset_iter_state" * (torch.__version__ >= "2.13")),

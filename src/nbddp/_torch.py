@@ -121,16 +121,6 @@ def current_backward() -> int:
     return torch._C._current_graph_task_id()
 
 
-def count_backward_passes() -> int:
-    """Backward passes are numbered, so run one of no size and read its number."""
-    numbers = []
-    with torch.inference_mode(False), torch.enable_grad():
-        leaf = torch.zeros((), device="cpu", requires_grad=True)
-        leaf.register_hook(lambda _: numbers.append(current_backward()))
-        torch.autograd.backward(leaf)
-    return numbers[0]
-
-
 def when_backward_has_computed(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -253,13 +243,31 @@ def abandon_coalescing(batches: Sequence[tuple[dist.ProcessGroup, Any]]) -> None
 # --- DistributedDataParallel
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+Norm = torch.nn.modules.batchnorm._NormBase
 DDP_BATCHNORM_CHECK = "_passing_sync_batchnorm_handle"
 DDP_FORWARD_HOOK = "_pre_forward"
-DDP_BUILTIN_HOOK = "_register_builtin_comm_hook"
+DDP_AFTER_FORWARD_HOOK = "_post_forward"
+DDP_REDUCER_HOOK = "_ddp_init_helper"
+_REDUCED, _EVER_REBUILT, _BUILTIN_HOOK = "_nbddp_reduced", "_nbddp_ever_rebuilt", "_nbddp_builtin_hook"
 
 
-def has_rebuilt_buckets(model: DistributedDataParallel) -> bool:
-    return bool(getattr(model, "_has_rebuilt_buckets", False))
+def note_reduced_parameters(model: DistributedDataParallel, parameters: list[torch.Tensor], *_: Any) -> None:
+    """DDP keeps no list of them. It goes by which ones require gradients, and that may change."""
+    vars(model)[_REDUCED] = list(parameters)
+
+
+def bucket_history(model: DistributedDataParallel) -> tuple[bool, bool]:
+    """Whether it has ever rebuilt its buckets, and whether it has since the last reset."""
+    rebuilt = bool(getattr(model, "_has_rebuilt_buckets", False))
+    return rebuilt or vars(model).get(_EVER_REBUILT, False), rebuilt
+
+
+def has_joined(model: DistributedDataParallel) -> bool:
+    return bool(model._join_config.enable)
+
+
+def leave_join(model: DistributedDataParallel) -> None:
+    model._join_config = model._join_config.construct_disabled_join_config()
 
 
 def is_mid_backward(model: DistributedDataParallel) -> bool:
@@ -275,9 +283,29 @@ def comm_hooks(model: DistributedDataParallel) -> list[tuple[Any, Any]]:
     return list(getattr(model, "_comm_hooks", ()))
 
 
+def _builtin_hook(model: DistributedDataParallel) -> Any:
+    if not hasattr(model, "reducer"):
+        name = vars(model).get(_BUILTIN_HOOK, "")
+    else:
+        name = str(model._get_ddp_logging_data().get("comm_hook"))
+    kind, _, member = name.partition(".")
+    return getattr(dist.BuiltinCommHookType, member) if kind == "BuiltinCommHookType" else None
+
+
+def count_hooks(value: Any) -> int:
+    """Those that the user has registered on a module, a parameter or an optimizer."""
+    tables = ["_backward_hooks", "_post_accumulate_grad_hooks", "_optimizer_step_pre_hooks"]
+    tables += ["_optimizer_step_post_hooks", "_forward_hooks", "_forward_pre_hooks", "_backward_pre_hooks"]
+    number = sum(len(getattr(value, table, None) or ()) for table in tables)
+    if isinstance(value, DistributedDataParallel):
+        number += len(comm_hooks(value)) + (_builtin_hook(value) is not None)
+    return number
+
+
 def reset_reducer(model: DistributedDataParallel) -> None:
     """Forget a half-finished backward pass, and keep the buckets."""
     if hasattr(model, "reducer"):
+        vars(model)[_EVER_REBUILT] = bucket_history(model)[0]
         model._update_process_group(model.process_group)
 
 
@@ -287,24 +315,45 @@ def detach_reducer(model: DistributedDataParallel) -> None:
         model._remove_autograd_hooks()
 
 
-def rebuild_reducer(model: DistributedDataParallel, builtin_hook: Any) -> None:
-    """Start again from the buckets of a freshly wrapped model. No collective is issued."""
+@contextlib.contextmanager
+def _as_when_wrapped(model: DistributedDataParallel) -> Iterator[None]:
+    """Just the parameters that DDP was built to reduce require gradients."""
+    now = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    reduced = set(vars(model).get(_REDUCED) or (parameter for parameter in now if now[parameter]))
+    try:
+        for parameter in now:
+            parameter.requires_grad_(parameter in reduced)
+        yield
+    finally:
+        for parameter, requires_grad in now.items():
+            parameter.requires_grad_(requires_grad)
+
+
+def rebuild_reducer(model: DistributedDataParallel) -> None:
+    """Start again from the buckets of a freshly wrapped model, with no collective. If that fails, nothing changes."""
     if model._delay_all_reduce_all_params:
         return
-    if hasattr(model, "reducer"):
-        model._remove_autograd_hooks()
-        del model.reducer, model.logger
-    parameters, sparse = model._build_params_for_reducer()
-    names = model._build_debug_param_to_name_mapping(parameters)
-    model._ddp_init_helper(parameters, sparse, names, model.static_graph)
-    model._has_rebuilt_buckets = False
-    if model.static_graph:
-        model.static_graph = False
-        model._set_static_graph()
-    for hook, state in model._comm_hooks:
-        dist._register_comm_hook(model.reducer, state, hook)
-    if builtin_hook is not None:
-        dist._register_builtin_comm_hook(model.reducer, builtin_hook)
+    builtin_hook, old = _builtin_hook(model), dict(vars(model))
+    try:
+        with _as_when_wrapped(model):
+            parameters, sparse = model._build_params_for_reducer()
+            names = model._build_debug_param_to_name_mapping(parameters)
+            model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+        if model.static_graph:
+            model.static_graph = False
+            model._set_static_graph()
+        for hook, state in model._comm_hooks:
+            dist._register_comm_hook(model.reducer, state, hook)
+        if builtin_hook is not None:
+            model._register_builtin_comm_hook(builtin_hook)
+    except BaseException:
+        if vars(model).get("reducer") is not old.get("reducer"):
+            model._remove_autograd_hooks()
+        vars(model).update(old)
+        raise
+    vars(model).update({"_has_rebuilt_buckets": False, _EVER_REBUILT: False})
+    if "reducer" in old:
+        old["reducer"]._remove_autograd_hooks()
 
 
 def bucket_layout(model: DistributedDataParallel) -> list[list[int]]:
@@ -313,27 +362,27 @@ def bucket_layout(model: DistributedDataParallel) -> list[list[int]]:
         return []
     if model.reducer._rebuild_buckets():  # the next forward pass would have
         model._has_rebuilt_buckets = True
-    numbers = {id(parameter): number for number, parameter in enumerate(model._build_params_for_reducer()[0])}
+    with _as_when_wrapped(model):
+        numbers = {id(parameter): number for number, parameter in enumerate(model._build_params_for_reducer()[0])}
     buckets = model.reducer._get_zeros_like_grad_buckets()
     return [[numbers.get(id(parameter), -1) for parameter in bucket.parameters()] for bucket in buckets]
 
 
 def set_bucket_layout(model: DistributedDataParallel, layout: list[list[int]]) -> None:
     """Start again from these buckets. No collective is issued."""
-    kind, _, name = str(model._get_ddp_logging_data().get("comm_hook")).partition(".")
-    builtin_hook = getattr(dist.BuiltinCommHookType, name) if kind == "BuiltinCommHookType" else None
     assign = dist._compute_bucket_assignment_by_size
     # DDP takes no layout as an argument, and reverses the one that it computes.
     dist._compute_bucket_assignment_by_size = lambda *_: (layout[::-1], [model.bucket_bytes_cap] * len(layout))
     try:
-        rebuild_reducer(model, builtin_hook)
+        rebuild_reducer(model)
     finally:
         dist._compute_bucket_assignment_by_size = assign
 
 
 def ddp_state(model: DistributedDataParallel) -> dict[str, Any]:
     """All of a DDP model that can be pickled. Its own ``__getstate__`` refuses any group but the default."""
-    return {key: value for key, value in vars(model).items() if key not in ("reducer", "logger")}
+    state = {key: value for key, value in vars(model).items() if key not in ("reducer", "logger")}
+    return state | {_BUILTIN_HOOK: str(_builtin_hook(model))}
 
 
 def replicated_parameters(model: DistributedDataParallel) -> dict[str, torch.nn.Parameter]:
@@ -367,6 +416,10 @@ def fsdp_state_class() -> type:
     return FSDPState
 
 
+def fsdp_state(module: Any) -> Any:
+    return module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None
+
+
 def fsdp_module(state: Any) -> torch.nn.Module:
     return cast(torch.nn.Module, state._modules[0])
 
@@ -385,13 +438,16 @@ def _fsdp_shards(state: Any) -> Iterator[Any]:
 
 
 def _fsdp_groups(state: Any) -> Iterator[Any]:
-    for member in state._state_ctx.all_states:
-        has_several = hasattr(member, "_fsdp_param_groups")  # not in torch 2.11
-        yield from member._fsdp_param_groups if has_several else filter(None, [member._fsdp_param_group])
+    return (group for member in state._state_ctx.all_states for group in _own_fsdp_groups(member))
 
 
-def without_fsdp(module: Any) -> tuple[type, dict[str, Any]]:
-    """The class and state that a sharded module would have with no FSDP. Its parameters are still shards."""
+def _own_fsdp_groups(state: Any) -> Iterator[Any]:
+    has_several = hasattr(state, "_fsdp_param_groups")  # not in torch 2.11
+    yield from state._fsdp_param_groups if has_several else filter(None, [state._fsdp_param_group])
+
+
+def without_sharding(module: Any) -> tuple[type, dict[str, Any]]:
+    """The class and state that a module would have with no FSDP or tensor parallelism. It still holds its shards."""
     state = {
         key: value
         for key, value in vars(module).items()
@@ -404,19 +460,24 @@ def without_fsdp(module: Any) -> tuple[type, dict[str, Any]]:
         "_load_state_dict_pre_hooks",
         "_load_state_dict_post_hooks",
     ):
-        state[table] = type(state[table])((key, hook) for key, hook in state[table].items() if not _is_fsdps(hook))
+        state[table] = type(state[table])((key, hook) for key, hook in state[table].items() if not _is_shardings(hook))
     return type(module).__bases__[1] if hasattr(module, "_get_fsdp_state") else type(module), state
 
 
-def _is_fsdps(hook: Any) -> bool:
-    return "distributed.fsdp" in (getattr(getattr(hook, "hook", hook), "__module__", None) or "")  # some are wrapped
+def _is_shardings(hook: Any) -> bool:
+    hook = getattr(hook, "hook", hook)  # some are wrapped
+    home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return home.startswith(("torch.distributed.fsdp", "torch.distributed.tensor"))
 
 
-def is_under_fsdp(value: object) -> bool:
-    return isinstance(value, torch.nn.Module) and "_is_fsdp_managed_module" in vars(value)
+def is_under_sharding(value: object) -> bool:
+    if not isinstance(value, torch.nn.Module):
+        return False
+    hooks = [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
+    return "_is_fsdp_managed_module" in vars(value) or any(map(_is_shardings, hooks))
 
 
-def reset_fsdp(state: Any, clear_gradients: bool) -> None:
+def reset_fsdp(state: Any) -> None:
     if state._device.type == "cuda":
         torch.cuda.synchronize(state._device)  # FSDP's own streams may still be writing to what is dropped here
     for group in _fsdp_groups(state):
@@ -425,11 +486,21 @@ def reset_fsdp(state: Any, clear_gradients: bool) -> None:
         state._reset_iter_state()
     else:
         _make_fsdp_idle(state)
-    if clear_gradients:
-        for shard in _fsdp_shards(state):
-            shard.unsharded_accumulated_grad = None
-            if hasattr(shard, "_unsharded_param"):
-                shard._unsharded_param.grad = None
+
+
+def drop_gathered_parameters(module: Any) -> None:
+    """Undo ``unshard``, whether or not it has finished."""
+    state = fsdp_state(module)
+    for group in _own_fsdp_groups(state):
+        group._all_gather_result = None
+    module.reshard()
+
+
+def clear_unsharded_gradients(state: Any) -> None:
+    for shard in _fsdp_shards(state):
+        shard.unsharded_accumulated_grad = None
+        if hasattr(shard, "_unsharded_param"):
+            shard._unsharded_param.grad = None
 
 
 def _make_fsdp_idle(root: Any) -> None:
@@ -452,6 +523,11 @@ def _make_fsdp_idle(root: Any) -> None:
 def is_optimizer_step(code: Any) -> bool:
     """Whether ``code`` is the wrapper that torch puts around every optimizer's ``step``."""
     return bool(code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper")
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Those that a ``SequentialLR`` or a ``ChainedScheduler`` steps."""
+    return list(getattr(scheduler, "_schedulers", ()))
 
 
 def finish_scaler_step(scaler: torch.amp.GradScaler, optimizers: Sequence[torch.optim.Optimizer]) -> None:
@@ -481,6 +557,15 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_capturing() -> bool:
+    """Whether what this thread launches goes into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def leaves_by_path(tree: Any) -> dict[str, Any]:
+    return {_pytree.keystr(path): leaf for path, leaf in _pytree.tree_leaves_with_path(tree)}
+
+
 def storage_identity(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
@@ -501,5 +586,6 @@ class _Foreach:
 
 
 foreach = _Foreach()
+map_leaves = _pytree.tree_map
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten

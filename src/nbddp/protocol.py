@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from nbddp.audits import TrainingRepair, WrapperRepair
+
 # --- Starting a rank
 
 STACK_SIGNAL = getattr(signal, "SIGURG", 0)
@@ -62,6 +64,8 @@ class RankInfo:
 
 ANY_SOURCE = -1
 NO_DEADLINE_S = 3650 * 86400.0
+IN_BACKWARD = "\n      in its backward pass"
+"""Ends the site of an operation that a library issued on autograd's own thread."""
 
 
 OnStream = Literal["", "blocks", "starts", "awaits"]
@@ -93,7 +97,7 @@ class Op(NamedTuple):
     """What every member must agree on."""
     root: int | None = None
     site: str = ""
-    """The line of the user's code that issued it."""
+    """The line of the user's code that issued it, and under that the library's, if it came from one."""
     on_stream: OnStream = ""
 
 
@@ -135,54 +139,10 @@ class RankState:
     """In this run its GPU has gone on, or is about to, from a collective that was aborted."""
     timeouts_s: Mapping[str, float] = field(default_factory=dict)
     """Of the NCCL groups that the user gave one."""
-
-
-# --- Comparing replicas after a run that ended abnormally
-
-
-@dataclass(frozen=True)
-class ModelAudit:
-    """One rank's view of one DDP, FSDP or decentralized model."""
-
-    key: str
-    """The same on every rank that has this model."""
-    label: str
-    kind: Literal["replicated", "sharded", "local", "decentralized"]
-    used: bool = False
-    trained: bool = False
-    steps: int = 0
-    """Optimizer steps finished in this run."""
-    torn: bool = False
-    """An optimizer raised in the middle of an update."""
-    tainted: bool = False
-    """An update may have used the result of an aborted collective."""
-    forwards: int = 0
-    mid_step: bool = False
-    """The last thing that happened to it was a forward pass in training, not an optimizer step."""
-    mid_backward: bool = False
-    gradients_changed: bool = False
-    buckets: tuple[bool, bool] = (False, False)
-    """Whether DDP has ever rebuilt its buckets, and whether it has since the last reset."""
-    syncs_buffers: bool = True
-    sharded_optimizer: bool = False
-    other_parameters: bool = False
-    """Its optimizer also holds parameters that no wrapper keeps equal."""
-    schedule: int = 0
-    """How far its schedulers have come. Of a decentralized model, its step."""
-    digests: Mapping[str, int] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class ModelRepair:
-    key: str
-    reset: bool = False
-    clear_gradients: bool = False
-    rebuild_reducer: bool = False
-    sync_buffers: bool = False
-    source: int | None = None
-    targets: tuple[int, ...] = ()
-    step: int = 0
-    """Where a decentralized model goes on, if it is not further."""
+    parking: int = 0
+    """While its handler of Stop waits for ``Resume``: how many times it has done so."""
+    is_empty: bool = False
+    """It has taken a dead rank's place, and has had no model in common with the other ranks since."""
 
 
 # --- Work for a rank's main thread
@@ -224,11 +184,23 @@ class Stage:
     """Unpickle variables, but leave the namespace alone until every rank has managed to."""
 
     payload: Payload
+    as_weights: bool = False
+    """Each is to be loaded into the model that has its name."""
 
 
 @dataclass(frozen=True)
 class Commit:
+    """Its result is ``Committed``."""
+
     keep: bool
+
+
+@dataclass(frozen=True)
+class Committed:
+    models: tuple[str, ...] = ()
+    """The keys of the wrappers that have arrived from another rank."""
+    displaced: tuple[str, ...] = ()
+    """Variables that held a model with a wrapper or an optimizer, which their new values lack."""
 
 
 @dataclass(frozen=True)
@@ -239,6 +211,8 @@ class Fetch:
     together: bool = False
     """All ranks have this work, so shards can be gathered. Without it, the result for shards is ``None``."""
     keep: bool = True
+    in_place: tuple[str, ...] = ()
+    """The other rank has its own of these, and what refers to them must arrive referring to those."""
 
 
 @dataclass(frozen=True)
@@ -268,17 +242,42 @@ class Reform:
 
 @dataclass(frozen=True)
 class Audit:
+    """Its result is a ``RankAudit``."""
+
     run: int
-    digests_of: frozenset[str] = frozenset()
+    examined: frozenset[str] = frozenset()
+    """Of other trainings than these, it only says which were active."""
+    with_followers: bool = False
+    released: frozenset[int] = frozenset()
+    """The ranks whose error came from a cut. A rank cannot tell, as a peer's cut may reach it before its own."""
 
 
 @dataclass(frozen=True)
 class Repair:
-    repairs: tuple[ModelRepair, ...]
+    run: int | None = None
+    """Ranks that had no part in it keep all their state."""
+    wrappers: Mapping[str, WrapperRepair] = field(default_factory=dict)
+    trainings: Mapping[str, TrainingRepair] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Its result is ``Holdings``."""
+
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Fill:
+    """Give the targets' own objects of these names the state of the source's."""
+
+    names: tuple[str, ...]
+    source: int
+    targets: tuple[int, ...]
 
 
 UserWork = Execute | Call | Stage | Fetch | Debug
-OwnWork = Commit | Join | ListGroups | Reform | Audit | Repair
+OwnWork = Commit | Join | ListGroups | Reform | Audit | Repair | Survey | Fill
 Work = UserWork | OwnWork
 
 
@@ -296,6 +295,8 @@ class Task:
     groups_made: int
     epochs: dict[str, int]
     """Like ``groups_made``, the highest count on any rank, for the others to catch up with."""
+    alone: frozenset[int] = frozenset()
+    """The ranks that have this task, if all of them are empty and some others are not."""
 
 
 @dataclass(frozen=True)
@@ -322,6 +323,13 @@ class Stop:
     task: int
     issued: Mapping[Channel, int]
     grace_s: float
+    parks: bool = False
+    """The first collective of the user's clean-up then waits for ``Resume``."""
+
+
+@dataclass(frozen=True)
+class Resume:
+    """The groups and the models are sound again, so a handler of Stop can go on."""
 
 
 @dataclass(frozen=True)
@@ -369,7 +377,7 @@ class LookUp:
     detail: int = 0
 
 
-Command = Task | Hello | Probe | Hold | Stop | Seal | Release | Exit | Answer | LookUp
+Command = Task | Hello | Probe | Hold | Stop | Resume | Seal | Release | Exit | Answer | LookUp
 
 
 # --- Events
@@ -477,6 +485,19 @@ class Failure:
     ruined_device: bool = False
     missing_name: str | None = None
     """Of a ``NameError``."""
+    is_guess: bool = False
+    """Only its words say that it comes from a group. It does so only if a group has really been broken."""
+    handled: "Failure | None" = None
+    """The user's own error, if this one came in its handler or in a ``finally``."""
+    unsound: str = ""
+    """An object of torch's that the failure has left in mid-step, and that cannot be reset."""
+
+
+@dataclass(frozen=True)
+class Handling:
+    """The rank is issuing collectives from the handler of this error, and may die of them. ``None`` if no more."""
+
+    failure: Failure | None
 
 
 @dataclass(frozen=True)
@@ -488,7 +509,9 @@ class Finished:
     epochs: Mapping[str, int] = field(default_factory=dict)
 
 
-Event = Ready | Text | Display | Clear | Ask | Found | Activity | Vitals | Points | Gathered | StateReport | Finished
+Event = (
+    Ready | Text | Display | Clear | Ask | Found | Activity | Vitals | Points | Gathered | StateReport | Handling
+) | Finished
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,18 @@ def test_an_awkward_notebook_gives_the_same_as_a_script(tmp_path):
     assert json.loads((tmp_path / "result.json").read_text()) == expected
 
 
+def test_pushed_weights_go_into_the_scripts_wrapped_model(tmp_path):
+    write_notebook(
+        tmp_path / "a.ipynb",
+        "%ddp_init -n 2 --device cpu",
+        "%ddp model = wrapper = nbddp.parallelize(torch.nn.Linear(1, 1))",
+        "%ddp_pull model\nmodel.bias.data.fill_(5)\n%ddp_push model --weights",
+        "%ddp print(f'{model is wrapper} {model.module.bias.item()};')",
+    )
+    assert command(tmp_path, "export", "a.ipynb", "-o", "train.py").stderr == ""
+    assert torchrun("train.py", 2, tmp_path).count("True 5.0;") == 2
+
+
 def exported(tmp_path, *cells):
     write_notebook(tmp_path / "a.ipynb", *cells)
     assert main(["export", str(tmp_path / "a.ipynb"), "-o", str(tmp_path / "a.py")]) == 0

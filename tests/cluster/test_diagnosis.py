@@ -1,4 +1,4 @@
-"""Diagnosis and repair plans, without processes. This is also where NCCL's run-ahead is tested."""
+"""Diagnosis, without processes. This is also where NCCL's run-ahead is tested."""
 
 import dataclasses
 import zlib
@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbddp.cluster.diagnosis import diagnose, final_counts, waits
-from nbddp.cluster.repairs import plan
-from nbddp.protocol import Channel, ModelAudit, Op, RankState, Tally
+from nbddp.protocol import Channel, Op, RankState, Tally
 
 A, B = (Channel("collective", name, range(3)) for name in "AB")
 
@@ -71,30 +70,8 @@ def test_a_mismatch_further_back_than_the_ranks_remember_is_found():
     assert diagnose(states, gone=[0, 1, 2]).cause == "mismatch"
 
 
-def audit(**fields):
-    return ModelAudit(**{"key": "k", "label": "`model`", "kind": "replicated", "used": True, "trained": True} | fields)
-
-
 def test_no_more_collectives_can_complete_than_a_member_that_has_gone_issued():
     states = {0: state(A, A), 1: state(A), 2: state(A, B)}
     assert final_counts(states, gone=[0, 1], groups=["A"]) == {A: 1}
     assert final_counts(states, gone=[0], groups=["A", "B"]) == {A: 2, B: 0}
     assert final_counts(states, gone=[], groups=["A", "B"]) == {}
-
-
-def test_after_an_update_that_ran_ahead_the_source_is_a_rank_whose_collectives_all_completed():
-    audits = {rank: audit(steps=1, digests={"parameters": rank}, tainted=rank != 1) for rank in range(3)}
-    repair, notices = plan(audits, True)
-    assert (repair.source, repair.targets) == (1, (0, 2))
-    assert "buffers on ranks 0,2 are suspect" in notices[-1]
-
-
-def test_with_no_such_rank_the_weights_are_called_suspect():
-    audits = {rank: audit(steps=1, digests={"parameters": rank}, tainted=True) for rank in range(2)}
-    repair, (notice,) = plan(audits, True)
-    assert repair.targets == (1,) and "suspect and cannot be mended" in notice
-
-
-def test_a_torn_update_is_never_the_source():
-    repair, _ = plan({0: audit(torn=True), 1: audit(steps=1)}, False, ())
-    assert (repair.source, repair.targets) == (1, (0,))

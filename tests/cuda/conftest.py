@@ -14,7 +14,7 @@ from gpus import SET_UP, on_gpus, running
 from nbddp.protocol import STACK_SIGNAL
 
 DEADLINE_S = 120
-MOST_VALUABLE_FIRST = ["stories", "step_boundary", "recovery", "notebooks", "nccl", "devices", "decentralized"]
+MOST_VALUABLE_FIRST = ["stories", "step_boundary", "recovery", "aborted_results", "notebooks", "nccl", "devices"]
 
 
 def pytest_collection_modifyitems(items):

@@ -41,6 +41,13 @@ def reduced_by_hand():
     for work in [dist.all_reduce(p.grad, async_op=True) for p in model.parameters()]: work.wait()
     optimizer.step()
 
+def another_optimizer_first():
+    backward()
+    works = [dist.all_reduce(p.grad, async_op=True) for p in model.parameters()]
+    SGD([nn.Parameter(torch.ones(1))], 0.1).step()
+    for work in works: work.get_future().wait()
+    optimizer.step()
+
 def loop(step, until, failing=-1):
     global done
     while done < until:
@@ -59,8 +66,10 @@ def loop(step, until, failing=-1):
         ("lambda p: AdamW(p)", "lambda: optimizer.step(closure=backward)"),
         ("lambda p: ZeroRedundancyOptimizer(list(p), SGD, lr=0.1)", "plain"),
         ("lambda p: None", "by_hand"),
+        ("lambda p: SGD(p, 0.1)", "by_hand"),
         ("lambda p: None, fully_shard", "by_hand"),
         ("lambda p: SGD(p, 0.1), lambda net: net", "reduced_by_hand"),
+        ("lambda p: SGD(p, 0.1), lambda net: net", "another_optimizer_first"),
     ],
 )
 def test_repeating_the_failed_step_gives_the_weights_of_a_run_with_no_fault(cluster, start, step, capsys):

@@ -147,8 +147,8 @@ def test_a_backward_pass_that_fails_in_a_cell_of_its_own_is_mended(cluster):
 def test_ignored_parameters_and_local_sgd_stay_different(cluster):
     cluster.run(
         """
-net = nn.Linear(2, 1)
-nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["bias"])
+net = nn.Sequential(nn.Linear(2, 1))
+nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["0.bias"])
 ignoring, local = nbddp.parallelize(net), nbddp.parallelize(nn.Linear(2, 1))
 optimizer = torch.optim.SGD([*ignoring.parameters(), *local.parameters()], lr=0.1)
 """
@@ -164,7 +164,7 @@ for i in range(3):
     optimizer.step()
 """
         )
-    ignoring, local = cluster.gather("ignoring"), cluster.gather("local")
+    ignoring, local = [net[0] for net in cluster.gather("ignoring")], cluster.gather("local")
     assert torch.equal(ignoring[0].weight, ignoring[1].weight)
     assert not torch.equal(ignoring[0].bias, ignoring[1].bias)
     assert not torch.equal(local[0].weight, local[1].weight)

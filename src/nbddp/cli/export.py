@@ -54,7 +54,7 @@ def _inline_literal_pushes(program: Program) -> None:
     def inlined(step: Step) -> list[Step]:
         if isinstance(step, InNotebook) and step.statement in simple.values():
             return []
-        if not isinstance(step, Push):
+        if not isinstance(step, Push) or step.weights:
             return [step]
         others = tuple(name for name in step.names if name not in simple)
         assignments: list[Step] = [OnRanks(simple[name], step.ranks) for name in step.names if name in simple]
@@ -123,10 +123,9 @@ class _Writer:
             case InNotebook(before_init=before_init):
                 inherited = before_init and _INHERITED.search(code)  # ranks start with the notebook's environment
                 return self._only_on(None if inherited else (0,), _under(f"with {self._notebook}.cell():", code))
-            case Push(names=names, ranks=ranks, scatter=scatter):
-                return self._call(
-                    "push", names, [f"ranks={list(ranks or ())}"] * bool(ranks) + ["scatter=True"] * scatter
-                )
+            case Push(names=names, ranks=ranks, scatter=scatter, weights=weights):
+                options = {"ranks": list(ranks or ()), "scatter": scatter, "weights": weights}
+                return self._call("push", names, [f"{name}={value}" for name, value in options.items() if value])
             case Pull(names=names, rank=rank):
                 return self._call("pull", names, [f"rank={rank}"] * (rank != 0))
             case LeftOut(text=text, why=why):

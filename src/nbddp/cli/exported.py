@@ -10,7 +10,9 @@ import torch.distributed as dist
 
 from nbddp.protocol import Payload
 from nbddp.rank.unwrapping import NeedsAllRanks, Unwrapper
+from nbddp.rank.variables import weights_of
 from nbddp.train import randomness, together
+from nbddp.train.entries import ModelEntry
 from nbddp.train.world import ensure_group, own_device, own_rank, world_size
 from nbddp.transfer.pickling import pack, unpack
 from nbddp.transfer.scattering import shares
@@ -49,7 +51,9 @@ class Notebook:
         finally:
             self._variables = self._swap(ranks_own)
 
-    def push(self, *names: str, ranks: Sequence[int] | None = None, scatter: bool = False) -> None:
+    def push(
+        self, *names: str, ranks: Sequence[int] | None = None, scatter: bool = False, weights: bool = False
+    ) -> None:
         """``%ddp_push``: copy rank 0's notebook variables to the ranks."""
         chosen = sorted(range(world_size()) if ranks is None else ranks)
         payloads: list[Any] = []
@@ -59,7 +63,10 @@ class Notebook:
             payloads = [by_rank.get(rank) for rank in range(world_size())]
         received: list[Any] = [None]
         dist.scatter_object_list(received, payloads or None, src=0)
-        if received[0] is not None:
+        if received[0] is not None and weights:
+            for name, value in _unpacked(received[0])[0].items():
+                ModelEntry(self._script[name]).restore(weights_of(name, value))
+        elif received[0] is not None:
             self._receive(*_unpacked(received[0]))
 
     def pull(self, *names: str, rank: int | None = 0) -> None:

@@ -25,6 +25,7 @@ class Push:
     names: tuple[str, ...]
     ranks: Ranks
     scatter: bool
+    weights: bool = False
 
 
 @dataclass(frozen=True)

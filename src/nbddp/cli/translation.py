@@ -151,10 +151,11 @@ class _Translator:
     def _push(self, magic: Magic) -> None:
         parser = _with_ranks(names_parser("%ddp_push"))
         parser.add_argument("--scatter", action="store_true")
+        parser.add_argument("--weights", action="store_true")
         options = parser.parse(magic.line, self._literals)
         names = split_names(options["names"])
         if kept := tuple(name for name in names if name not in self._missing):
-            self._steps.append(Push(kept, _ranks(options), "scatter" in options))
+            self._steps.append(Push(kept, _ranks(options), "scatter" in options, "weights" in options))
         if why := self._lack(set(names)):
             raise UsageError(why)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from nbddp import protocol as p
-from nbddp.cluster import launching, placement, startup, transfers
+from nbddp.cluster import copying, launching, placement, reports, startup, transfers
 from nbddp.cluster.driver import Driver
 from nbddp.cluster.metrics import Board, Metrics, Runs
 from nbddp.cluster.options import Options
@@ -17,6 +17,7 @@ from nbddp.cluster.run import Run, View
 from nbddp.cluster.status import Status, status_of
 from nbddp.cluster.tensorboard import EventFiles
 from nbddp.cluster.textview import TextView
+from nbddp.cluster.warnings import RunWarning
 from nbddp.errors import LaunchError, RankError, Stopped, UsageError
 from nbddp.launch import machine
 from nbddp.launch.launcher import Launcher
@@ -80,6 +81,7 @@ class Cluster:
         self._background: tuple[Run, str] | None = None
         """The run, and how to describe it."""
         self._starting_run = threading.Lock()
+        self._warnings: list[RunWarning] = []
         self.metrics = Metrics()
         """Every point that ``nbddp.log`` has recorded, by name."""
         self.runs = Runs()
@@ -89,6 +91,11 @@ class Cluster:
     @property
     def world_size(self) -> int:
         return sum(len(plan.devices) for plan in self._plans)
+
+    @property
+    def warnings(self) -> list[RunWarning]:
+        """Those of the latest run, each with ``code``, ``ranks`` and ``text``. A pull does not clear them."""
+        return list(self._warnings)
 
     def run(
         self,
@@ -103,8 +110,7 @@ class Cluster:
         """Run IPython code on all ranks, or on some. Raises if a rank does. The options are those of ``%%ddp``."""
         if not isinstance(code, str):
             raise UsageError(f"run takes source code, not a {type(code).__name__}. For a function, use cluster.call.")
-        self._cells += 1
-        self._execute(p.Execute(code, self._cells), ranks, show, background, name, tensorboard)
+        self._execute(p.Execute(code, self._cell_number()), ranks, show, background, name, tensorboard)
 
     def wait(self) -> None:
         """Wait for the run in the background, if there is one, and raise its error."""
@@ -134,18 +140,25 @@ class Cluster:
         results = self._follow(self._choose(None), lambda run, driver: self._perform(run, driver, work))
         return [unpack(result)[0]["the result"] for result in results.values()]
 
-    def push(self, variables: Mapping[str, Any], *, ranks: RankList = None, scatter: bool = False) -> None:
-        """Copy values to the ranks under these names, whole or split by rank. If a rank cannot take them, none does."""
+    def push(
+        self, variables: Mapping[str, Any], *, ranks: RankList = None, scatter: bool = False, weights: bool = False
+    ) -> None:
+        """Copy values to the ranks under these names, whole or split by rank. If a rank cannot take them, none does.
+
+        With ``weights``, each is loaded into the ranks' own model of that name, which keeps its wrapper and optimizer.
+        """
         transfers.check_names(variables)
         chosen = self._choose(ranks)
+        if scatter and weights:
+            raise UsageError("--weights gives every rank the whole model, so it cannot go with --scatter.")
         if scatter:
             split = {name: shares(name, value, len(chosen)) for name, value in variables.items()}
             own = [{name: parts[place] for name, parts in split.items()} for place in range(len(chosen))]
             work = {rank: p.Stage(pack(values, rehome=True)) for rank, values in zip(chosen, own, strict=True)}
         else:
-            work = dict.fromkeys(chosen, p.Stage(pack(variables, rehome=True)))
+            work = dict.fromkeys(chosen, p.Stage(pack(variables, rehome=True), weights))
         self._has_state = True
-        self._follow(chosen, lambda run, driver: transfers.deliver(run, driver, work))
+        self._follow(chosen, lambda run, driver: transfers.push(run, driver, work))
 
     def pull(self, name: str, rank: int = 0) -> Any:
         """A copy of one rank's variable. Tensors arrive on the CPU, and a wrapped model as its plain module."""
@@ -156,11 +169,11 @@ class Cluster:
         return [values[name] for values in self._fetch([name], self._choose(None))]
 
     def copy(self, *names: str, source: int | None = None, ranks: RankList = None) -> None:
-        """Give the ranks that were replaced last, or ``ranks``, these variables of a survivor's."""
+        """Give the ranks that were replaced, or ``ranks``, these variables of a survivor's, or else all its models."""
         transfers.check_names(names)
         origin = None if source is None else self._choose(source, "--from")[0]
         targets = None if ranks is None else self._choose(ranks, "--to")
-        self._follow(self._choose(None), lambda run, driver: transfers.copy(run, driver, names, origin, targets))
+        self._follow(self._choose(None), lambda run, driver: copying.copy(run, driver, names, origin, targets))
 
     def status(self) -> Status:
         """A table of the ranks. It does not wait for them."""
@@ -279,6 +292,11 @@ class Cluster:
     def _view(self, background: bool = False) -> View:
         return TextView(redraws=not background)
 
+    def _cell_number(self) -> int:
+        """By which messages name the code that ``run`` is given."""
+        self._cells += 1
+        return self._cells
+
     def _advice_on_name(self, name: str) -> str:
         """What to tell a user whose code on the ranks does not find this name."""
         return ""
@@ -291,6 +309,7 @@ class Cluster:
         with self._starting_run:
             self._refuse_if_busy()
             self._run = Run(ranks, board or Board(self.world_size, [self.metrics]), driver.ranks, shown)
+            self._warnings = self._run.warnings
             return self._run
 
     def _refuse_if_busy(self) -> None:
@@ -312,7 +331,11 @@ class Cluster:
             return driver.perform(run, dict.fromkeys(run.ranks, work))
         except RankError as error:
             self._first_to_raise = error.ranks[0]
-            advice = filter(None, map(self._advice_on_name, error._missing_names))
+            replaced = [rank.spec.rank for rank in driver.ranks.all if rank.spec.incarnation]
+            advice = list(filter(None, map(self._advice_on_name, error._missing_names)))
+            if set(error.ranks) <= set(replaced) and len(error.ranks) < self.world_size:
+                # A push would overwrite the survivors' own.
+                advice = [reports.missing_on_empty_ranks(name, error.ranks) for name in error._missing_names]
             error.args = ("\n".join([error.args[0], *advice]),)
             raise
 
@@ -343,7 +366,12 @@ class Cluster:
 
     def _fetch(self, names: Collection[str], ranks: Collection[int]) -> list[dict[str, Any]]:
         transfers.check_names(names)
-        payloads = self._follow(ranks, lambda run, driver: transfers.fetch(run, driver, tuple(names), ranks))
+        earlier = self._warnings
+        try:
+            payloads = self._follow(ranks, lambda run, driver: transfers.fetch(run, driver, tuple(names), ranks))
+        finally:
+            if self._warnings is not earlier:
+                self._warnings[:0] = earlier
         return [unpack(payload)[0] for payload in payloads]
 
     def _look_up(self, kind: str, code: str, cursor: int = 0, detail: int = 0) -> Any:

@@ -33,6 +33,10 @@ class Cutter:
         self.released |= {channel.group for state in self._ranks.states().values() for channel in state.tallies}
         self._cut(None)
 
+    def forget(self) -> None:
+        """The groups have been formed again."""
+        self.released, self._unsealed, self._sealed_at = set(), {}, math.inf
+
     def deaf(self) -> list[Rank]:
         """Ranks that cannot be released: C code waits for the GPU with the GIL held, so they cannot abort."""
         is_late = time.monotonic() > self._sealed_at + _DEAF_S
@@ -47,7 +51,7 @@ class Cutter:
     def _seal(self, alive: list[Rank], groups: frozenset[str] | None) -> None:
         """On NCCL no rank may abort until every rank knows whether that spoils it. ``rank/nccl`` says why."""
         states = self._ranks.states()
-        gone = states.keys() - {rank.spec.rank for rank in self._busy()}
+        gone = states.keys() - {rank.spec.rank for rank in self._busy() if not rank.is_parked}
         self._ranks.question(alive, p.Seal(groups, diagnosis.final_counts(states, gone, groups or ()), _DRAIN_S))
         self._ranks.pump_until(None, lambda: all(r.has_answered or r.exit for r in alive), _DRAIN_S + _SEAL_S)
         self._unsealed = {rank: rank.questions for rank in alive if rank.info and not rank.has_answered}

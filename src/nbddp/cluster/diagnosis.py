@@ -48,6 +48,12 @@ def final_counts(states: States, gone: Collection[int], groups: Collection[str])
     return {channel: min(of_gone) for channel, of_gone in counts.items() if of_gone}
 
 
+def unmatched(states: States, rank: int) -> tuple[Op, ...]:
+    """A rank's latest operations on its GPU that some member is not known to have issued."""
+    on_gpu = (op for op in states[rank].recent if op.on_stream)
+    return tuple(op for op in on_gpu if any(issued(states, end, op.channel) < op.number for end in _ends(op.channel)))
+
+
 def waits(states: States) -> dict[int, tuple[Op, set[int]]]:
     """Who waits in what, and for whom."""
     waiting, queued = _blocked(states)

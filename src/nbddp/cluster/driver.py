@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from nbddp import gpu_settings
@@ -14,6 +14,7 @@ from nbddp.cluster.recovery import Postponed, Recovery
 from nbddp.cluster.run import Run
 from nbddp.cluster.startup import greet
 from nbddp.cluster.task import Task, death_error
+from nbddp.cluster.warnings import RunWarning
 from nbddp.errors import NbddpError, RankDiedError, Stopped
 from nbddp.launch import messages as m
 from nbddp.wording import name_ranks
@@ -32,10 +33,7 @@ class Driver:
         self.recovery = Recovery(ranks)
         self.unsettled: Task | None = None
         """A task that ended badly, and that ranks are still in or that has not been mended yet."""
-        self.replaced: set[int] = set()
-        """The ranks that ``%ddp_copy`` gives variables to."""
-        self._refilled = False
-        """The user has moved on from the last death, so the next one starts a new list."""
+        self.last_replaced: set[int] = set()
         self._mourned: set[str] = set()
         self._gpu_settings = gpu_settings.among(os.environ)
 
@@ -48,10 +46,9 @@ class Driver:
             raise Stopped("Stopped before anything ran.")
         self._note_late_settings(run)
         task = Task(self.ranks, work, self.options.check_collectives, self.options.run_ahead)
-        task.wait(run)
+        task.wait(run, self._recover_in_run)
         error = task.error(run)
         self._mourn(rank.spec for rank in task.dead())
-        self._refilled |= error is None and len(work) == len(self.ranks.all)
         if error is None and not any(rank.state.failed_groups for rank in self.ranks.all):
             return task.values()
         self.unsettled = task
@@ -74,7 +71,8 @@ class Driver:
             self._mourn(rank.spec for rank in dead)
             self._mend(run, _REPLACEMENT_PATIENCE_S)
             raise RankDiedError(f"This happened between cells, and this one was not run.\n{error}", error.ranks)
-        if self.unsettled or not all(rank.in_group and not rank.exit for rank in self.ranks.all):
+        is_whole = all(rank.in_group and not rank.exit for rank in self.ranks.all) and not self.recovery.has_cut_all
+        if self.unsettled or not is_whole:
             self._mend(run, math.inf)
             if self.unsettled and not run.stop_times:  # a rank died meanwhile
                 self.settle(run)
@@ -99,8 +97,18 @@ class Driver:
         if not self.ranks.lost:
             self.ranks.pump_until(None, lambda: greet(self.ranks), _GREETING_S)
 
-    def note_refill(self) -> None:
-        self._refilled = True
+    @property
+    def _recover_in_run(self) -> Callable[[Run, Task], None] | None:
+        """For a run whose ranks are all in handlers of Stop."""
+
+        def recover(run: Run, task: Task) -> None:
+            try:
+                self.recovery.mend(run, task, self.options.timeout, patience_s=0)
+            except (NbddpError, Postponed) as error:
+                self.ranks.send(self.ranks.alive(), p.Release(None))  # their collectives must not seem to work
+                run.notify(f"The cluster could not be mended in time for the handler of Stop. {error}")
+
+        return recover if self.options.recovery else None
 
     def _note_late_settings(self, run: Run) -> None:
         if self.ranks.all[0].spec.device == "cpu":
@@ -110,18 +118,16 @@ class Driver:
             run.notify(gpu_settings.too_late(name, value, self.ranks.launcher.is_remote, in_notebook=True))
 
     def _mourn(self, specs: Iterable[p.RankSpec]) -> None:
-        for spec in specs:
-            if self._refilled:
-                self.replaced, self._refilled = set(), False
-            self._mourned.add(spec.name)
-            self.replaced.add(spec.rank)
+        dead = list(specs)
+        self._mourned.update(spec.name for spec in dead)
+        self.last_replaced = {spec.rank for spec in dead} or self.last_replaced
 
     def _outwait(self, run: Run, task: Task) -> None:
         if task.was_stopped and not self.ranks.pump_until(run, lambda: not task.advance(run), _STUCK_PATIENCE_S):
             raise NbddpError(f"Nothing was run. {task.still_busy(task.busy())}")
         while task.advance(run):
             if run.stop_times:
-                task.wait(run)
+                task.wait(run, self._recover_in_run)
                 if not task.busy():
                     self._mend(run, _REPLACEMENT_PATIENCE_S)
                 raise Stopped(task.still_busy(task.busy()) if task.busy() else "Stopped the earlier cell.")
@@ -142,10 +148,11 @@ class Driver:
             if any(rank.exit and rank.in_group for rank in self.ranks.all):
                 return  # the next command reports this new death, and tries again
             self._mourned.update(rank.spec.name for rank in self.ranks.all if rank.exit)
-            run.notify(
-                f"The cluster could not be mended, and its replicas may differ:\n{error}\n"
-                "The variables are still there: %ddp_pull what you need, then %ddp_restart"
-            )
+            advice = "The variables are still there: %ddp_pull what you need, then %ddp_restart"
+            if self.recovery.has_cut_all:
+                advice = "The ranks can go on. Before you train, see whether they differ: nbddp.check_replicas(model)"
+            text = f"The cluster could not be mended, and its replicas may differ:\n{error}\n{advice}"
+            run.warn(RunWarning("suspect-state", list(range(len(self.ranks.all))), text))
         finally:
             run.status = ""
         self.unsettled = None

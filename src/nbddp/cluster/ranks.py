@@ -35,6 +35,14 @@ class Rank:
     located: m.Located | None = None
     exit: m.Exited | None = None
     in_group: bool = False
+    handling: p.Failure | None = None
+    """The user's error in whose handler it last issued a collective."""
+    resumed: int = 0
+    """The last of its parkings that has been ended."""
+
+    @property
+    def is_parked(self) -> bool:
+        return self.state.parking > self.resumed
 
     def has_finished(self, task: int) -> bool:
         return self.finished is not None and self.finished.task == task
@@ -105,9 +113,13 @@ class Ranks:
         epochs: Counter[str] = Counter()
         for other in self.all:
             epochs |= Counter(other.epochs)
+        empty = {rank.spec.rank for rank in self.all if rank.state.is_empty}
+        alone = frozenset(work if work.keys() <= empty and len(work) < len(self.all) else ())
         for ranks in alike.values():
             own = work[ranks[0].spec.rank]
-            task = p.Task(self._tasks, own, len(work), check_collectives, run_ahead, self._groups_made, dict(epochs))
+            task = p.Task(
+                self._tasks, own, len(work), check_collectives, run_ahead, self._groups_made, dict(epochs), alone
+            )
             self.send(ranks, task)
         return self._tasks
 
@@ -201,11 +213,13 @@ class Ranks:
     def _take_event(self, run: Run | None, rank: Rank, event: p.Event) -> None:
         if isinstance(event, p.Ready):
             rank.info = event.info
+        elif isinstance(event, p.Handling):
+            rank.handling = event.failure
         elif isinstance(event, p.StateReport | p.Finished):
             if event.state.serial > rank.state.serial:
                 rank.state = event.state
             if isinstance(event, p.Finished):
-                rank.finished, rank.epochs = event, event.epochs
+                rank.finished, rank.epochs, rank.handling = event, event.epochs, None
             elif event.is_answer:
                 rank.answers += 1
             self._groups_made = max(self._groups_made, event.state.groups_made)

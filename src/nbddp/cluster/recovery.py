@@ -1,15 +1,18 @@
 """Making the cluster sound again: replace dead ranks, form broken groups anew, and mend the models."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from nbddp import protocol as p
-from nbddp.cluster import repairs, reports
+from nbddp.audits import RankAudit
+from nbddp.cluster import repair_warnings, repairs, reports
 from nbddp.cluster.ranks import Rank, Ranks
 from nbddp.cluster.run import Run
 from nbddp.cluster.startup import greet
 from nbddp.cluster.task import Task
+from nbddp.cluster.warnings import RunWarning
 from nbddp.errors import NbddpError
 from nbddp.wording import name_ranks
 
@@ -28,13 +31,19 @@ class Recovery:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._generation = 0
+        self.has_cut_all = False
+        """To free the ranks from a repair or a copy that failed on one. The groups can be formed again."""
 
     def mend(self, run: Run, task: Task | None, start_up_s: float, patience_s: float) -> None:
         """``patience_s`` bounds the wait for a replacement in this call, and ``start_up_s`` its whole start."""
+        fault = task.fault() if task else None
         self._await_replacements(run, start_up_s, patience_s)
         regrouped = self._regroup(run, task.released if task else ())
-        if task:
-            self._mend_models(run, task, regrouped or bool(task.released))
+        if task and fault:
+            self._repair(run, dataclasses.replace(fault, is_regrouped=fault.is_regrouped or regrouped))
+            for kind in set((unsound := task.unsound()).values()):
+                text = f"The {kind} was cut in mid-step, and cannot go on. Make it and its stages again, on all ranks."
+                run.warn(RunWarning("suspect-state", sorted(unsound), f"{text} Their modules keep their weights."))
 
     def start_replacements(self) -> None:
         for rank in list(self._ranks.all):
@@ -57,12 +66,13 @@ class Recovery:
         everyone = self._ranks.all
         newcomers = {rank.spec.rank for rank in everyone if not rank.in_group}
         broken = set(released).union(*(rank.state.failed_groups for rank in everyone))
-        if not broken and not newcomers:
+        is_all_broken, self.has_cut_all = self.has_cut_all or bool(newcomers), False
+        if not broken and not is_all_broken:
             return False
         held = self.perform(run, everyone, p.ListGroups())
         world = p.GroupSpec(_DEFAULT_GROUP, range(len(everyone)), everyone[0].spec.backend, p.NO_DEADLINE_S)
         specs = {_DEFAULT_GROUP: world} | {spec.name: spec for own in held.values() for spec in own}
-        if newcomers:
+        if is_all_broken:
             broken |= specs.keys()
         names = {rank: {spec.name for spec in own} for rank, own in held.items()}
         whole = [
@@ -83,23 +93,22 @@ class Recovery:
             )
         return True
 
-    def _mend_models(self, run: Run, task: Task, regrouped: bool) -> None:
-        took_part = [rank for rank in task.chosen.values() if rank.exit is None]
-        used = repairs.used_models(self.perform(run, took_part, p.Audit(task.id)))
-        if not used:
-            if spoiled := [rank.spec.rank for rank in took_part if rank.state.spoiled]:
-                run.notify(
-                    f"A collective was aborted on {name_ranks(spoiled)}. Its output there holds nothing meaningful, "
-                    "nor does any tensor that was computed from it."
-                )
-            return
-        trained = frozenset(key for key, audits in used.items() if any(audit.trained for audit in audits.values()))
-        models = repairs.used_models(self.perform(run, self._ranks.all, p.Audit(task.id, trained)))
-        plans = [repairs.plan(audits, regrouped, task.raised()) for audits in models.values()]
-        self.perform(run, self._ranks.all, p.Repair(tuple(repair for repair, _ in plans)))
-        for _, notices in plans:
-            for notice in notices:
-                run.notify(notice)
+    def _repair(self, run: Run, fault: repairs.Fault) -> None:
+        """Audit, plan, repair and say so. A run that trained nothing costs only the first, short audit."""
+        took_part = [self._ranks.all[number] for number in fault.ran]
+        first = p.Audit(fault.run, released=fault.cut - fault.raised)
+        audits: dict[int, RankAudit] = self.perform(run, took_part, first)
+        active = frozenset(key for audit in audits.values() for key in audit.trainings)
+        is_used = any(wrapper.used for audit in audits.values() for wrapper in audit.wrappers.values())
+        has_trained = bool(active) or any(audit.has_run_backward for audit in audits.values())
+        if is_used or has_trained:
+            audits = self.perform(run, self._ranks.all, p.Audit(fault.run, active, with_followers=has_trained))
+            repair = repairs.plan(audits, fault)
+            self.perform(run, self._ranks.all, repair)
+            for warning in repair_warnings.explain(audits, fault, repair):
+                run.warn(warning)
+        for warning in repair_warnings.of_aborts(fault, is_any_model_used=is_used):
+            run.warn(warning)
 
     def perform(self, run: Run, ranks: Iterable[Rank], work: p.OwnWork) -> dict[int, Any]:
         """Work of our own. Unlike the user's it has a deadline, and Stop does not interrupt it."""
@@ -118,6 +127,7 @@ class Recovery:
             self._await(run, "Mending", chosen.values(), done, OWN_WORK_S)
         except NbddpError:
             self._ranks.send(self._ranks.alive(), p.Release(None))  # nobody is left waiting for the one that failed
+            self.has_cut_all = not isinstance(work, p.ListGroups | p.Reform)
             raise
         return {number: result.value for number, result in results.items()}
 

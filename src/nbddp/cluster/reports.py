@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from textwrap import indent
 
-from nbddp.cluster.diagnosis import Finding, States
+from nbddp.cluster.diagnosis import States
 from nbddp.launch.messages import Exited, Located
 from nbddp.protocol import ANY_SOURCE, Failure, Op
 from nbddp.wording import cell_names, name_ranks, ranges, sentence
@@ -39,6 +39,16 @@ def tracebacks(failures: Mapping[int, Failure]) -> str:
 def rank_error(failures: Mapping[int, Failure]) -> str:
     kinds = by_ranks({rank: failure.name for rank, failure in failures.items()})
     return "; ".join(f"{name_ranks(r)} raised {name}" for name, r in kinds.items()) + "\n\n" + tracebacks(failures)
+
+
+def in_handler(then: Exception | None) -> str:
+    return f"\n\nWhile that was being handled: {then}" if then else ""
+
+
+def also_handling(failures: Mapping[int, Failure]) -> str:
+    if not failures:
+        return ""
+    return f"\n\nMeanwhile, code on {name_ranks(failures)} was handling an error.\n\n{tracebacks(failures)}"
 
 
 def _signal_name(exit: Exited) -> str:
@@ -74,8 +84,15 @@ def after_death(dead: Collection[int], world_size: int, recovery: bool) -> str:
         return f"{fresh}, and they are empty: no rank survived. Run your set-up cells again."
     return (
         f"{fresh}, empty: with none of your variables. The other ranks keep theirs.\n"
-        f"To train on, run your imports and data cells with %%ddp --ranks {ranges(dead)}, "
-        "then %ddp_copy model optimizer"
+        f"To train on, run your set-up cells with %%ddp --ranks {ranges(dead)} and not on all ranks. They may build "
+        "and wrap the model. Then give it the survivors' weights and optimizer state: %ddp_copy"
+    )
+
+
+def missing_on_empty_ranks(name: str, ranks: Collection[int]) -> str:
+    return (
+        f"{sentence(name_ranks(ranks))} took the place of a dead rank. If {name} is the same on every rank: "
+        f"%ddp_copy {name}\nIf each has its own, run the cell that makes it with %%ddp --ranks {ranges(ranks)}"
     )
 
 
@@ -105,68 +122,18 @@ def operation(op: Op, world_size: int) -> str:
     return (op.signature or op.name) + ("" if len(members) == world_size else f" of {name_ranks(members)}")
 
 
-def _at(site: str) -> str:
+def at(site: str) -> str:
     return f"\n      at {site}" if site else ""
-
-
-def deadlock(finding: Finding, states: States, chosen: Collection[int], done: Collection[int]) -> str:
-    """``chosen`` ranks were given the run, and ``done`` ones have reached its end."""
-    lines = {}
-    for rank, state in states.items():
-        if op := finding.ops.get(rank) or state.waiting:
-            what = operation(op, len(states))
-            left = f"issued {what}, and then left the cell"
-            lines[rank] = (left if rank in done else f"waiting in {what}") + _at(op.site)
-        elif rank not in chosen:
-            lines[rank] = "did not run this cell"
-        elif rank in done:
-            last = state.recent[-1] if state.recent else None
-            lines[rank] = "left the cell" + (f", having last issued {last.name}{_at(last.site)}" if last else "")
-        else:
-            lines[rank] = "running" + _at(state.site)
-    headline, fix = _explain(finding, states, chosen)
-    table = "\n".join(f"  {name_ranks(ranks)}: {line}" for line, ranks in by_ranks(lines).items())
-    return f"{headline}\n{table}\n{fix}"
-
-
-def _explain(finding: Finding, states: States, chosen: Collection[int]) -> tuple[str, str]:
-    ops = [op for op in finding.ops.values() if op]
-    if finding.cause == "mismatch":
-        return (
-            "The ranks issued different collectives at the same point.",
-            "All ranks must issue the same collectives in the same order, with the same shapes and dtypes. If these "
-            "ran, their results are wrong; %ddp_init --check-collectives stops a mismatch before it runs. If one rank "
-            "is past a loop that another is still in, their numbers of batches differ: use nbddp.loader.",
-        )
-    if finding.cause == "cycle":
-        return (
-            "The ranks wait for each other, so none can go on.",
-            "Issue collectives in the same order on every rank. Where two ranks exchange tensors, let one send first "
-            "and the other receive first, or use isend and irecv.",
-        )
-    headline = f"{sentence(name_ranks(finding.ops))} issued an operation that another rank can no longer join."
-    if any(member not in chosen for op in ops for member in op.channel.members if member != ANY_SOURCE):
-        return headline, (
-            "A collective needs every rank of its group: run this cell without --ranks. "
-            "To use a DDP model on one rank alone, call model.module."
-        )
-    if ops and all(op.channel.kind == "message" for op in ops):
-        return headline, "Every send needs a recv with the same tag, in the same cell."
-    return headline, (
-        "The usual cause is a different number of batches on each rank: use nbddp.loader or a DistributedSampler, "
-        "or wrap the loop in "
-        "`with model.join():`. Also look for a collective, or a call of a DDP model, under `if rank == 0:`."
-    )
 
 
 def waiting(states: States, waits: Mapping[int, tuple[Op, set[int]]], silent: Collection[int], for_s: float) -> str:
     texts = {
-        r: f"for {name_ranks(late)}, in {operation(op, len(states))}{_at(op.site)}" for r, (op, late) in waits.items()
+        r: f"for {name_ranks(late)}, in {operation(op, len(states))}{at(op.site)}" for r, (op, late) in waits.items()
     }
     lines = [f"  {name_ranks(ranks)}: waiting {text}" for text, ranks in by_ranks(texts).items()]
     late = set[int]().union(*(late for _, late in waits.values())) - waits.keys()
     doing = {
-        r: "not answering: in C code or a debugger" if r in silent else "running" + _at(states[r].site) for r in late
+        r: "not answering: in C code or a debugger" if r in silent else "running" + at(states[r].site) for r in late
     }
     lines += [f"  {name_ranks(ranks)}: {text}" for text, ranks in by_ranks(doing).items()]
     return "\n".join(
@@ -177,7 +144,7 @@ def waiting(states: States, waits: Mapping[int, tuple[Op, set[int]]], silent: Co
 def timed_out(states: States, overdue: Mapping[int, tuple[Op, set[int]]]) -> str:
     texts = {
         rank: f"waited {states[rank].timeouts_s[op.channel.group]:g} s for {name_ranks(late)}, "
-        f"in {operation(op, len(states))}{_at(op.site)}"
+        f"in {operation(op, len(states))}{at(op.site)}"
         for rank, (op, late) in overdue.items()
     }
     lines = [f"  {name_ranks(ranks)}: {text}" for text, ranks in by_ranks(texts).items()]
@@ -203,11 +170,11 @@ def stuck(rank: int, states: States, located: Located | None, answers: bool) -> 
         return f"Rank {rank} is suspended, by SIGSTOP or a debugger."
     state = states[rank]
     if answers and state.interrupted:
-        return f"Rank {rank} was interrupted, but its code runs on{_at(state.site)}"
+        return f"Rank {rank} was interrupted, but its code runs on{at(state.site)}"
     stack = [cell_names(line) for line in re.findall("File .*", located.stack if located else "")]
     site = state.site if answers else next((line for line in stack if line.startswith("Cell")), "")
     inner = f"\n      in {stack[0]}" if stack and not stack[0].startswith("Cell") else ""
-    return f"Rank {rank} is stuck in C code, which Stop cannot enter{_at(site)}{inner}"
+    return f"Rank {rank} is stuck in C code, which Stop cannot enter{at(site)}{inner}"
 
 
 def offer_to_replace(ranks: Iterable[int], recovery: bool) -> str:

@@ -16,6 +16,7 @@ from nbddp import protocol as p
 from nbddp.cluster.metrics import Board
 from nbddp.cluster.prompts import Prompts, Question
 from nbddp.cluster.transcript import Output, Transcript
+from nbddp.cluster.warnings import RunWarning
 
 _REFRESH_S = 0.1
 
@@ -60,6 +61,7 @@ class Run:
         self.activity = ""
         """What a large transfer is doing."""
         self.stop_times: list[float] = []
+        self.warnings: list[RunWarning] = []
 
     # --- For the driver
 
@@ -83,6 +85,11 @@ class Run:
         """Add a line of nbddp's own to the output."""
         with self._using_transcript:
             self._transcript.add_notice(text)
+
+    def warn(self, warning: RunWarning) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+            self.notify(warning.text)
 
     # --- For views
 

@@ -18,7 +18,8 @@ _LAST_CHANCE_S = 0.3
 
 
 class Stopping:
-    def __init__(self, ranks: Ranks, task: int, release: Callable[[frozenset[str]], None]) -> None:
+    def __init__(self, ranks: Ranks, task: int, release: Callable[[frozenset[str]], None], may_park: bool) -> None:
+        self._may_park = may_park
         self._ranks, self._task, self._release = ranks, task, release
         self._interrupted_at: float | None = None
         self._presses_handled = 0
@@ -37,11 +38,11 @@ class Stopping:
             self._presses_handled = len(run.stop_times)  # a double click is one Stop
         elif len(run.stop_times) > self._presses_handled:
             self._presses_handled = len(run.stop_times)
-            self._ranks.send(busy, p.Stop(self._task, {}, 0))
+            self._ranks.send(busy, p.Stop(self._task, {}, 0, self._may_park))
         elif not self._forced:
             self._force(run, busy)
         elif now > self._interrupted_at + _STUCK_AFTER_S:
-            self._describe(run, busy)
+            self._describe(run, [rank for rank in busy if not rank.is_parked] or busy)
             last_press = run.stop_times[-1] if run.stop_times else 0
             return last_press > self._interrupted_at + _FORCE_AFTER_S and now > last_press + _LAST_CHANCE_S
         return False
@@ -55,7 +56,7 @@ class Stopping:
             furthest |= Counter({channel: tally.issued for channel, tally in rank.state.tallies.items()})
         collectives = any(rank.state.recent for rank in busy)
         grace_s = _GRACE_S["nccl" if "nccl" in busy[0].spec.backend else "gloo"] if collectives else 0
-        self._ranks.send(busy, p.Stop(self._task, dict(furthest), grace_s))
+        self._ranks.send(busy, p.Stop(self._task, dict(furthest), grace_s, self._may_park))
         self._interrupted_at, self._presses_handled = time.monotonic() + grace_s, len(run.stop_times)
 
     def _force(self, run: Run, busy: list[Rank]) -> None:

@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbddp import protocol as p
-from nbddp.cluster import diagnosis, reports
+from nbddp.cluster import deadlocks, diagnosis, reports
 from nbddp.cluster.cutting import Cutter
 from nbddp.cluster.ranks import Rank, Ranks
+from nbddp.cluster.repairs import Fault
 from nbddp.cluster.run import Run
 from nbddp.cluster.stopping import Stopping
 from nbddp.errors import DeadlockError, NbddpError, RankDiedError, RankError, Stopped, UsageError
@@ -34,6 +35,8 @@ class Task:
         self.chosen = {number: ranks.all[number] for number in work}
         self.id = ranks.assign(work, check_collectives, run_ahead)
         self._results: dict[int, p.Finished] = {}
+        self._unprovoked: set[int] = set()
+        """Ranks whose error sounded like a broken group's, though we had cut none."""
         self._stopping: Stopping | None = None
         self._deadlock: DeadlockError | None = None
         self._judged_changes = -1
@@ -55,18 +58,34 @@ class Task:
     def dead(self) -> list[Rank]:
         return [rank for rank in self._everyone if rank.exit and rank.spec.rank not in self._already_dead]
 
-    def raised(self) -> list[int]:
-        return list(self._failures("error"))
-
     def values(self) -> dict[int, Any]:
         return {number: self._results[number].value for number in self.chosen}
 
-    def wait(self, run: Run) -> None:
+    def fault(self) -> Fault:
+        living = {number for number, rank in self.chosen.items() if rank.exit is None}
+        states = {rank.spec.rank: rank.state for rank in self._everyone}
+        states |= {number: result.state for number, result in self._results.items()}
+        return Fault(
+            run=self.id,
+            ran=frozenset(living),
+            cut=frozenset(living - (self._results.keys() - self._failures().keys())),
+            raised=frozenset(self._own_errors()),
+            is_coupled=bool(self.released) or any(states[number].recent for number in living),
+            is_regrouped=bool(self.released),
+            aborted={number: diagnosis.unmatched(states, number) for number in living if states[number].spoiled},
+        )
+
+    def unsound(self) -> dict[int, str]:
+        return {number: failure.unsound for number, failure in self._failures().items() if failure.unsound}
+
+    def wait(self, run: Run, recover: Callable[[Run, "Task"], None] | None) -> None:
         """Until all ranks are done; or the user gives up on one; or survivors of a death have had their moment."""
         while self.advance(run):
             if run.stop_times:
-                self._stopping = self._stopping or Stopping(self._ranks, self.id, self._cutter.release)
-                if self._stopping.advance(run, self.busy()):
+                self._stopping = self._stopping or Stopping(self._ranks, self.id, self._cutter.release, bool(recover))
+                if recover and self._death_at is None and all(rank.is_parked for rank in self.busy()):
+                    self._recover_under_handlers(run, recover)
+                elif self._stopping.advance(run, self.busy()):
                     break
             elif self._death_at is not None and time.monotonic() > self._death_at + _SURVIVORS_S:
                 break
@@ -79,12 +98,26 @@ class Task:
             self.pause(run)
         run.status = ""
 
+    def _recover_under_handlers(self, run: Run, recover: Callable[[Run, "Task"], None]) -> None:
+        """Every rank has ended, or is in a handler of Stop that needs the others."""
+        parked = self.busy()
+        self._cutter.release(diagnosis.unequal_groups(self._ranks.states()))
+        try:
+            recover(run, self)
+            self._cutter.forget()
+        finally:
+            for rank in parked:
+                rank.resumed = max(rank.resumed, rank.state.parking)
+        self._ranks.send(self._ranks.alive(), p.Resume())
+
     def advance(self, run: Run) -> bool:
         """Act on the news so far. Returns whether any rank is still at work."""
         for number, rank in self.chosen.items():
             if rank.finished and rank.has_finished(self.id) and number not in self._results:
                 self._results[number], rank.finished = rank.finished, None
                 failure = self._results[number].failure
+                if failure and failure.is_guess and not self.released:
+                    self._unprovoked.add(number)
                 run.endings[number] = "done" if not failure else "failed" if failure.kind == "error" else "stopped"
                 if failure:
                     self._trouble_at = time.monotonic()
@@ -121,7 +154,7 @@ class Task:
 
     def _diagnose(self) -> diagnosis.Finding | None:
         states = self._ranks.states()
-        gone = states.keys() - {rank.spec.rank for rank in self.busy()}
+        gone = states.keys() - {rank.spec.rank for rank in self.busy() if not rank.is_parked}
         finding = diagnosis.diagnose(states, gone, self._failures().keys())
         # Once a group is cut its counts mean nothing, but what was issued in it before still does.
         is_news = finding and (finding.groups - self.released or finding.cause == "mismatch")
@@ -130,6 +163,7 @@ class Task:
     def _judge(self, run: Run) -> None:
         finding = self._diagnose()
         unexplained = not self._failures("error", "refusal", "interrupt") and not self._stopping
+        unexplained = unexplained and not self._unprovoked
         if finding and finding.ops and unexplained and not self._deadlock and not self._timeout:
             # Fresh states, both for the report and because a thread may have moved an idle rank on.
             self._probe()
@@ -138,7 +172,7 @@ class Task:
             if finding and finding.ops and not self._had_given_up(finding):
                 done = [n for n, r in self.chosen.items() if n in self._results or r.has_finished(self.id)]
                 done = [n for n in done if n not in self._failures("group")]
-                text = reports.deadlock(finding, self._ranks.states(), self.chosen, done)
+                text = deadlocks.report(finding, self._ranks.states(), self.chosen, done)
                 self._deadlock, self._trouble_at = DeadlockError(text, finding.ops), time.monotonic()
         if finding:
             self._cutter.release(finding.groups)
@@ -201,7 +235,8 @@ class Task:
             self._ranks.end_if_taken_away(suspected=bool(self.dead()))
         if self._ranks.lost:
             return NbddpError(reports.lost(self._ranks.lost))
-        if self._failures("group") and not self._fault(certain_only=True) and not self._stopping:
+        is_unexplained = self._failures("group") and not self._fault(certain_only=True) and not self._stopping
+        if (is_unexplained or self._unprovoked) and not self.dead():
             # A dying rank's sockets close a moment before its death is reported.
             self._ranks.pump_until(run, self.dead, _CONFIRM_S)
             self.advance(run)
@@ -226,18 +261,33 @@ class Task:
         """Or given up on, so that the next cell should not wait for it."""
         return self._stopping is not None or bool(self._cutter.deaf())
 
-    def _fault(self, certain_only: bool) -> NbddpError | None:
+    def _own_errors(self) -> dict[int, p.Failure]:
+        """A dying rank's sockets close a moment before its death is known, and that is no error of its peers'."""
         errors = {n: f for n, f in self._failures("error").items() if not f.ruined_device}
+        unprovoked = {n: f for n, f in self._failures("group").items() if n in self._unprovoked}
+        return errors if self.dead() or errors else unprovoked
+
+    def _handled_errors(self) -> dict[int, p.Failure]:
+        """Those in whose handler a rank was released, stopped or killed. Its code might have dealt with them."""
+        handled = {number: failure.handled for number, failure in self._failures().items() if failure.handled}
+        return handled | {rank.spec.rank: rank.handling for rank in self.dead() if rank.handling}
+
+    def _fault(self, certain_only: bool) -> NbddpError | None:
+        errors, handled = self._own_errors(), self._handled_errors()
         if dead := self.dead():
             death = death_error(dead, self._failures(), len(self._everyone))
-            if errors:
-                death.args = (f"{death}\n\nAlso, {reports.rank_error(errors)}",)
+            if errors or handled:
+                death.args = (f"{death}\n\nAlso, {reports.rank_error(handled | errors)}",)
             return death
         if refusals := self._failures("refusal"):
             grouped = reports.by_ranks({number: failure.message for number, failure in refusals.items()})
             return UsageError("\n".join(f"On {name_ranks(ranks)}: {text}" for text, ranks in grouped.items()))
+        if handled and not errors:
+            then = self._timeout or self._deadlock
+            return RankError(reports.rank_error(handled) + reports.in_handler(then), handled)
         if errors:
-            error = RankError(reports.rank_error(errors), errors)
+            others = {number: failure for number, failure in handled.items() if number not in errors}
+            error = RankError(reports.rank_error(errors) + reports.also_handling(others), errors)
             error._missing_names = sorted({failure.missing_name or "" for failure in errors.values()} - {""})
             return error
         if self._timeout or self._deadlock or certain_only:

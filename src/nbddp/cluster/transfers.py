@@ -1,13 +1,13 @@
 """Moving variables between the notebook and the ranks. Each function is the job of one run."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from nbddp import protocol as p
 from nbddp.cluster.driver import Driver
 from nbddp.cluster.run import Run
+from nbddp.cluster.warnings import RunWarning
 from nbddp.errors import UsageError
-from nbddp.wording import name_ranks, size
+from nbddp.wording import name_ranks, ranges, size
 
 
 def check_names(names: Collection[str]) -> None:
@@ -16,7 +16,7 @@ def check_names(names: Collection[str]) -> None:
             raise UsageError(f"{name!r} is not the name of a variable. Assign it to one first, and use that name.")
 
 
-def deliver(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> dict[int, Any]:
+def deliver(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> dict[int, p.Committed]:
     """All ranks take their values, or none does."""
     most_bytes = max(stage.payload.nbytes for stage in work.values())
     if most_bytes >= p.LARGE_BYTES:
@@ -30,28 +30,21 @@ def deliver(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> dict[int, 
     return driver.recovery.perform(run, [driver.ranks.all[rank] for rank in work], p.Commit(keep=True))
 
 
+def push(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> None:
+    results = deliver(run, driver, work)
+    for name in dict.fromkeys(name for result in results.values() for name in result.displaced):
+        ranks = [rank for rank, result in results.items() if name in result.displaced]
+        text = (
+            f"`{name}` on {name_ranks(ranks)} was a model in training, and is now a plain copy that no wrapper reduces "
+            "and no optimizer updates. To put the old one back, with the pushed weights in it: "
+            f"%ddp_push {name} --weights" + (f" --ranks {ranges(work)}" if len(work) < len(driver.ranks.all) else "")
+        )
+        run.warn(RunWarning("suspect-state", ranks, text))
+
+
 def fetch(run: Run, driver: Driver, names: tuple[str, ...], ranks: Collection[int]) -> list[p.Payload]:
     payloads = driver.perform(run, dict.fromkeys(ranks, p.Fetch(names)))
     if None in payloads.values():  # they hold shards
         everyone = range(len(driver.ranks.all))
         payloads = driver.perform(run, {r: p.Fetch(names, together=True, keep=r in ranks) for r in everyone})
     return [payloads[rank] for rank in ranks]
-
-
-def copy(run: Run, driver: Driver, names: tuple[str, ...], source: int | None, targets: list[int] | None) -> None:
-    driver.settle(run)
-    targets = targets or sorted(driver.replaced - {source})
-    if not targets:
-        raise UsageError("No rank has been replaced, so none needs a copy. To copy all the same, add --to RANKS.")
-    survivors = [rank for rank in range(len(driver.ranks.all)) if rank not in targets]
-    source = next(iter(survivors), None) if source is None else source
-    if source is None or source in targets:
-        advice = f"Try --from {survivors[0]}" if survivors else "Run your set-up cells again."
-        raise UsageError(f"The copy is for {name_ranks(targets)}, and must come from another rank. {advice}")
-    payload = driver.perform(run, {source: p.Fetch(names, for_rank=True)})[source]
-    models = deliver(run, driver, dict.fromkeys(targets, p.Stage(payload)))[targets[0]]
-    # A newcomer has no history of backward passes, so every rank starts again from the same buckets.
-    fresh = tuple(p.ModelRepair(key, rebuild_reducer=True, sync_buffers=True) for key in models)
-    driver.recovery.perform(run, driver.ranks.all, p.Repair(fresh))
-    driver.note_refill()
-    run.notify(f"Copied {', '.join(names)} from rank {source} to {name_ranks(targets)}.")

@@ -110,7 +110,7 @@ class DecentralizedDataParallel(SelfStepping):
     @property
     def steps(self) -> int:
         """How many steps it has taken."""
-        return self.engine.steps
+        return int(self.engine.steps)
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:

@@ -1,7 +1,5 @@
 """The magics that run code on the ranks, and that look back at runs."""
 
-from typing import Any
-
 from IPython.core.magic import cell_magic, line_cell_magic, line_magic, no_var_expand
 from IPython.display import display
 
@@ -136,9 +134,7 @@ class RunMagics(Session):
         display(self.cluster.runs.plot(options["metric"], *options["names"]))
 
     def _cell(self, code: str, first_line: int, watch: tuple[str, ...] = ()) -> Execute:
-        # The count has already moved on to the next cell in newer IPythons, so ask the history.
-        history: Any = self.shell.history_manager
-        return Execute(code, len(history.input_hist_raw) - 1, first_line, watch)
+        return Execute(code, self.cell_number(), first_line, watch)
 
     def _run_locally(self, cell: Execute) -> None:
         source = "\n" * (cell.first_line - 1) + self.shell.transform_cell(cell.code)

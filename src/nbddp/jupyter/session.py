@@ -23,6 +23,10 @@ class NotebookCluster(Cluster):
             return TextView(redraws=not background)
         return (BackgroundView if background else NotebookView)(session.widgets)
 
+    def _cell_number(self) -> int:
+        session = current_session()
+        return session.cell_number() if session else super()._cell_number()
+
     def _advice_on_name(self, name: str) -> str:
         session = current_session()
         return (
@@ -44,6 +48,10 @@ class Session(Magics):
     @default("widgets")
     def _default_widgets(self) -> bool:
         return os.environ.get("NBDDP_WIDGETS", "1").lower() not in ("0", "false", "no", "off")
+
+    def cell_number(self) -> int:
+        """What the notebook shows beside the cell that is running."""
+        return int(self.shell.displayhook.prompt_count)
 
     def live_cluster(self) -> Cluster | None:
         return self.cluster if self.cluster and self.cluster._driver else None

@@ -3,7 +3,7 @@
 from IPython.core.magic import line_magic, no_var_expand
 
 from nbddp.errors import UsageError
-from nbddp.jupyter.arguments import names_parser, split_names
+from nbddp.jupyter.arguments import Parser, names_parser, split_names
 from nbddp.jupyter.session import Session
 
 
@@ -17,18 +17,19 @@ class TransferMagics(Session):
 
         --ranks 0,2-3   only to these ranks
         --scatter       split each by rank, along its first axis
+        --weights       load each into the ranks' own model of that name, which keeps its wrapper and optimizer
         """
         parser = names_parser("%ddp_push")
         parser.add_argument("--ranks", "--rank", "-r")
         parser.add_argument("--scatter", action="store_true")
+        parser.add_argument("--weights", action="store_true")
         options, cluster = self._parse(parser, line), self._cluster()
         names = split_names(options["names"])
         for name in names:
             if name not in self.shell.user_ns:
                 raise UsageError(f"The notebook has no variable {name}. To copy from the ranks: %ddp_pull {name}")
-        cluster.push(
-            {name: self.shell.user_ns[name] for name in names}, ranks=options.get("ranks"), scatter="scatter" in options
-        )
+        values = {name: self.shell.user_ns[name] for name in names}
+        cluster.push(values, ranks=options.get("ranks"), scatter="scatter" in options, weights="weights" in options)
 
     @no_var_expand
     @line_magic
@@ -53,14 +54,16 @@ class TransferMagics(Session):
     @no_var_expand
     @line_magic
     def ddp_copy(self, line: str) -> None:
-        """Give a rank that was replaced a survivor's variables. Name together all that belong together.
+        """Give a rank that was replaced a survivor's variables. A model goes with its optimizer, scheduler and scaler.
 
-            %ddp_copy model optimizer scheduler
+            %ddp_copy                 all models
+            %ddp_copy model epoch     these variables
 
         --from R     from this rank; by default the first survivor
-        --to 1,3     to these ranks; by default those that were replaced last
+        --to 1,3     to these ranks; by default those that were replaced
         """
-        parser = names_parser("%ddp_copy")
+        parser = Parser("%ddp_copy")
+        parser.add_argument("names", nargs="*", metavar="NAME", default=[])
         parser.add_argument("--from", type=int)
         parser.add_argument("--to")
         options = self._parse(parser, line)

@@ -5,7 +5,8 @@
 - *After the update*, the optimizer has stepped.
 - *Between steps*, just before the next forward pass, scheduler, scaler and EMA have caught up too.
 
-Where no torch optimizer steps a model, the wait comes at the end of backward, and the next forward pass ends the step.
+Until a torch optimizer is seen to step a wrapped model, the wait comes at the end of backward. If it has none, the
+next forward pass ends the step.
 """
 
 import weakref
@@ -18,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from nbddp import _torch
 from nbddp.decentralized.engine import living
-from nbddp.rank.models import Models
+from nbddp.rank.models.registry import Models
 from nbddp.rank.nccl.backlog import Backlog
 from nbddp.rank.nccl.graphs import Graphs
 
@@ -34,16 +35,18 @@ class StepBoundary:
         """These are also told whether the optimizer has a closure to evaluate first."""
         self.after_update: list[Callable[[Optimizer], None]] = []
         self.between_steps: list[Callable[[], None]] = []
+        self.before_forward: list[Callable[[Any], None]] = []
+        self._queued_at_wait: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._is_hooked = self._waits = self._has_stepped = False
         self._backward = -1
-        self._has_compiled_step = False
+        self.has_compiled_step = False
 
     def begin(self, waits: bool) -> None:
-        self._waits, self._has_compiled_step = waits, False
+        self._waits, self.has_compiled_step = waits, False
 
     def is_tainted(self) -> bool:
         """Whether an update of this run was queued behind a collective that was then aborted."""
-        return self._backlog.is_spoiled and (self._has_compiled_step or self._backlog.was_aborted_before_mark())
+        return self._backlog.is_spoiled and (self.has_compiled_step or self._backlog.was_aborted_before_mark())
 
     def hook_optimizers(self) -> None:
         """From now on. With ``--no-recovery`` only ``--watch`` needs them."""
@@ -55,7 +58,7 @@ class StepBoundary:
         def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
             if not torch.compiler.is_compiling():
                 return before(optimizer, args, kwargs)
-            self._has_compiled_step = True  # Dynamo makes this change at each call. A wait would break its graph
+            self.has_compiled_step = True  # Dynamo makes this change at each call. A wait would break its graph
             return None
 
         @_torch.never_compiled
@@ -69,11 +72,13 @@ class StepBoundary:
 
     def on_forward(self, target: Any, *_: Any) -> None:
         """Of a distributed model."""
+        for prepare in self.before_forward:
+            prepare(target)
         if self._has_stepped and _torch.current_backward() == -1 and not self._graphs.capturing():
             self._has_stepped = False
             for listener in self.between_steps:
                 listener()
-        self._models.on_forward(target)
+        self._models.before_forward(target)
         if torch.is_grad_enabled() and getattr(target, "require_backward_grad_sync", True):
             self._has_stepped = self._models.has_one_without_optimizer()
 
@@ -81,12 +86,14 @@ class StepBoundary:
         """On NCCL. DDP and FSDP2 order the stream after their collectives in callbacks that come before our second."""
         if (backward := _torch.current_backward()) != self._backward:
             self._backward = backward
-            if self._models.has_one_without_optimizer():
+            if self._models.unstepped() and not self.has_compiled_step:
                 _torch.when_backward_has_computed(lambda: _torch.when_backward_has_computed(self._wait))
 
-    def on_replayed_update(self, optimizer: Optimizer) -> None:
+    def before_replayed_update(self, optimizer: Optimizer) -> None:
+        self._tell_before(optimizer, has_closure=True)
+
+    def after_replayed_update(self, optimizer: Optimizer) -> None:
         self._backlog.mark()
-        self._tell_before(optimizer, has_closure=False)
         self._tell_after(optimizer)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
@@ -125,6 +132,10 @@ class StepBoundary:
 
     @_torch.outside_graph
     def _wait(self, optimizer: Optimizer | None = None) -> None:
+        # Another optimizer's wait does not count: since then the stream may have been put behind a collective, unseen.
+        if optimizer is not None and self._queued_at_wait.get(optimizer, 0) != self._backlog.queued:
+            self._queued_at_wait[optimizer] = self._backlog.queued
+            self._backlog.doubt()
         if not self._backlog.is_pending:
             return
         if self._waits and not any(b.optimizer is optimizer for engine in living() for b in engine.buckets):

@@ -27,6 +27,7 @@ class Interceptor:
         self._groups, self._ledger, self._stopper, self._waits, self._nccl = groups, ledger, stopper, waits, nccl
         self._comparing = threading.local()
         self.check_collectives = False
+        self.on_issue: Callable[[], None] = lambda: None
 
     def has_more_to_do(self) -> bool:
         """Whether a collective just now needs more than to be noted and launched."""
@@ -40,6 +41,9 @@ class Interceptor:
         at = reader.group_at
 
         def kernel(keys: Any, *args: Any) -> Any:
+            if self._stopper.gating:
+                self._stopper.before_clean_up()  # first, since the group may be formed again meanwhile
+            self.on_issue()
             group = self._groups.by_name.get(dist.ProcessGroup.unbox(args[at]).group_name)
             if group is None or getattr(self._comparing, "active", False):
                 return proceed(keys, args)
@@ -79,7 +83,7 @@ class Interceptor:
             ends = (self._groups.rank, peer) if reader.name == "send" else (peer, self._groups.rank)
             channel = Channel("message", channel.group, ends, 0 if on_nccl else reader.tag(args))
         root = _global_rank(members, reader.root(args))
-        site = frames.users_site(sys._getframe()) or frames.users_site(frames.main_frame())
+        site = frames.issuing_site(sys._getframe())
         signature = reader.signature(args, root, strictly=self.check_collectives)
         on_stream: OnStream = ""
         if on_nccl:

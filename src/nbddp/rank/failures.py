@@ -1,10 +1,11 @@
 """Turning an exception into a ``Failure`` that the notebook can show."""
 
 import bdb
+import dataclasses
+import dis
 import re
 import traceback
 from collections.abc import Iterator
-from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -17,9 +18,10 @@ from nbddp.wording import cell_names
 _LONGEST_MESSAGE = 20_000
 _GROUP_WORDS = re.compile(
     r"gloo/transport|Connection (closed|reset) by peer|Application timeout caused pair closure"
-    r"|NCCL communicator was aborted|nccl(Remote|System)Error|monitoredBarrier|\bReleased: "
+    r"|NCCL communicator was aborted|nccl(Remote|System)Error|monitoredBarrier"
 )
 _MEMORY_WORDS = re.compile(r"out of memory|allocate memory|_ALLOC_FAILED|Failed to CUDA [cm]alloc")
+_UNSOUND = {"torch/distributed/pipelining/": "pipeline schedule"}
 _DEVICE_WORDS = re.compile(r"CUDA|CUBLAS|CUDNN|cuDNN|NCCL|HIP error")
 
 
@@ -36,18 +38,41 @@ def describe(error: BaseException) -> Failure | None:
     if isinstance(error, SystemExit) and not error.code:
         return None
     chain = list(_chain(error))
-    name, message = type(error).__name__, _message(error)
-    users = [f for f in traceback.extract_tb(error.__traceback__) if frames.is_users(f.filename)]
-    site = frames.site(users[-1].filename, users[-1].lineno) if users else ""
+    stack = traceback.extract_tb(error.__traceback__)
+    users = [frame for frame in stack if frames.is_users(frame.filename)]
+    own = handled_error(error)
+    failure = Failure(
+        "error",
+        type(error).__name__,
+        _message(error),
+        _format(error),
+        frames.site(users[-1].filename, users[-1].lineno) if users else "",
+        handled=describe(own) if own else None,
+        unsound=next((name for frame in stack for part, name in _UNSOUND.items() if part in frame.filename), ""),
+    )
     # Lightning answers an interrupt with sys.exit(1).
     stopped = isinstance(error, KeyboardInterrupt | SystemExit) and any(isinstance(e, KeyboardInterrupt) for e in chain)
     if stopped or isinstance(error, bdb.BdbQuit):
-        return Failure("interrupt", name, message, _format(error), site)
+        return dataclasses.replace(failure, kind="interrupt")
     ruined = any(_DEVICE_WORDS.search(_message(e)) for e in chain) and _device_is_ruined()
-    kind: Literal["group", "error"] = "group" if not ruined and any(map(_comes_from_group, chain)) else "error"
-    return Failure(
-        kind, name, message, _format(error), site, ruined, error.name if isinstance(error, NameError) else None
-    )
+    if not ruined and any(map(_comes_from_group, chain)):
+        return dataclasses.replace(failure, kind="group", is_guess=not any(map(_is_released, chain)))
+    missing_name = error.name if isinstance(error, NameError) else None
+    return dataclasses.replace(failure, ruined_device=ruined, missing_name=missing_name, handled=None)
+
+
+def handled_error(error: BaseException) -> BaseException | None:
+    """The user's own error, if it was in its handler or in a ``finally`` that a cut or Stop came."""
+    oldest_first = list(_chain(error))[::-1]
+    first = next((n for n, e in enumerate(oldest_first) if _comes_from_group(e) or type(e) is KeyboardInterrupt), 0)
+    own = oldest_first[first - 1] if first else None
+    return own if own and is_users_own(own) else None
+
+
+def is_users_own(error: BaseException) -> bool:
+    """Not one that torch or we raise and catch again inside a collective, and not the end of an iterator."""
+    has_users_frame = any(frames.is_users(f.f_code.co_filename) for f, _ in traceback.walk_tb(error.__traceback__))
+    return has_users_frame and isinstance(error, Exception) and not isinstance(error, StopIteration)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -77,10 +102,24 @@ def _shorten(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def _is_released(error: BaseException) -> bool:
+    """Through C++, it may have become a ``RuntimeError`` that quotes it."""
+    return isinstance(error, Released) or (isinstance(error, RuntimeError) and "Released: " in _message(error))
+
+
 def _comes_from_group(error: BaseException) -> bool:
-    if isinstance(error, Released | dist.DistNetworkError):
+    if _is_released(error):
         return True
-    return isinstance(error, RuntimeError) and bool(_GROUP_WORDS.search(_message(error)))
+    sounds_so = isinstance(error, dist.DistNetworkError) or bool(_GROUP_WORDS.search(_message(error)))
+    return isinstance(error, RuntimeError) and sounds_so and not is_from_raise_statement(error)
+
+
+def is_from_raise_statement(error: BaseException) -> bool:
+    """gloo's and NCCL's errors come out of a call into C++."""
+    innermost = error.__traceback__
+    while innermost and innermost.tb_next:
+        innermost = innermost.tb_next
+    return bool(innermost and dis.opname[innermost.tb_frame.f_code.co_code[innermost.tb_lasti]] == "RAISE_VARARGS")
 
 
 def _device_is_ruined() -> bool:

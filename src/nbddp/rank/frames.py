@@ -15,6 +15,7 @@ import torch
 
 import nbddp
 from nbddp import _torch
+from nbddp.protocol import IN_BACKWARD
 from nbddp.wording import cell_names
 
 
@@ -24,6 +25,15 @@ def _folders(*files: str | None) -> tuple[str, ...]:
 
 _MACHINERY = _folders(nbddp.__file__, IPython.__file__, ipykernel.__file__)
 _LIBRARIES = (*_MACHINERY, *_folders(torch.__file__, os.__file__), sysconfig.get_path("purelib"), "<frozen", "<string>")
+_PLUMBING = (
+    os.path.dirname(__file__) + os.sep,
+    os.path.join(os.path.dirname(os.__file__), "contextlib"),
+    *(
+        os.path.join(os.path.dirname(torch.__file__), part)
+        for part in ("_", "autograd", "utils", "distributed/distributed_c10d", "distributed/c10d_logger")
+    ),
+)
+"""What every collective passes through."""
 
 
 def is_machinery(filename: str) -> bool:
@@ -69,6 +79,35 @@ def users_site(frame: FrameType | None) -> str:
             return site(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return ""
+
+
+def issuing_site(frame: FrameType | None) -> str:
+    """Of a collective, on whichever thread."""
+    return call_site(frame) or users_site(main_frame()) + IN_BACKWARD * (_torch.current_backward() != -1)
+
+
+def call_site(frame: FrameType | None) -> str:
+    """``users_site`` of a collective, and under it the line of the library that issued it, if one did."""
+    library = ""
+    while frame is not None:
+        filename = frame.f_code.co_filename
+        if is_users(filename):
+            return site(filename, frame.f_lineno) + library
+        if not library and not _is_plumbing(filename):
+            library = _library_site(filename, frame.f_lineno, frame.f_code.co_qualname)
+        frame = frame.f_back
+    return ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_plumbing(filename: str) -> bool:
+    return filename.startswith(_PLUMBING) or not filename.endswith(".py")
+
+
+@functools.lru_cache(maxsize=1024)
+def _library_site(filename: str, line_number: int | None, function: str) -> str:
+    path = filename.rpartition("site-packages" + os.sep)[2].removeprefix(os.path.dirname(_MACHINERY[0][:-1]) + os.sep)
+    return f"\n      in {function} ({path}, line {line_number})"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -72,6 +72,7 @@ class Groups:
         self._broken: set[str] = set()
         """Those of them whose connections have been broken, too."""
         self.has_broken_backward = False
+        self.on_refusal: Callable[[], None] = lambda: None
 
     def join(self, init_process_group: Callable[..., None]) -> None:
         spec, store = self._spec, dist.PrefixStore(_DEFAULT_PREFIX, self._store)
@@ -126,6 +127,7 @@ class Groups:
 
     def refuse_if_cut(self, name: str) -> None:
         if name in self.cut_names:
+            self.on_refusal()
             raise Released("This process group is broken. If this error returns, %ddp_restart starts afresh.")
 
     def seal(self, names: Iterable[str] | None) -> bool:

@@ -1,6 +1,7 @@
 """The record of what this rank has issued, from which the notebook proves deadlocks."""
 
 import contextlib
+import dataclasses
 import itertools
 import threading
 import weakref
@@ -152,10 +153,12 @@ class Ledger:
             self.failed_groups.difference_update(groups)
             self._recent.clear()
 
-    def state(self, interrupted: bool, spoiled: bool, timeouts_s: dict[str, float]) -> RankState:
+    def state(self, rest: RankState) -> RankState:
+        """``rest``, with all that the ledger knows."""
         with self._writing:  # nothing can be issued between seeing the wait and copying the tallies
             self._threads = {thread: groups for thread, groups in self._threads.items() if thread.is_alive()}
-            return RankState(
+            return dataclasses.replace(
+                rest,
                 serial=next(self._serials),
                 tallies=dict(self._tallies),
                 recent=tuple(self._recent),
@@ -164,9 +167,6 @@ class Ledger:
                 failed_groups=frozenset(self.failed_groups),
                 threaded_groups=frozenset().union(*self._threads.values()),
                 groups_made=_torch.groups_made(),
-                interrupted=interrupted,
-                spoiled=spoiled,
-                timeouts_s=timeouts_s,
             )
 
     def has_newly_stalled(self) -> bool:

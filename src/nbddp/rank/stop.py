@@ -2,7 +2,11 @@
 
 Ranks first catch up with each other's collectives, and then all raise ``KeyboardInterrupt`` at the next one: the
 same point of the program, with nothing in flight. A rank that does not get there within the grace period is
-interrupted by a signal, though never inside an optimizer's update or our own bookkeeping.
+interrupted by a signal, though never inside an optimizer's update or our own bookkeeping. Its peers are then freed by
+a cut, which also reaches their code as ``KeyboardInterrupt``.
+
+The user's handler may go on to use collectives, as ``nbddp.save`` does. At the first, the rank *parks* until all have
+parked or ended, and the notebook has formed the groups again and repaired the models.
 """
 
 import contextlib
@@ -14,7 +18,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from nbddp import _torch
 from nbddp.protocol import Channel
@@ -38,13 +42,16 @@ class Stopper:
         self.gating = False
         """Whether ``at_collective`` has anything to do."""
         self.delivered = False
+        self._may_park = self._has_raised = False
+        self.before_raising: Callable[[], None] = lambda: None
+        self.park: Callable[[], None] = lambda: None
         self._unraisable_hook = sys.unraisablehook
         sys.unraisablehook = self._on_unraisable
         signal.signal(signal.SIGINT, self._on_signal)
 
     def begin(self, task: int) -> None:
         self.delivered, self._put_off, self._first_signal_at, self._task = False, False, None, task
-        self.gating = self.gating and self._stopped_task == task
+        self.gating, self._has_raised = self.gating and self._stopped_task == task, False
 
     @contextlib.contextmanager
     def stoppable(self) -> Iterator[None]:
@@ -62,8 +69,8 @@ class Stopper:
         self._released.clear()
         self._stopped_task, self.gating = task, True
 
-    def stop(self, task: int, targets: Mapping[Channel, int], grace_s: float) -> None:
-        self._stopped_task, self._targets = task, targets
+    def stop(self, task: int, targets: Mapping[Channel, int], grace_s: float, may_park: bool = False) -> None:
+        self._stopped_task, self._targets, self._may_park = task, targets, may_park
         if self._task == task and self._released.is_set():
             self.delivered, self.gating = False, True  # a further Stop: the code caught the first
         self._released.set()
@@ -86,22 +93,45 @@ class Stopper:
         """On a GPU, hooks run on autograd's own thread, which gets no signals, while the main one waits in C++."""
         thread, frame = frames.backward_hook() or (0, None)
         if frame and not safe_points.is_updating(frame) and not safe_points.is_bookkeeping(frame):
-            self.delivered = True
+            self.delivered = self._has_raised = True
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt))
 
     # --- The user's threads
 
     def at_collective(self) -> None:
         """Called before each collective is issued, while ``gating``."""
-        ours = threading.current_thread() is threading.main_thread() or _torch.current_backward() != -1
-        if not ours or not self._armed or self._stopped_task != self._task:
+        if not self._is_stopping_this_thread():
             return
+        self.before_clean_up()
         self._released.wait(_LONGEST_HOLD_S)
         caught_up = all(self._issued(channel) >= target for channel, target in self._targets.items())
-        own_handler = signal.getsignal(signal.SIGINT) == self._on_signal
-        if caught_up and own_handler and not self.delivered and not safe_points.is_updating(sys._getframe()):
-            self.delivered = True
-            raise KeyboardInterrupt
+        if caught_up and self._is_due() and not safe_points.is_updating(sys._getframe()):
+            self._raise()
+
+    def before_clean_up(self) -> None:
+        """Called before anything that needs the other ranks."""
+        if self._has_raised and self._may_park and self.delivered and self._is_stopping_this_thread():
+            self._has_raised = False
+            self.park()
+            if self._is_due():  # the user has pressed Stop again
+                self._raise()
+
+    def raise_in_place_of_cut(self) -> None:
+        """Called where a broken group is about to raise."""
+        if self.gating and self._is_stopping_this_thread() and self._is_due():
+            self._raise()
+
+    def _is_stopping_this_thread(self) -> bool:
+        ours = threading.current_thread() is threading.main_thread() or _torch.current_backward() != -1
+        return ours and self._armed and self._stopped_task == self._task
+
+    def _is_due(self) -> bool:
+        return not self.delivered and signal.getsignal(signal.SIGINT) == self._on_signal
+
+    def _raise(self) -> NoReturn:
+        self.before_raising()
+        self.delivered = self._has_raised = True
+        raise KeyboardInterrupt from None
 
     def after_output(self, caller: FrameType | None) -> None:
         """Called last by what the user's code calls to print or display.
@@ -121,8 +151,7 @@ class Stopper:
             and not self.delivered
             and threading.current_thread() is threading.main_thread()
         ):
-            self.delivered = True
-            raise KeyboardInterrupt
+            self._raise()
 
     def _on_signal(self, _signal: int, frame: FrameType | None) -> None:
         # A forked DataLoader worker inherits this handler, and should outlive the cell if it is persistent.
@@ -137,9 +166,8 @@ class Stopper:
                 self.hold(self._task)
                 self.stop(self._task, {}, 0)
             return
-        self.delivered = True
         safe_points.retire_torn_loaders(frame)
-        raise KeyboardInterrupt
+        self._raise()
 
     def _on_unraisable(self, unraisable: Any) -> None:
         if unraisable.exc_type is KeyboardInterrupt and self._armed:

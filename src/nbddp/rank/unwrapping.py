@@ -33,8 +33,8 @@ class Unwrapper:
             return _same, (value.module,)
         if (original := _torch.compiled_original(value)) is not None:
             return _same, (original,)
-        if isinstance(value, FSDPModule) or _torch.is_under_fsdp(value):
-            cls, state = _torch.without_fsdp(value)
+        if isinstance(value, FSDPModule) or _torch.is_under_sharding(value):
+            cls, state = _torch.without_sharding(value)
             return object.__new__, (cls,), state
         if isinstance(value, torch.nn.Module) and "_original_forward" in vars(value):  # Accelerate's mixed precision
             return object.__new__, (type(value),), {k: v for k, v in vars(value).items() if k not in _ACCELERATES}

@@ -2,21 +2,22 @@
 
 import difflib
 import sys
+import weakref
+from collections.abc import Mapping
 from pathlib import PurePath
 from types import FunctionType
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
+from torch.optim import Optimizer
 
-from nbddp import _torch
-from nbddp.decentralized import DecentralizedDataParallel
 from nbddp.errors import UsageError
-from nbddp.protocol import Fetch, Payload
-from nbddp.rank.models import Models
+from nbddp.protocol import Committed, Fetch, Payload, Stage
+from nbddp.rank.models.copying import ForRank
+from nbddp.rank.models.registry import Models, parameters_of
 from nbddp.rank.unwrapping import NeedsAllRanks, Unwrapper
-from nbddp.train.world import own_device
+from nbddp.train.adapters import adapters_in
+from nbddp.train.entries import ModelEntry
 from nbddp.transfer.pickling import pack, unpack
 
 _CONSTANT = (int, float, str, bytes, tuple, type, FunctionType, PurePath, type(None))
@@ -27,6 +28,9 @@ class Variables:
     def __init__(self, namespace: dict[str, Any], models: Models) -> None:
         self._namespace, self._models = namespace, models
         self._staged: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
+        self._as_weights = False
+        self._displaced: dict[str, tuple[nn.Module, weakref.ref[nn.Module]]] = {}
+        """Models in training that a push has replaced, and with what. A push of weights puts them back."""
         self._constants: dict[str, Any] = {}
         """What has been pushed and cannot have changed since."""
 
@@ -39,18 +43,27 @@ class Variables:
             scope.update(self._namespace | scope)
         return pack({"the result": function(*values["args"], **values["kwargs"])}, reducer=Unwrapper(together=True))
 
-    def stage(self, payload: Payload) -> None:
-        self._staged = unpack(payload)
+    def begin(self) -> None:
+        self._displaced = {name: kept for name, kept in self._displaced.items() if self._is_still_displaced(name)}
 
-    def commit(self, keep: bool) -> tuple[str, ...]:
-        """Returns the keys of the wrapped models that have arrived from another rank."""
+    def stage(self, order: Stage) -> None:
+        self._staged, self._as_weights = unpack(order.payload), order.as_weights
+        for name, value in self._staged[0].items() if order.as_weights else ():
+            if problem := ModelEntry(self._model_named(name)).misfit(weights_of(name, value)):
+                raise UsageError(f"{name} does not fit the model of that name here: {problem}. Nothing was changed.")
+
+    def commit(self, keep: bool) -> Committed:
         (values, borrowed), self._staged = self._staged, ({}, {})
         if not keep:
-            return ()
-        keys = []
-        for model, key, builtin_hook in values.pop(_MODELS, ()):
-            self._models.adopt(model, key).builtin_hook = builtin_hook
-            keys.append(key)
+            return Committed()
+        if self._as_weights:
+            for name, value in values.items():
+                model = self._namespace[name] = self._model_named(name)
+                ModelEntry(model).restore(weights_of(name, value))
+            return Committed()
+        from_rank = values.pop(_MODELS, None)
+        keys = tuple(self._models.adopt(model, key).key for model, key in from_rank or ())
+        displaced = [name for name in values if from_rank is None and self._note_displaced(name, values)]
         # What a function brings along never replaces what this rank has made, or may have changed in place.
         stale = {name for name, value in self._constants.items() if self._namespace.get(name) is value}
         arrived = {
@@ -59,7 +72,30 @@ class Variables:
         self._namespace.update(arrived)
         self._constants = {name: self._constants[name] for name in stale - arrived.keys()}
         self._constants |= {name: value for name, value in arrived.items() if isinstance(value, _CONSTANT)}
-        return tuple(keys)
+        return Committed(keys, tuple(displaced))
+
+    def _note_displaced(self, name: str, arrived: Mapping[str, Any]) -> bool:
+        """Whether the old value is a model in training, and the new one has neither its wrapper nor an optimizer."""
+        old = self._displaced[name][0] if self._is_still_displaced(name) else self._namespace.get(name)
+        if not isinstance(old, nn.Module) or not isinstance(new := arrived[name], nn.Module):
+            return False
+        own, optimizers = set(old.parameters()), self._models.companions(Optimizer)
+        is_stepped = any(not own.isdisjoint(parameters_of(optimizer)) for optimizer in optimizers)
+        has_new_optimizer = any(isinstance(value, Optimizer) for value in arrived.values())
+        if not adapters_in(old) and (has_new_optimizer or not is_stepped):
+            return False
+        self._displaced[name] = old, weakref.ref(new)
+        return True
+
+    def _is_still_displaced(self, name: str) -> bool:
+        new = self._displaced[name][1]() if name in self._displaced else None
+        return new is not None and new is self._namespace.get(name)
+
+    def _model_named(self, name: str) -> nn.Module:
+        model = self._displaced[name][0] if self._is_still_displaced(name) else self._namespace.get(name)
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"--weights loads into a model that is here already, and {name} is none. Leave it out.")
+        return model
 
     def fetch(self, order: Fetch) -> Payload | None:
         values = {name: self._look_up(name) for name in order.names}
@@ -69,7 +105,7 @@ class Variables:
             except NeedsAllRanks:
                 return None
             return payload if order.keep else None
-        copier = _Copier(self._models)
+        copier = ForRank(self._models, {name: self._namespace[name] for name in order.in_place})
         return pack({**values, _MODELS: copier}, reducer=copier.reduce, rehome=True)
 
     def _look_up(self, name: str) -> Any:
@@ -80,50 +116,7 @@ class Variables:
         return self._namespace[name]
 
 
-class _Copier:
-    """Reduces values for another rank. Pickled last, it becomes the list of the wrapped models that it met."""
-
-    def __init__(self, models: Models) -> None:
-        self._models = models
-        self._met: list[tuple[Any, str, Any]] = []
-        self._optimizers: list[torch.optim.Optimizer] = []
-
-    def reduce(self, value: Any) -> Any:
-        if value is self:
-            copied = {key for _, key, _ in self._met}
-            if any(m.key not in copied for optimizer in self._optimizers for m in self._models.stepped_by(optimizer)):
-                raise UsageError(
-                    "An optimizer or scheduler copied without its model would train a copy of the weights that nobody "
-                    "uses. Name them in one command: %ddp_copy model optimizer scheduler"
-                )
-            return list, (self._met,)
-        if isinstance(value, torch.Tensor) and hasattr(value, "placements"):
-            raise UsageError(
-                "A sharded model cannot be copied: the lost rank's shards went with it. "
-                "Build the model again on all ranks, and load a checkpoint."
-            )
-        if hasattr(value, "consolidate_state_dict") and isinstance(value, torch.optim.Optimizer):
-            raise UsageError("A sharded optimizer cannot be copied. Copy the model, and make a new one on all ranks.")
-        if isinstance(value, dist.ProcessGroup):
-            return _find_group, (value.group_name,)
-        if isinstance(value, DistributedDataParallel) and (model := self._models.of(value)):
-            self._met.append((value, model.key, model.builtin_hook))
-            return object.__new__, (type(value),), _torch.ddp_state(value), None, None, _revive_ddp
-        if isinstance(value, DecentralizedDataParallel) and (model := self._models.of(value)):
-            self._met.append((value, model.key, None))
-        if isinstance(value, torch.optim.Optimizer):
-            self._optimizers.append(value)
-        return NotImplemented
-
-
-def _find_group(name: str) -> dist.ProcessGroup:
-    if name not in _torch.listed_groups():
-        raise UsageError("It uses a process group that this rank is not in. Copy from a rank of this rank's group.")
-    return _torch.listed_groups()[name]
-
-
-def _revive_ddp(model: DistributedDataParallel, state: dict[str, Any]) -> None:
-    """The reducer comes afterwards, when all ranks rebuild theirs together."""
-    vars(model).update(state)
-    if model.device_ids:
-        model.device_ids, model.output_device = [own_device().index], own_device().index
+def weights_of(name: str, value: Any) -> Any:
+    if not isinstance(value, nn.Module | Mapping):
+        raise UsageError(f"--weights takes a model or its state_dict, and {name} is a {type(value).__name__}.")
+    return ModelEntry(value).state() if isinstance(value, nn.Module) else value

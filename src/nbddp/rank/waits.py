@@ -4,7 +4,8 @@ A broken connection fails most operations at once. But gloo forgets a send that 
 mid-message, and a receive from any source. Which of these a cut will hit is chance, so every wait looks out for one.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -42,12 +43,20 @@ class Waits:
             finally:
                 self._ledger.untrack(work)
 
-        with self._ledger.waiting_for(op):
+        with self._ledger.waiting_for(op), self._as_stop():
             if op.channel.kind == "message":  # a wait that timed out would close its connection
                 return self.aside(op, whole_wait)
             if args or kwargs or runs_in_its_wait(op):
                 return self.aside(op, in_this_threads_modes(whole_wait))
             return self._in_turns(op, wait, work)
+
+    @contextlib.contextmanager
+    def _as_stop(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError:
+            self._groups.on_refusal()
+            raise
 
     def aside(self, op: Op, wait: Callable[[], Any]) -> Any:
         """Another thread waits, and after a cut the wait is left to it."""

@@ -20,15 +20,22 @@ from nbddp.rank import failures
 from nbddp.rank.boundary import StepBoundary
 from nbddp.rank.collectives import Interceptor
 from nbddp.rank.groups import Groups
+from nbddp.rank.handling import HandledErrors
 from nbddp.rank.ledger import Ledger
 from nbddp.rank.lookup import Lookups
-from nbddp.rank.mending import Mender
-from nbddp.rank.models import Models
+from nbddp.rank.models.auditing import Auditor
+from nbddp.rank.models.copying import Copier
+from nbddp.rank.models.refilling import Refilling, SetUpEnded
+from nbddp.rank.models.registry import Models
+from nbddp.rank.models.repairing import Repairer
+from nbddp.rank.models.updates import Updates
 from nbddp.rank.nccl.backlog import Backlog
 from nbddp.rank.nccl.graphs import Graphs
 from nbddp.rank.nccl.launches import Launches
 from nbddp.rank.nccl.release import Releaser
 from nbddp.rank.nccl.shortcuts import Shortcuts
+from nbddp.rank.nccl.statistics import Statistics
+from nbddp.rank.parking import Parking
 from nbddp.rank.patches import batchnorm, cells, gpus, recovery, scripts
 from nbddp.rank.patches.frameworks import Frameworks
 from nbddp.rank.patches.prompts import Prompter, post_mortem
@@ -53,12 +60,14 @@ class Worker:
         self._reporter = Reporter(spec, engine.send, self._after_output)
         self._groups = Groups(spec, self._ledger)
         self._models = Models()
-        self._mender = Mender(spec.rank, self._models, self._shell.user_ns)
+        self._updates = Updates(self._models)
+        self._refilling = Refilling(self._models, is_replacement=spec.incarnation > 0)
+        self._parking, self._handled = Parking(self._tasks), HandledErrors(self._reporter.send_alone)
         self._variables = Variables(self._shell.user_ns, self._models)
         self._vitals = VitalsMeter(spec.device)
         self._backlog, self._graphs, self._releaser = Backlog(spec.device), Graphs(), Releaser()
+        self._statistics = Statistics()
         self._boundary = StepBoundary(self._models, self._backlog, self._graphs)
-        self._boundary.between_steps.append(self._stopper.between_steps)
         self._waits = Waits(self._groups, self._ledger, self._backlog)
         self._launches = Launches(
             self._groups,
@@ -74,8 +83,11 @@ class Worker:
         self._init_process_group = dist.init_process_group
         self._lookups = Lookups(self._shell, self._reporter.send_alone)
         self._last_error: BaseException | None = None
+        self._is_last_error_a_guess = False
         # Its traceback holds activations, and perhaps an old wrapper, which must not meet the next step.
         self._models.on_use = lambda: setattr(self, "_last_error", None)
+        self._connect_stop()
+        self._interceptor.on_issue = self._handled.on_collective
         self._patch()
         self._shell.emit, sink.current = self._reporter.display, self._reporter.metrics
         self._shell.after_output = self._after_output
@@ -89,11 +101,35 @@ class Worker:
             nbddp=nbddp,
         )
 
+    def _connect_stop(self) -> None:
+        stopper = self._stopper
+        self._boundary.between_steps.append(stopper.between_steps)
+        self._boundary.before_forward.append(lambda _: stopper.before_clean_up())  # later, DDP could not be reset
+        self._launches.batches.before_start = stopper.before_clean_up
+        self._groups.on_refusal = self._backlog.on_refusal = self._releaser.on_release = stopper.raise_in_place_of_cut
+        stopper.before_raising, stopper.park = self._before_interrupt, self._park
+
+    def _before_interrupt(self) -> None:
+        """The user's handler must not find the GPU stuck behind a collective, and be released from there."""
+        self._backlog.outwait()
+        self._releaser.cancel()
+
+    def _park(self) -> None:
+        def perform(task: p.Task) -> None:
+            value, failure, _ = self._attempt(task)
+            self._reporter.flush(p.Finished(task.id, self._state(), failure, value, data.epochs()))
+
+        self._models.hold()
+        report = lambda: self._reporter.flush(p.StateReport(self._state()))  # noqa: E731
+        with torch.inference_mode(False):
+            self._parking.park(report, perform, has_given_up=lambda: not self._stopper.delivered)
+
     def _patch(self) -> None:
         recovery.remove_deadlines()
         if self._spec.recovery:
             self._kernels = recovery.watch_collectives(self._groups, self._interceptor, self._waits)
-            recovery.watch_models(self._models, self._boundary)
+            recovery.watch_models(self._models, self._updates, self._refilling, self._boundary)
+            recovery.watch_backward(self._models, self._stopper)
             self._boundary.hook_optimizers()
         if self._spec.device == "cpu":
             batchnorm.allow_on_cpu()
@@ -110,7 +146,9 @@ class Worker:
         if self._spec.recovery:
             shortcuts = Shortcuts(self._groups, self._ledger, self._launches, self._interceptor)
             gpus.watch_nccl(self._launches, shortcuts, self._backlog)
-            gpus.guard_against_aborted_results(self._backlog, self._releaser)
+            gpus.guard_against_aborted_results(self._backlog, self._releaser, self._stopper)
+            self._boundary.before_forward.append(self._statistics.keep)
+            self._backlog.on_completion = self._statistics.forget
             self._releaser.listen()
             aborts.watch()
 
@@ -125,7 +163,15 @@ class Worker:
         return [stall, self._vitals.read_if_due(self._ledger.waiting())]
 
     def _state(self) -> p.RankState:
-        return self._ledger.state(self._stopper.delivered, self._backlog.is_spoiled, self._groups.timeouts_s())
+        return self._ledger.state(
+            p.RankState(
+                interrupted=self._stopper.delivered,
+                spoiled=self._backlog.is_spoiled,
+                timeouts_s=self._groups.timeouts_s(),
+                parking=self._parking.number,
+                is_empty=self._refilling.is_empty,
+            )
+        )
 
     def _after_output(self) -> None:
         self._releaser.raise_if_due()
@@ -153,7 +199,10 @@ class Worker:
                 self._reporter.send_alone(p.StateReport(self._state(), is_answer=True))
             case p.Stop():
                 own = {c: issued for c, issued in command.issued.items() if self._spec.rank in c.members}
-                self._stopper.stop(command.task, own, command.grace_s)
+                self._stopper.stop(command.task, own, command.grace_s, command.parks)
+            case p.Resume():
+                self._forget_fault()
+                self._parking.resume()
             case p.Answer():
                 self._prompter.answer(command)
             case p.LookUp():
@@ -168,6 +217,8 @@ class Worker:
                 if self._spec.rank in command.unsealed and self._groups.seal(command.groups):
                     self._spoil(is_late=True)
                 self._groups.cut(command.groups)
+                if command.groups is None:  # a rank has died, so nothing will be repaired until this run has ended
+                    self._parking.resume()
             case _:
                 assert_never(command)
 
@@ -190,6 +241,8 @@ class Worker:
         except RuntimeError as error:  # CUDA's errors come late
             failure = failure if failure and failure.ruined_device else failures.describe(error)
         self._ledger.end()
+        self._models.end()
+        self._updates.end()
         self._groups.drop_destroyed()
         self._reporter.end(p.Finished(task.id, self._state(), failure, value, data.epochs()))
         return True
@@ -197,29 +250,46 @@ class Worker:
     def _attempt(self, task: p.Task) -> tuple[Any, p.Failure | None, bool]:
         try:
             if not isinstance(task.work, p.UserWork):
-                return self._run_own_work(task.work), None, False
+                with self._models.pinned():
+                    return self._run_own_work(task.work), None, False
             self._ledger.begin()
-            self._groups.has_broken_backward = False
             self._models.begin(task.id)
+            self._forget_fault()
+            self._handled.begin()
+            self._variables.begin()
+            self._refilling.alone = task.alone
             self._frameworks.begin(task.ranks)
-            self._backlog.begin()
             self._boundary.begin(waits=not task.run_ahead and self._spec.world_size > 1)
             with self._stopper.stoppable(), self._releaser.armed():
                 return self._run_user_work(task.work), None, False
+        except SetUpEnded:
+            print("The model has no weights yet, so the cell ends at its first use. Next: %ddp_copy")
+            return None, None, False
         except BaseException as error:
             if isinstance(error, UsageError) and isinstance(task.work, p.Fetch | p.Stage | p.Debug):
                 return None, p.Failure("refusal", "UsageError", str(error)), False
             failure, out_of_memory = failures.describe(error), failures.is_out_of_memory(error)
             if failure and self._is_a_consequence(error, failure):
-                failure = dataclasses.replace(failure, kind="group")
+                failure = dataclasses.replace(failure, kind="group", is_guess=False)
             if failure and not out_of_memory:
                 self._models.hold()
             if failure and not isinstance(task.work, p.Debug):
-                self._last_error = error if failure.kind == "error" and not out_of_memory else None
+                own = error if failure.kind == "error" or failure.is_guess else None
+                self._last_error = None if out_of_memory else failures.handled_error(error) or own
+                self._is_last_error_a_guess = failure.is_guess and self._last_error is error
             return None, failure, out_of_memory
+
+    def _forget_fault(self) -> None:
+        self._groups.has_broken_backward = False
+        self._backlog.begin()
+        self._statistics.begin()
+        self._models.forget_activity()
+        self._updates.begin()
 
     def _is_a_consequence(self, error: BaseException, failure: p.Failure) -> bool:
         """Whether an error comes from a cut, though it does not say so."""
+        if failure.kind == "interrupt" or failures.is_from_raise_statement(error):
+            return False
         if self._groups.has_broken_backward and isinstance(error, RuntimeError):
             return True
         return self._backlog.is_spoiled and failure.kind == "error" and not failure.ruined_device
@@ -232,7 +302,7 @@ class Worker:
             case p.Call():
                 return self._variables.call(work.payload)
             case p.Stage():
-                return self._variables.stage(work.payload)
+                return self._variables.stage(work)
             case p.Fetch():
                 payload = self._variables.fetch(work)
                 if payload and payload.nbytes >= p.LARGE_BYTES:
@@ -244,9 +314,12 @@ class Worker:
                 assert_never(work)
 
     def _run_own_work(self, work: p.OwnWork) -> Any:
+        everything = self._models, self._updates, self._shell.user_ns
         match work:
             case p.Commit():
-                return self._variables.commit(work.keep)
+                committed = self._variables.commit(work.keep)
+                self._refilling.is_empty &= not committed.models
+                return committed
             case p.Join():
                 return self._groups.join(self._init_process_group)
             case p.ListGroups():
@@ -257,10 +330,21 @@ class Worker:
                 self._backlog.before_reform()
                 dropped = self._graphs.drop(names)
                 self._groups.reform(work)
+                self._models.after_reform()
+                if self._backlog.is_spoiled:
+                    self._statistics.restore()
                 return dropped
             case p.Audit():
-                return self._mender.audit(work, tainted=self._boundary.is_tainted())
+                if self._is_last_error_a_guess and self._spec.rank in work.released:
+                    self._last_error = None
+                return Auditor(*everything).audit(work, self._boundary.is_tainted(), self._boundary.has_compiled_step)
             case p.Repair():
-                return self._mender.repair(work)
+                return Repairer(self._spec.rank, *everything).repair(work)
+            case p.Survey():
+                return Copier(self._spec.rank, *everything).survey(work.names)
+            case p.Fill():
+                keys = Copier(self._spec.rank, *everything).fill(work)
+                self._refilling.is_empty &= self._spec.rank not in work.targets
+                return keys
             case _:
                 assert_never(work)

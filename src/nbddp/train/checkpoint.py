@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
-from nbddp import _torch
+from nbddp.audits import ModelKind
 from nbddp.errors import CheckpointError, DamagedCheckpointError, UsageError
 from nbddp.train import hosts, randomness, shards, storage, together, values
-from nbddp.train.entries import Entry, ModelEntry, entry_for, wrappers
-from nbddp.train.self_stepping import SelfStepping, self_stepping
+from nbddp.train.adapters import Adapter, adapters_in
+from nbddp.train.entries import Entry, ModelEntry, entry_for
 from nbddp.train.storage import HEADER
 from nbddp.train.world import own_device, own_rank, world_size
 from nbddp.wording import count
@@ -27,6 +26,7 @@ def save(path: PathLike, state: Mapping[str, Any]) -> None:
     Each rank's random state goes along. The file appears whole or not at all, and is there when any rank returns.
     """
     file, entries = _path("save", path), _entries("save", state)
+    together.from_each(None)  # in a handler of Stop, the ranks are repaired here, and so before their state is read
     sharded: dict[str, torch.Tensor] = {}
     live = {name: entries[name].state() if name in entries else value for name, value in state.items()}
     encoded = together.on_each(lambda: {name: values.encode(value, name, sharded) for name, value in live.items()})
@@ -101,34 +101,19 @@ def _own_part(encoded: dict[str, Any], entries: Mapping[str, Entry]) -> dict[str
     part = {
         "random": values.encode(randomness.capture(), "the random state", {}),
         "differs": [(*where, pieces[where]) for where in digests if digests[where] != first.get(where)],
-        "ddp": {name: [_ddp_state(ddp) for ddp in models] for name, models in _wrappers(entries).items()},
+        "ddp": {name: [ddp.state() for ddp in models] for name, models in _wrappers(entries, "replicated").items()},
     }
-    if training := {name: [m.training_state_dict() for m in ms] for name, ms in _decentralized(entries).items()}:
+    if training := {name: [m.state() for m in ms] for name, ms in _decentralized(entries).items()}:
         part["decentralized"] = together.on_each(lambda: values.encode(training, "training_state_dict()", {}))
     return part
 
 
-def _wrappers(entries: Mapping[str, Entry]) -> dict[str, list[DistributedDataParallel]]:
-    return {name: list(wrappers(entry.target)) for name, entry in entries.items() if isinstance(entry, ModelEntry)}
+def _wrappers(entries: Mapping[str, Entry], kind: ModelKind) -> dict[str, list[Adapter]]:
+    return {name: adapters_in(entry.target, kind) for name, entry in entries.items() if isinstance(entry, ModelEntry)}
 
 
-def _decentralized(entries: Mapping[str, Entry]) -> dict[str, list[SelfStepping]]:
-    models = {name: self_stepping(entry.target) for name, entry in entries.items() if isinstance(entry, ModelEntry)}
-    return {name: found for name, found in models.items() if found}
-
-
-def _ddp_state(model: DistributedDataParallel) -> dict[str, Any]:
-    # With three ranks or more, a gradient's place in its bucket decides the order of the sum, and so its rounding.
-    buckets = _torch.bucket_layout(model) if model.process_group.size() > 2 else []
-    return {"buckets": buckets, "syncs_buffers": model.require_forward_param_sync}
-
-
-def _restore_ddp(model: DistributedDataParallel, saved: dict[str, Any]) -> None:
-    model.require_forward_param_sync = saved["syncs_buffers"]
-    if saved["buckets"]:
-        now, then = _torch.bucket_layout(model), saved["buckets"]
-        if now != then and sorted(n for bucket in now for n in bucket) == sorted(n for bucket in then for n in bucket):
-            _torch.set_bucket_layout(model, then)
+def _decentralized(entries: Mapping[str, Entry]) -> dict[str, list[Adapter]]:
+    return {name: found for name, found in _wrappers(entries, "decentralized").items() if found}
 
 
 class Checkpoint:
@@ -187,7 +172,7 @@ class Checkpoint:
         self.restore(entries)
         for pairs in training.values():
             for model, saved in pairs:
-                model.load_training_state_dict(saved)
+                model.restore(saved)
         for name in sorted(_decentralized(entries).keys() - training.keys()):
             together.say(
                 f"{self._path} has only the weights of {name}, so its optimizers and schedule are as they were."
@@ -201,9 +186,9 @@ class Checkpoint:
             randomness.restore(self._decoded(ranks[own_rank()]["random"]))
         else:
             randomness.seed(f"{values.digest(ranks[0]['random']).hex()} {own_rank()}", gpu=True)
-        for name, models in _wrappers(entries).items() if self._same_ranks else ():
+        for name, models in _wrappers(entries, "replicated").items() if self._same_ranks else ():
             for model, saved in zip(models, ranks[own_rank()]["ddp"].get(name, ()), strict=False):
-                _restore_ddp(model, saved)
+                model.restore(saved)
         for difference in self._differences():
             together.say(f"{self._path} was saved {difference}")
 
@@ -225,10 +210,10 @@ class Checkpoint:
         for name, entry in entries.items():
             self._refuse(name, entry.misfit(saved[name]))
 
-    def _check_training_fits(self, training: Mapping[str, list[tuple[SelfStepping, Any]]]) -> None:
+    def _check_training_fits(self, training: Mapping[str, list[tuple[Adapter, Any]]]) -> None:
         for name, pairs in training.items():
             for model, saved in pairs:
-                self._refuse(name, model.training_state_misfit(saved))
+                self._refuse(name, model.misfit(saved))
 
     def _refuse(self, name: str, problem: str | None) -> None:
         if problem:

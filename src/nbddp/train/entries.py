@@ -1,4 +1,4 @@
-"""Taking the state out of each kind of object that a checkpoint holds, and putting it back."""
+"""Taking the state out of each kind of object, and putting it back: for checkpoints, repairs and copies alike."""
 
 import collections
 import dataclasses
@@ -15,11 +15,13 @@ from torch.utils.data import DataLoader
 from nbddp import _torch
 from nbddp.errors import UsageError
 from nbddp.train import shards
+from nbddp.train.adapters import adapter_for
 from nbddp.train.data import EvaluationLoader, Place, TrainingLoader
-from nbddp.train.self_stepping import SelfStepping
+from nbddp.train.values import laid_out_like
 from nbddp.train.world import own_rank
 
 _MOST_NAMED = 5
+_SETTINGS = (bool, int, float, str)
 
 
 def entry_for(name: str, value: Any) -> "Entry | None":
@@ -27,7 +29,7 @@ def entry_for(name: str, value: Any) -> "Entry | None":
     if isinstance(value, nn.Module):
         return ModelEntry(value)
     if isinstance(value, Optimizer):
-        return _ZeroEntry(value) if hasattr(value, "consolidate_state_dict") else _OptimizerEntry(value)
+        return _ZeroEntry(value) if is_sharded_optimizer(value) else OptimizerEntry(value)
     if isinstance(value, TrainingLoader | EvaluationLoader):
         return _LoaderEntry(value)
     if isinstance(value, torch.Generator | np.random.Generator):
@@ -41,6 +43,10 @@ def entry_for(name: str, value: Any) -> "Entry | None":
     if isinstance(value, DataLoader):
         raise UsageError(f"{name} is a plain DataLoader, which does not know its place. Make it with nbddp.loader.")
     return None
+
+
+def is_sharded_optimizer(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer, "consolidate_state_dict")
 
 
 class Entry:
@@ -65,6 +71,14 @@ class Entry:
 
     def restore(self, saved: Any) -> None:
         self.target.load_state_dict(saved)
+
+    def live_state(self) -> Any:
+        """For another rank. Its tensors are the object's own, so that a broadcast can write into them."""
+        return self.state()
+
+    def take(self, received: Any) -> None:
+        """Another rank's ``live_state``."""
+        self.restore(received)
 
 
 def wrappers(model: nn.Module) -> Iterator[DistributedDataParallel]:
@@ -99,14 +113,33 @@ class ModelEntry(Entry):
         wrapped_names = {plain: wrapped for wrapped, plain in self._plain_names().items()}
         self.target.load_state_dict(_renamed(saved, wrapped_names))
 
+    def live_state(self) -> Any:
+        return {
+            "state": dict(self.state()),
+            "buffers": list(self.target.buffers()),  # some are in no state_dict
+            "trains": [parameter.requires_grad for parameter in self.target.parameters()],
+            "settings": [{k: v for k, v in vars(layer).items() if type(v) in _SETTINGS} for layer in self._layers()],
+        }
+
+    def take(self, received: Any) -> None:
+        state = self.state()  # for its notes on the layers' versions
+        state.update(received["state"])
+        self.restore(state)
+        for parameter, trains in zip(self.target.parameters(), received["trains"], strict=True):
+            parameter.requires_grad_(trains).grad = None
+        for layer, settings in zip(self._layers(), received["settings"], strict=True):
+            vars(layer).update(settings)
+
+    def _layers(self) -> list[nn.Module]:
+        return [module for module in self.target.modules() if adapter_for(module).inner is module]
+
     def _plain_names(self) -> dict[str, str]:
         """By path of each module. Of a wrapper and what it wraps, the inner one comes last."""
         names, modules = {"": ""}, dict(self.target.named_modules(remove_duplicate=False))
         for path in filter(None, modules):
             parent, _, own = path.rpartition(".")
-            wraps = isinstance(modules[parent], DistributedDataParallel | SelfStepping) or (
-                _torch.compiled_original(modules[parent]) is modules[path]
-            )
+            is_compiled = _torch.compiled_original(modules[parent]) is modules[path]
+            wraps = is_compiled or adapter_for(modules[parent]).inner is not modules[parent]
             names[path] = names[parent] if wraps else _joined(names[parent], own)
         return names
 
@@ -140,9 +173,28 @@ def optimizer_misfit(optimizer: Optimizer, saved: Any) -> str | None:
     return None
 
 
-class _OptimizerEntry(Entry):
+class OptimizerEntry(Entry):
+    """``only`` limits ``live_state`` and ``take`` to the state of some of its parameters."""
+
+    def __init__(self, target: Optimizer, only: list[torch.Tensor] | None = None) -> None:
+        super().__init__(target)
+        self._only = self._parameters() if only is None else only
+
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.target.param_groups for parameter in group["params"]]
+
+    def live_state(self) -> Any:
+        settings = [{k: v for k, v in group.items() if k != "params"} for group in self.target.param_groups]
+        return settings, [dict(self.target.state.get(parameter, {})) for parameter in self._only]
+
+    def take(self, received: Any) -> None:
+        """Not ``load_state_dict``, which would cast a float32 state to the dtype of its parameter."""
+        for group, settings in zip(self.target.param_groups, received[0], strict=False):
+            group.update(settings)
+        for parameter, slots in zip(self._only, received[1], strict=True):
+            self.target.state.pop(parameter, None)
+            if slots:
+                self.target.state[parameter] = {key: laid_out_like(value, parameter) for key, value in slots.items()}
 
     def layouts(self, name: str) -> dict[str, torch.Tensor]:
         return {f"{name}.state.{number}": parameter for number, parameter in enumerate(self._parameters())}

@@ -60,7 +60,7 @@ def checksum(tensor: torch.Tensor) -> int:
     data = (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8)
     total = zlib.crc32(repr((tensor.shape, tensor.dtype)).encode())
     foldable = 0 if data.storage_offset() % 2 else len(data) // (2 * _FOLD_WIDTH) * (2 * _FOLD_WIDTH)
-    parts = [data[foldable:]]
+    parts = [data[foldable:].clone()]  # numpy() forbids a storage ever to be resized again
     if foldable:
         for block in data[:foldable].view(torch.int16).view(-1, _FOLD_WIDTH).split(_FOLD_ROWS):
             wide = block.int()

@@ -13,6 +13,11 @@ class SelfStepping(nn.Module, ABC):
 
     module: nn.Module
     scaler: torch.amp.GradScaler | None
+    engine: Any
+
+    @property
+    @abstractmethod
+    def steps(self) -> int: ...
 
     @abstractmethod
     def no_sync(self) -> AbstractContextManager[None]: ...

@@ -28,16 +28,23 @@ class Backlog:
         """An entry for each call into NCCL that is under way. A list needs no lock."""
         self.is_spoiled = False
         """In this run, the GPU has gone on, or is about to, from a collective that was aborted."""
-        self._refuses = False
+        self.refuses = False
         """From then until the groups are formed again."""
         self._was_warned_late = False
+        self.on_refusal: Callable[[], None] = lambda: None
+        self.on_completion: Callable[[], None] = lambda: None
 
     @property
     def is_pending(self) -> bool:
         return self.queued != self._waited
 
+    def doubt(self) -> None:
+        """Have the next ``wait`` or ``mark`` made, even if nothing is queued before it."""
+        self._waited = self._marked = -1
+
     def refuse_if_spoiled(self) -> None:
-        if self._refuses:
+        if self.refuses:
+            self.on_refusal()
             raise Released.by_abort()
 
     def wait(self) -> None:
@@ -46,6 +53,12 @@ class Backlog:
             self._waited = self.queued
             torch.cuda.current_stream(self._device).synchronize()
         self.refuse_if_spoiled()
+        self.on_completion()
+
+    def outwait(self) -> None:
+        """Until the collectives that the current stream depends on have completed, or been aborted."""
+        if self.is_pending and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(self._device).synchronize()
 
     def mark(self) -> None:
         """In place of ``wait``: have the GPU note whether it got this far before any abort."""
@@ -79,13 +92,13 @@ class Backlog:
 
     def spoil(self, is_late: bool) -> None:
         """If it ``is_late``, the other ranks may have aborted already."""
-        self.is_spoiled = self._refuses = True
+        self.is_spoiled = self.refuses = True
         self._was_warned_late = is_late
         aborts.announce(True)
 
     def before_reform(self) -> None:
-        self._refuses = False
+        self.refuses = False
 
     def begin(self) -> None:
-        self.is_spoiled = self._refuses = False
+        self.is_spoiled = self.refuses = False
         self._marked, self._mark = self._waited, None

@@ -35,9 +35,11 @@ class Batches:
     def __init__(self, groups: Groups, ledger: Ledger, backlog: Backlog) -> None:
         self._groups, self._ledger, self._backlog = groups, ledger, backlog
         self.open = _OfThread()
+        self.before_start: Callable[[], None] = lambda: None
 
     def start(self, start: Callable[..., None], group: dist.ProcessGroup, device: Any) -> None:
         """Stands around torch's start of a batch."""
+        self.before_start()
         self._groups.refuse_if_cut(group.group_name)
         start(self._groups.working(group), device)
         self.open.batches.append(Batch(group, device))

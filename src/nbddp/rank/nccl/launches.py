@@ -90,6 +90,9 @@ class Launches:
         captured, backlog = self.graphs.to_replay(graph), self._backlog
         if captured.ops and self._stopper.gating:
             self._stopper.at_collective()
+        optimizers = list(filter(None, (reference() for reference in captured.optimizers)))
+        for optimizer in optimizers:
+            self._boundary.before_replayed_update(optimizer)
         backlog.calls.append(None)
         try:
             for op in captured.ops:
@@ -101,8 +104,8 @@ class Launches:
             replay(graph)
         finally:
             backlog.calls.pop()
-        for optimizer in filter(None, (reference() for reference in captured.optimizers)):
-            self._boundary.on_replayed_update(optimizer)
+        for optimizer in optimizers:
+            self._boundary.after_replayed_update(optimizer)
         backlog.refuse_if_spoiled()
 
 

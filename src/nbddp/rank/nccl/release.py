@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from nbddp.rank import safe_points
@@ -23,6 +23,7 @@ class Releaser:
 
     def __init__(self) -> None:
         self._is_armed = self._is_due = False
+        self.on_release: Callable[[], None] = lambda: None
 
     def listen(self) -> None:
         self._signal = signal.SIGRTMIN + 7
@@ -44,6 +45,10 @@ class Releaser:
             self._is_due = True
             self._send()
             threading.Thread(target=self._repeat, name="nbddp-release", daemon=True).start()
+
+    def cancel(self) -> None:
+        """Another exception is about to leave the code that was blocked."""
+        self._is_due = False
 
     def raise_if_due(self) -> None:
         """For our own code, in which the signal is put off, as it returns to the user's."""
@@ -68,5 +73,6 @@ class Releaser:
 
     def _raise(self) -> None:
         self._is_due = False
+        self.on_release()
         if not isinstance(sys.exception(), Released):  # else this is the user's `finally`, on the way out already
             raise Released.by_abort()

@@ -51,6 +51,6 @@ class Shortcuts:
         return group if group and WHOLE_GROUP in group.connected and not _torch.is_dispatch_observed() else None
 
     def _launch(self, group: Group, name: str, signature: str, call: Callable[[], Any]) -> Any:
-        site = frames.users_site(sys._getframe(3)) or frames.users_site(frames.main_frame())
+        site = frames.issuing_site(sys._getframe(3))
         op = self._ledger.issue(group.gpu_channel, name, signature, None, site, "blocks")
         return self._launches.launch(group, op, call)

@@ -11,7 +11,7 @@ from typing import Any
 
 from nbddp.errors import UsageError
 from nbddp.rank import frames
-from nbddp.rank.models import Models, Progress
+from nbddp.rank.models.registry import Models, Progress
 from nbddp.rank.patches.wrapping import ImportWatcher, after, around, before
 from nbddp.train.logging import log
 

@@ -18,6 +18,7 @@ from nbddp.rank.nccl.launches import Launches
 from nbddp.rank.nccl.release import Releaser
 from nbddp.rank.nccl.shortcuts import Shortcuts
 from nbddp.rank.patches.wrapping import around
+from nbddp.rank.stop import Stopper
 
 
 def warn_of_late_settings(spec: RankSpec) -> None:
@@ -62,16 +63,45 @@ def watch_nccl(launches: Launches, shortcuts: Shortcuts, backlog: Backlog) -> No
         around(cls, name, backlog.leaving_out)
 
 
-def guard_against_aborted_results(backlog: Backlog, releaser: Releaser) -> None:
-    """Two places that the signal of a release does not cover."""
+def guard_against_aborted_results(backlog: Backlog, releaser: Releaser, stopper: Stopper) -> None:
+    """The places that the signal of a release does not cover."""
 
     def save(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         # Or it would wait for the GPU with the file open, and a release would leave neither the old nor the new one.
-        if backlog.is_pending and threading.current_thread() is threading.main_thread():
-            torch.cuda.current_stream().synchronize()
+        is_main = threading.current_thread() is threading.main_thread()
+        if os.getpid() == pid and (is_main or _is_on_gpu(args[0] if args else kwargs.get("obj"))):
+            if backlog.is_pending or not is_main:
+                torch.cuda.current_stream().synchronize()
             releaser.raise_if_due()
+            if backlog.refuses:
+                stopper.before_clean_up()
+            if backlog.refuses:  # this is a handler, or another thread
+                print("torch.save was not run, since a collective before it was aborted.", file=sys.stderr)
+                backlog.refuse_if_spoiled()
         original(*args, **kwargs)
 
+    def copy_storage(original: Callable[..., Any], target: Any, source: Any, /, non_blocking: bool = False) -> Any:
+        # A storage waits for the GPU with the GIL held, which would keep this rank from aborting. A tensor lets go.
+        devices = {target.device.type, source.device.type} if isinstance(source, torch.UntypedStorage) else set()
+        if non_blocking or devices != {"cpu", "cuda"} or target.nbytes() != source.nbytes():
+            return original(target, source, bool(non_blocking))
+        _bytes_of(target).copy_(_bytes_of(source))
+        if threading.current_thread() is not threading.main_thread():
+            backlog.refuse_if_spoiled()
+        return target
+
+    pid = os.getpid()
     around(torch, "save", save)
+    torch.serialization.save = torch.save
+    around(torch.UntypedStorage, "copy_", copy_storage)
     # `if tensor:` makes no call, after which Python would look for signals. Through a wrapper it makes one.
     around(torch.Tensor, "__bool__", lambda original, tensor: original(tensor))
+
+
+def _is_on_gpu(value: Any) -> bool:
+    leaves = _torch.flatten(value.state_dict() if isinstance(value, torch.nn.Module) else value)[0]
+    return any(isinstance(leaf, torch.Tensor) and leaf.is_cuda for leaf in leaves)
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -1,7 +1,11 @@
 """What lets a rank see, release and mend. ``--no-recovery`` leaves all of it out."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer, lr_scheduler
 
@@ -10,8 +14,11 @@ from nbddp.decentralized import DecentralizedDataParallel
 from nbddp.rank.boundary import StepBoundary
 from nbddp.rank.collectives import Interceptor
 from nbddp.rank.groups import NO_DEADLINE, Groups
-from nbddp.rank.models import Models
+from nbddp.rank.models.refilling import Refilling
+from nbddp.rank.models.registry import Models
+from nbddp.rank.models.updates import Updates
 from nbddp.rank.patches.wrapping import after, around, before
+from nbddp.rank.stop import Stopper
 from nbddp.rank.waits import Waits
 
 # The last three do not call their base's __init__.
@@ -30,14 +37,24 @@ def watch_collectives(groups: Groups, interceptor: Interceptor, waits: Waits) ->
     return _torch.intercept_collectives(interceptor.make_kernel)
 
 
-def watch_models(models: Models, boundary: StepBoundary) -> None:
+def watch_models(models: Models, updates: Updates, refilling: Refilling, boundary: StepBoundary) -> None:
+    def before_ddps_forward(model: DistributedDataParallel, *_: Any) -> None:
+        refilling.refuse_if_unfilled(model)
+        boundary.on_forward(model)
+
+    def after_fsdps_forward_begins(state: Any, *_: Any) -> None:
+        if _torch.is_fsdp_root(state):
+            boundary.on_forward(_torch.fsdp_module(state))
+
     ddp, fsdp = DistributedDataParallel, _torch.fsdp_state_class()
-    after(ddp, "__init__", lambda model, *_: models.add(model, model.process_group.group_name))
+    around(ddp, "__init__", refilling.construct)
     after(ddp, "__setstate__", lambda model, *_: models.add(model, "copied"))
-    after(ddp, _torch.DDP_BUILTIN_HOOK, models.on_builtin_hook)
-    before(ddp, _torch.DDP_FORWARD_HOOK, boundary.on_forward)
-    after(fsdp, _torch.FSDP_INIT_HOOK, lambda state, *_: models.add(state, "sharded"))
-    after(fsdp, _torch.FSDP_FORWARD_HOOK, boundary.on_forward)
+    after(ddp, _torch.DDP_REDUCER_HOOK, _torch.note_reduced_parameters)
+    before(ddp, _torch.DDP_FORWARD_HOOK, before_ddps_forward)
+    after(ddp, _torch.DDP_AFTER_FORWARD_HOOK, models.after_forward)
+    after(fsdp, _torch.FSDP_INIT_HOOK, lambda state, *_: models.add(_torch.fsdp_module(state), "sharded"))
+    after(fsdp, _torch.FSDP_FORWARD_HOOK, after_fsdps_forward_begins)
+    before(FSDPModule, "unshard", models.before_unshard)
     for name in ("__init__", "__setstate__"):
         after(DecentralizedDataParallel, name, lambda model, *_: models.add(model, "decentralized"))
     before(DecentralizedDataParallel, "forward", boundary.on_forward)
@@ -47,5 +64,19 @@ def watch_models(models: Models, boundary: StepBoundary) -> None:
     lr_scheduler.LRScheduler.__setstate__ = lambda self, state: vars(self).update(state)  # type: ignore[attr-defined]
     for cls in (Optimizer, torch.amp.GradScaler, lr_scheduler.LRScheduler):
         after(cls, "__setstate__", models.add_companion)
-    boundary.before_update.append(models.before_step)
-    boundary.after_update.append(models.after_step)
+    before(torch.amp.GradScaler, "step", updates.before_scaler_step)
+    after(torch.amp.GradScaler, "step", updates.after_scaler_step)
+    boundary.before_update.append(updates.before_update)
+    boundary.after_update += [updates.after_update, refilling.on_training]
+
+
+def watch_backward(models: Models, stopper: Stopper) -> None:
+    def backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        models.backward_passes += 1
+        try:
+            return original(*args, **kwargs)
+        except RuntimeError:
+            stopper.raise_in_place_of_cut()  # DDP waits for its buckets in C++
+            raise
+
+    around(torch.autograd, _torch.BACKWARD_FUNCTION, backward)

@@ -42,7 +42,7 @@ def before(cls: Any, name: str, note: Callable[..., None]) -> Callable[[], None]
     return around(cls, name, wrapper)
 
 
-def after(cls: type, name: str, note: Callable[..., None]) -> None:
+def after(cls: type, name: str, note: Callable[..., object]) -> None:
     """Call ``note`` with a method's positional arguments, once the method has returned."""
     note = eager_only(note)
 
@@ -54,7 +54,7 @@ def after(cls: type, name: str, note: Callable[..., None]) -> None:
     around(cls, name, wrapper)
 
 
-def eager_only(note: Callable[..., None]) -> Callable[..., None]:
+def eager_only(note: Callable[..., object]) -> Callable[..., None]:
     """Where Dynamo traces through this, it finds nothing to compile and no reason to break the graph."""
     hidden = _torch.hidden_from_dynamo(note)
 

@@ -1,0 +1,14 @@
+"""What a run tells the user about their training, beyond its output and its error."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Code = Literal["repaired", "suspect-state"]
+
+
+@dataclass(frozen=True)
+class RunWarning:
+    code: Code
+    ranks: list[int]
+    """Those that it is about."""
+    text: str
