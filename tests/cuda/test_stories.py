@@ -123,6 +123,14 @@ def test_abort_with_the_queue_full(cluster):
     cluster.run(CLEAN)
 
 
+def test_abort_while_the_event_that_times_a_collective_finds_no_room(cluster):
+    for launches in range(1018, 1024):
+        cluster.run(CLEAN)
+        filling = f"for _ in range({launches}): one.mul_(1)\nwhile True: time.sleep(0.03); dist.all_reduce(zero)"
+        fails(cluster, f"zero = one * 0; rank and fail_later(); dist.all_reduce(zero)\n{filling}")
+    cluster.run(CLEAN)
+
+
 def test_error_in_a_compiled_loop(cluster):
     if IS_SIMULATED:  # Triton's kernels cannot run, so this launches an empty one, in the way that Inductor chooses
         cluster.run(

@@ -20,7 +20,7 @@ _TIME_ONE_EVERY_S = 0.02
 
 class Stalls:
     def __init__(self) -> None:
-        self._spans: deque[tuple[torch.Event, torch.Event, float]] = deque()
+        self._spans: deque[tuple[torch.cuda.Event, torch.cuda.Event, float]] = deque()
         self._reading = threading.Lock()
         self._chance = random.Random().random  # the user's own generator must not move
         self._backward, self._last_at = -1, 0.0
@@ -59,7 +59,8 @@ class Stalls:
                 self.total_s += weight * began.elapsed_time(ended) / 1000
 
 
-def _mark() -> torch.Event:
-    event = torch.Event("cuda", enable_timing=True)  # unlike torch.cuda.Event, it finds the current stream in C++
+def _mark() -> torch.cuda.Event:
+    # torch.Event is cheaper, but holds the GIL while it waits for room in a full queue, so the rank could not abort.
+    event = torch.cuda.Event(enable_timing=True)
     event.record()
     return event
