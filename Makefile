@@ -23,7 +23,7 @@ lab: $(VENV)/.tutorials $(VENV)/.frameworks
 test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15 --nbmake tests notebooks
 
-test-gpu: COMMAND = pytest --durations 10 $(TESTS)
+test-gpu: COMMAND = pytest --numprocesses auto --dist loadfile --no-loadscope-reorder --durations 10 $(TESTS)
 test-gpu: on-gpus
 
 # Run COMMAND on this machine's GPUs, or on simulated ones if it has none, in an environment with a CUDA build of torch.

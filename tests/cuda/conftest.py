@@ -10,11 +10,15 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpus import SET_UP, on_gpus, running
+from gpus import IS_SIMULATED, SET_UP, on_gpus, running
 from nbddp.protocol import STACK_SIGNAL
 
 DEADLINE_S = 120
 MOST_VALUABLE_FIRST = ["stories", "step_boundary", "recovery", "aborted_results", "notebooks", "nccl", "devices"]
+
+
+def pytest_xdist_auto_num_workers():
+    return 3 if IS_SIMULATED else 0  # some tests fill a real GPU's memory, which workers would share
 
 
 def pytest_collection_modifyitems(items):
