@@ -256,6 +256,10 @@ def note_reduced_parameters(model: DistributedDataParallel, parameters: list[tor
     vars(model)[_REDUCED] = list(parameters)
 
 
+def reduced_parameters(model: DistributedDataParallel) -> set[torch.Tensor]:
+    return set(vars(model).get(_REDUCED) or (parameter for parameter in model.parameters() if parameter.requires_grad))
+
+
 def bucket_history(model: DistributedDataParallel) -> tuple[bool, bool]:
     """Whether it has ever rebuilt its buckets, and whether it has since the last reset."""
     rebuilt = bool(getattr(model, "_has_rebuilt_buckets", False))
@@ -319,7 +323,7 @@ def detach_reducer(model: DistributedDataParallel) -> None:
 def _as_when_wrapped(model: DistributedDataParallel) -> Iterator[None]:
     """Just the parameters that DDP was built to reduce require gradients."""
     now = {parameter: parameter.requires_grad for parameter in model.parameters()}
-    reduced = set(vars(model).get(_REDUCED) or (parameter for parameter in now if now[parameter]))
+    reduced = reduced_parameters(model)
     try:
         for parameter in now:
             parameter.requires_grad_(parameter in reduced)

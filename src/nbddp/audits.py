@@ -119,6 +119,8 @@ class RankAudit:
     wrappers: Mapping[str, WrapperAudit] = field(default_factory=dict)
     trainings: Mapping[str, TrainingAudit] = field(default_factory=dict)
     followers: Mapping[str, FollowerAudit] = field(default_factory=dict)
+    counters: Mapping[str, int] = field(default_factory=dict)
+    """Variables such as the ``step`` of ``step += 1``."""
     has_run_backward: bool = False
 
 

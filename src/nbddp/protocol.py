@@ -141,8 +141,10 @@ class RankState:
     """Of the NCCL groups that the user gave one."""
     parking: int = 0
     """While its handler of Stop waits for ``Resume``: how many times it has done so."""
+    is_newcomer: bool = False
+    """It has taken a dead rank's place, and has not wrapped or trained a model along with the other ranks since."""
     is_empty: bool = False
-    """It has taken a dead rank's place, and has had no model in common with the other ranks since."""
+    """Nor has one been copied to it."""
 
 
 # --- Work for a rank's main thread
@@ -200,7 +202,7 @@ class Committed:
     models: tuple[str, ...] = ()
     """The keys of the wrappers that have arrived from another rank."""
     displaced: tuple[str, ...] = ()
-    """Variables that held a model with a wrapper or an optimizer, which their new values lack."""
+    """Variables that held a model, optimizer or scheduler in training, and now hold a copy that is not."""
 
 
 @dataclass(frozen=True)
@@ -296,7 +298,7 @@ class Task:
     epochs: dict[str, int]
     """Like ``groups_made``, the highest count on any rank, for the others to catch up with."""
     alone: frozenset[int] = frozenset()
-    """The ranks that have this task, if all of them are empty and some others are not."""
+    """The ranks that have this task, if all of them are newcomers and some others are not."""
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,7 @@ def test_a_gpus_wait_for_ddps_buckets_falls_between_the_two_events(monkeypatch):
     stalls, model = Stalls(), torch.nn.Linear(1, 1, bias=False)
 
     class Event:
-        def __init__(self, device, enable_timing):
+        def __init__(self, enable_timing):
             self.query = lambda: True
 
         def record(self):
@@ -125,7 +125,7 @@ def test_a_gpus_wait_for_ddps_buckets_falls_between_the_two_events(monkeypatch):
         (future := torch.futures.Future()).set_result(bucket.buffer() + 3000)
         return future
 
-    monkeypatch.setattr(torch, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:

@@ -57,6 +57,39 @@ def test_training_before_the_copy_is_refused_and_costs_nothing(notebook, expecte
     assert notebook.gather("train(3) or weights()") == expected
 
 
+def test_a_copy_before_the_set_up_cell_is_no_trap(notebook, expected):
+    text = kill(notebook, 1)
+    notebook.ok("%ddp_copy")
+    notebook.ok(f"{advised(text, '%%ddp')}\n{SET_UP}")
+    notebook.ok(advised(notebook.run("%ddp train(3)").traceback, "%ddp_copy"))
+    assert notebook.gather("train(3) or weights()") == expected
+
+
+@pytest.mark.parametrize("is_frozen_at_first", [False, True])
+@pytest.mark.parametrize("inner", ["", "net = model.module"], ids=["wrapper alone", "and its module"])
+def test_a_model_that_was_wrapped_again_since_the_set_up_cell_comes_back(notebook, is_frozen_at_first, inner):
+    wrap = "model.module[0].requires_grad_({}); model = nbddp.parallelize(model.module)\n"
+    set_up = f"{SET_UP}{wrap.format(not is_frozen_at_first)}{inner}\n"
+    history = f"%%ddp\n{set_up}train(2)\n{wrap.format(is_frozen_at_first)}train(2); model.eval()"
+    notebook.ok(history)
+    expected = notebook.gather("train(3) or (weights(), model.training)")
+    notebook.ok(history)
+    notebook.ok(f"{advised(kill(notebook, 1), '%%ddp')}\n{set_up}")
+    notebook.ok("%ddp_copy")
+    assert notebook.gather("train(3) or (weights(), model.training)") == expected
+    notebook.ok("%ddp globals().pop('net', None);")
+
+
+def test_a_count_of_steps_comes_back_with_the_model_and_a_running_total_does_not(notebook):
+    set_up = f"{SET_UP}done, total = 0, torch.zeros(1)"
+    notebook.ok(f"%%ddp\n{set_up}")
+    notebook.ok("%%ddp\nwhile done < 4: train(1); done += 1; total += 2")
+    notebook.ok(f"{advised(kill(notebook, 1), '%%ddp')}\n{set_up}")
+    notebook.ok("%ddp_copy")
+    assert notebook.gather("done, total.item()") == [(4, 8), (4, 0)]
+    notebook.ok("%ddp del done, total")
+
+
 def test_a_name_that_an_empty_rank_lacks_is_copied_and_not_pushed(notebook, expected):
     notebook.ok("model = 'the notebook has one too'")
     kill(notebook, 1)
@@ -103,8 +136,21 @@ def test_hooks_that_a_copy_cannot_carry_are_named(notebook, expected):
     assert "Hooks" not in notebook.ok("%ddp_copy").text
 
 
-def test_a_push_that_unwraps_a_model_says_how_to_undo_that(notebook, expected):
-    notebook.ok(advised(notebook.ok("%ddp_pull model\n%ddp_push model").text, "%ddp_push"))
+@pytest.mark.parametrize("names", ["model", "optimizer", "scheduler", "model optimizer scheduler"])
+def test_a_push_that_unties_what_is_in_training_says_how_to_undo_that(notebook, expected, names):
+    notebook.ok(advised(notebook.ok(f"%ddp_pull {names}\n%ddp_push {names}").text, "%ddp_push"))
+    assert notebook.gather("train(3) or weights()") == expected
+
+
+def test_a_push_that_is_half_undone_names_the_other_half(notebook, expected):
+    notebook.ok("%ddp_pull model optimizer\n%ddp_push model optimizer")
+    notebook.ok(advised(notebook.ok("%ddp_push model --weights").text, "%ddp_push"))
+    assert notebook.gather("train(3) or weights()") == expected
+
+
+def test_pushed_state_takes_a_model_and_its_optimizer_back_in_time(notebook, expected):
+    notebook.ok("%ddp_pull model optimizer scheduler\n%ddp train(2)")
+    assert not notebook.ok("%ddp_push model optimizer scheduler --weights").text
     assert notebook.gather("train(3) or weights()") == expected
 
 
@@ -149,6 +195,9 @@ def test_uneven_batches_are_blamed_only_when_they_are_the_cause(notebook, expect
     text = notebook.run("%ddp for batch in torch.utils.data.DataLoader(range(2 + rank)): train(1)").traceback
     assert "numbers of batches differ" in text and "nbddp.loader" in text and "join" not in text.split("\n")[-1]
     notebook.ok("%%ddp\nfor batch in nbddp.loader(range(5), 1): train(1)\nnbddp.check_replicas(model)")
+
+    text = notebook.run("%%ddp\nfor i in range(4):\n    train(1)\n    if (rank, i) == (0, 2): dist.barrier()").traceback
+    assert "Look for a condition around its line" in text
 
     notebook.ok("%ddp normed = nbddp.parallelize(nn.BatchNorm1d(4))")
     text = notebook.run("%%ddp\ntrain(2)\nif rank == 0: normed(x)").traceback

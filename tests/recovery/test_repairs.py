@@ -197,6 +197,73 @@ def test_what_follows_the_model_unseen_is_named_and_can_be_copied_as_advised(clu
     assert alike(cluster, "numbers(model, ema.values() if isinstance(ema := globals().get('ema', []), dict) else ema)")
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "train([count], failing=failing and (1, 3)); count += 1",
+        "train([count]); assert not failing or (rank, count) != (0, 2); count = count + 1",
+    ],
+    ids=["before the update", "after it"],
+)
+def test_a_count_of_steps_that_the_fault_left_apart_is_named(cluster, body):
+    loop = f"while count < 6: {body}"
+    cluster.run(f"fresh(); count, failing = 0, None\n{loop}")
+    expected = each(cluster, "everything()")
+    told = fail(cluster, f"fresh(); count, failing = 0, True\n{loop}")
+    copy_as_advised(cluster, told["suspect-state"])
+    cluster.run(f"failing = None\n{loop}\ndel count")
+    assert each(cluster, "everything()") == expected
+
+
+def test_what_each_rank_adds_up_for_itself_gets_no_warning_after_a_typo(cluster):
+    code = "fresh(); hits, total = rank, torch.zeros(1); train(range(2)); hits += 1; total += rank; typo"
+    assert fail(cluster, code) == {}
+    cluster.run("del hits, total")
+
+
+def test_a_rate_that_only_some_ranks_had_lowered_by_hand_is_named(cluster):
+    lower = "optimizer.param_groups[0]['lr'] /= 10"
+    cluster.run(f"fresh(); train(range(3)); {lower}; train(range(3, 6))")
+    expected = each(cluster, "everything()")
+    told = fail(cluster, f"fresh(); train(range(3)); rank or typo; {lower}; train(range(3, 6))")
+    copy_as_advised(cluster, told["suspect-state"])
+    cluster.run("train(range(3, 6))")
+    assert each(cluster, "everything()") == expected
+
+
+def test_accumulated_gradients_are_not_dropped_without_a_word(cluster):
+    cluster.run(
+        "def accumulate(batches):\n"
+        "    for batch in batches:\n"
+        "        loss(model, batch).backward()\n"
+        "        if batch % 4 == 3: optimizer.step(); optimizer.zero_grad()\n"
+        "fresh(); accumulate(range(12))"
+    )
+    expected = each(cluster, "everything()")
+    assert "from its first batch" in fail(cluster, "fresh(); accumulate(range(6)); typo")["repaired"]
+    cluster.run("accumulate(range(4, 12))")
+    assert each(cluster, "everything()") == expected
+
+
+@pytest.mark.parametrize(("place", "advice", "next_step"), [(0, "so repeat it", 2), (1, "do not repeat it", 3)])
+def test_with_two_optimizers_the_notice_says_whether_to_repeat_the_step(cluster, place, advice, next_step):
+    cluster.run(
+        "def split():\n"
+        "    global model, optimizer, halves\n"
+        "    model, optimizer = DDP(net()), None\n"
+        "    halves = [torch.optim.Adam(model.module[n].parameters()) for n in (0, 2)]\n"
+        "def train_halves(steps, failing=None):\n"
+        "    for step in steps:\n"
+        "        model.zero_grad(); loss(model, step).backward()\n"
+        "        for place in (0, 1): assert (rank, step, place) != failing; halves[place].step()\n"
+        "split(); train_halves(range(5))"
+    )
+    expected = each(cluster, "numbers(model)")
+    assert advice in fail(cluster, f"split(); train_halves(range(5), (1, 2, {place}))")["repaired"]
+    cluster.run(f"train_halves(range({next_step}, 5)); del halves")
+    assert each(cluster, "numbers(model)") == expected
+
+
 def test_a_model_that_is_reduced_by_hand_is_repaired_as_ddp_is(cluster):
     cluster.run(
         """

@@ -145,7 +145,7 @@ class Cluster:
     ) -> None:
         """Copy values to the ranks under these names, whole or split by rank. If a rank cannot take them, none does.
 
-        With ``weights``, each is loaded into the ranks' own model of that name, which keeps its wrapper and optimizer.
+        With ``weights``, each is loaded in place into the ranks' own model, optimizer or scheduler of that name.
         """
         transfers.check_names(variables)
         chosen = self._choose(ranks)

@@ -7,10 +7,7 @@ from nbddp.cluster.reports import at, by_ranks, operation
 from nbddp.protocol import ANY_SOURCE, Op
 from nbddp.wording import name_ranks, sentence
 
-_UNEVEN_BATCHES = (
-    "Every rank has been through that line, but not equally often, so their numbers of batches differ. "
-    "nbddp.loader and DistributedSampler give each rank the same number."
-)
+_EVEN_BATCHES = "nbddp.loader and DistributedSampler give each rank the same number."
 
 
 def report(finding: Finding, states: States, chosen: Collection[int], done: Collection[int]) -> str:
@@ -38,7 +35,10 @@ def _explain(finding: Finding, states: States, chosen: Collection[int]) -> tuple
     if finding.cause == "mismatch":
         fix = "All ranks must issue the same collectives in the same order, with the same shapes and dtypes."
         if len({op.site for op in ops.values()}) > 1 and any(_all_have_passed(op, states) for op in ops.values()):
-            fix = f"One rank is past a loop that another is still in. {_UNEVEN_BATCHES}"
+            fix = (
+                "One rank has left a loop's usual path. Look for a condition around its line, such as `if rank == 0:`. "
+                f"If there is none, it is past the loop, and the numbers of batches differ. {_EVEN_BATCHES}"
+            )
         return (
             "The ranks issued different collectives at the same point.",
             f"{fix} If these ran, their results are wrong; %ddp_init --check-collectives stops a mismatch in time.",
@@ -51,7 +51,7 @@ def _explain(finding: Finding, states: States, chosen: Collection[int]) -> tuple
         )
     headline = f"{sentence(name_ranks(finding.ops))} issued an operation that another rank can no longer join."
     if any(member not in chosen for op in ops.values() for member in op.channel.members if member != ANY_SOURCE):
-        if all(states[rank].is_empty for rank in chosen):
+        if all(states[rank].is_newcomer for rank in chosen):
             return headline, (
                 "Do not run this cell on all ranks to get past that: it would make the survivors' variables afresh. "
                 "What it made above that line is kept. Run any lines below it that you need here, and then: %ddp_copy"
@@ -63,7 +63,8 @@ def _explain(finding: Finding, states: States, chosen: Collection[int]) -> tuple
     if ops and all(op.channel.kind == "message" for op in ops.values()):
         return headline, "Every send needs a recv with the same tag, in the same cell."
     if any(_all_have_passed(op, states) for op in ops.values()):
-        return headline, _UNEVEN_BATCHES
+        cause = "Every rank has been through that line, but not equally often, so their numbers of batches differ."
+        return headline, f"{cause} {_EVEN_BATCHES}"
     return headline, (
         "The other ranks did not come to that line. Look for a condition around it, such as `if rank == 0:`, or a loop "
         "that is empty on them. To use a DDP model on one rank alone, call model.module."

@@ -113,8 +113,8 @@ class Ranks:
         epochs: Counter[str] = Counter()
         for other in self.all:
             epochs |= Counter(other.epochs)
-        empty = {rank.spec.rank for rank in self.all if rank.state.is_empty}
-        alone = frozenset(work if work.keys() <= empty and len(work) < len(self.all) else ())
+        newcomers = {rank.spec.rank for rank in self.all if rank.state.is_newcomer}
+        alone = frozenset(work if work.keys() <= newcomers and len(work) < len(self.all) else ())
         for ranks in alike.values():
             own = work[ranks[0].spec.rank]
             task = p.Task(

@@ -10,6 +10,9 @@ from nbddp.cluster.reports import at, by_ranks
 from nbddp.cluster.warnings import RunWarning
 from nbddp.wording import count, name_ranks, ranges, sentence
 
+Counts = Mapping[int, int]
+"""By rank."""
+
 _WRAPPERS_OWN = (
     p.IN_BACKWARD,
     "(torch/nn/parallel/",
@@ -29,7 +32,8 @@ def explain(audits: Mapping[int, RankAudit], fault: Fault, repair: p.Repair) -> 
     found = [
         warning
         for key, each in trainings.items()
-        for warning in [*_repaired(each, repair.trainings[key]), *_left_apart(each, fault, repair.trainings[key])]
+        for describe in (_repaired, _left_apart, _of_schedule)
+        for warning in describe(each, fault, repair.trainings[key])
     ]
     is_told = bool(found)
     for key, wrapper_repair in repair.wrappers.items():
@@ -38,7 +42,9 @@ def explain(audits: Mapping[int, RankAudit], fault: Fault, repair: p.Repair) -> 
     if fault.is_coupled:
         found += _of_half_a_round(trainings, fault, repair)
     if fault.is_coupled or found:
-        found += _of_followers(by_key(audits, lambda a: a.followers), fault, repair)
+        sources = [copy.source for each in repair.trainings.values() for copy in each.copies if copy.parts]
+        found += _of_followers(by_key(audits, lambda a: a.followers), fault, sources)
+        found += _of_counters(by_key(audits, lambda a: a.counters), fault, sources)
     return list({warning.text: warning for warning in found}.values())
 
 
@@ -73,6 +79,10 @@ def _camps(values: Mapping[int, Hashable]) -> str:
     return " against ".join(map(name_ranks, camps.values()))
 
 
+def _counts(counts: Counts) -> str:
+    return ", ".join(f"{counts[rank]:,} on rank {rank}" for rank in list(counts)[:8])
+
+
 def _copy_command(names: Iterable[str], source: int, targets: Collection[int]) -> str:
     command = f"%ddp_copy {' '.join(dict.fromkeys(names))} --from {source} --to {ranges(targets)}"
     return f"If all should have rank {source}'s: {command}"
@@ -81,7 +91,7 @@ def _copy_command(names: Iterable[str], source: int, targets: Collection[int]) -
 # --- Optimizers
 
 
-def _repaired(audits: Trainings, repair: TrainingRepair) -> Iterator[RunWarning]:
+def _repaired(audits: Trainings, _: Fault, repair: TrainingRepair) -> Iterator[RunWarning]:
     for copy in repair.copies:
         source, targets = audits[copy.source], name_ranks(copy.targets)
         if not copy.parts:
@@ -91,6 +101,10 @@ def _repaired(audits: Trainings, repair: TrainingRepair) -> Iterator[RunWarning]
         state = " and optimizer state" if source.label and not source.is_sharded else ""
         when = f", after {count(source.updates, 'step')} of this run" if source.updates else ""
         text = f"so {targets} took the parameters{state} of rank {copy.source}{when}."
+        if all(audits[rank].updates < source.updates for rank in copy.targets):
+            text += " That finishes the update that was cut, so do not repeat it."
+        elif all(audits[rank].updates >= source.updates for rank in copy.targets):
+            text += " That undoes the step that was cut, so repeat it."
         label = _label(source, copy.parts)
         yield RunWarning("repaired", list(copy.targets), f"The replicas of {label} had come apart, {text}")
         if source.is_sharded:
@@ -130,23 +144,39 @@ def _left_apart(audits: Trainings, fault: Fault, repair: TrainingRepair) -> Iter
             yield _cannot_mend(label, inside, "its shards have not been updated equally often")
         elif part.kind == "plain" and is_uneven:
             beside = " that DDP does not replicate, and" if len(first.parts) > 1 else ", which"
-            counts = ", ".join(f"{steps[rank]:,} on rank {rank}" for rank in list(steps)[:8])
-            text = f"{first.label} updates {label}{beside} the fault left at different steps of this run: {counts}."
-            yield _suspect(inside, f"{text} They may differ on purpose, so nothing was changed.")
+            text = f"{first.label} updates {label}{beside} the fault left at different steps of this run"
+            yield _suspect(inside, f"{text}: {_counts(steps)}. They may differ on purpose, so nothing was changed.")
         elif part.kind == "replicated" and len(set(checksums.values())) > 1:
-            yield _replicas_differ(first, key, checksums, source=max(steps, key=steps.__getitem__))
-    places = {rank: audit.schedule for rank, audit in in_run(audits, fault).items()}
-    is_level = len({audit.updates for audit in in_run(audits, fault).values()}) == 1
-    is_repaired = repair.copies or repair.steps_schedulers
-    if fault.is_coupled and is_level and not is_repaired and len(set(places.values())) > 1:
-        yield _suspect(places, f"the schedule of {first.label} differs, {_camps(places)}. Nothing was changed.")
+            yield _replicas_differ(first, key, checksums, steps)
+
+
+def _of_schedule(audits: Trainings, fault: Fault, repair: TrainingRepair) -> Iterator[RunWarning]:
+    """Where the ranks have made the same updates, but would make the next one differently."""
+    now = in_run(audits, fault) | {rank: audits[copy.source] for copy in repair.copies for rank in copy.targets}
+    if not fault.is_coupled or len({audit.updates for audit in now.values()}) != 1:
+        return
+    first, places = next(iter(now.values())), {rank: audit.schedule for rank, audit in now.items()}
+    last, due = ({rank: a.settings.get(first.updates + n) for rank, a in now.items()} for n in (0, 1))
+    if len(set(places.values())) > 1:
+        if not (repair.copies or repair.steps_schedulers):
+            yield _suspect(places, f"the schedule of {first.label} differs, {_camps(places)}. Nothing was changed.")
+    elif first.updates and len(set(last.values())) == 1 < len(set(due.values())):
+        source = next(rank for rank in due if due[rank] != last[rank])
+        advice = f"Rank {source} has changed its own since. Do the same on the others before you train on."
+        if all(part.kind == "replicated" and part.name for part in first.parts.values()) and not first.is_sharded:
+            names = [*(part.name for part in first.parts.values()), *first.names]
+            advice = _copy_command(names, source, due.keys() - {source})
+        text = f"the learning rates or other settings of {first.label} were equal at its last update, and now differ"
+        yield _suspect(due, f"{text}, {_camps(due)}. Nothing was changed. {advice}")
 
 
 def _cannot_mend(label: str, ranks: Iterable[int], why: str) -> RunWarning:
     return _suspect(ranks, f"the weights of {label} are suspect and cannot be mended: {why}. Load a checkpoint.")
 
 
-def _replicas_differ(audit: TrainingAudit, key: str, checksums: Mapping[int, int], source: int) -> RunWarning:
+def _replicas_differ(audit: TrainingAudit, key: str, checksums: Counts, steps: Counts) -> RunWarning:
+    source = max(steps, key=steps.__getitem__)
+    made = f"Steps in this run: {_counts(steps)}. " if len(set(steps.values())) > 1 else ""
     others = [rank for rank in checksums if checksums[rank] != checksums[source]]
     models = [part.name for part in audit.parts.values()]
     advice = f"If all should have rank {source}'s: for p in model.parameters(): dist.broadcast(p.data, {source})"
@@ -156,7 +186,7 @@ def _replicas_differ(audit: TrainingAudit, key: str, checksums: Mapping[int, int
     return _suspect(
         others,
         f"the replicas of {_label(audit, [key])} differ, {_camps(checksums)}, and not just by a step that was cut. "
-        f"Nothing was changed. {advice}",
+        f"{made}Nothing was changed. {advice}",
     )
 
 
@@ -186,8 +216,10 @@ def _of_wrapper(audits: Wrappers, repair: WrapperRepair, is_told: bool) -> Itera
         if spoilt := [rank for rank, audit in audits.items() if audit.is_spoilt]:
             yield _cannot_mend(first.label, spoilt, f"an update was cut or aborted on {name_ranks(spoilt)}")
         return
-    if is_cut and not is_told and not any(audit.position.steps for audit in audits.values()):
+    accumulates = any(audit.position.forwards_begun > audit.position.steps + 1 for audit in audits.values())
+    if is_cut and not is_told and (accumulates or not any(audit.position.steps for audit in audits.values())):
         text = f"The gradients of {first.label} were cleared, since its step was cut short."
+        text += " Repeat that step from its first batch." if accumulates else ""
         yield RunWarning("repaired", list(audits), text)
     if first.state.hook_state and repair.reset:
         text = f"the {first.state.hook_state} of the comm hook of {first.label} may hold part of the step that was cut."
@@ -203,9 +235,8 @@ def _of_change_in_mid_step(audits: Wrappers, fault: Fault) -> Iterator[RunWarnin
 
 
 def _of_followers(
-    followers: Mapping[str, Mapping[int, FollowerAudit]], fault: Fault, repair: p.Repair
+    followers: Mapping[str, Mapping[int, FollowerAudit]], fault: Fault, sources: list[int]
 ) -> Iterator[RunWarning]:
-    sources = [copy.source for each in repair.trainings.values() for copy in each.copies if copy.parts]
     told = set()
     for name, audits in followers.items():
         checksums = {rank: audit.checksum for rank, audit in audits.items()}
@@ -223,3 +254,12 @@ def _of_followers(
             yield _suspect(audits, f"{text} Nothing was changed. {advice}")
         elif has_gradients and fault.is_regrouped:
             yield _suspect(audits, f"the gradients of `{name}` may be from the step that was cut. Zero them first.")
+
+
+def _of_counters(counters: Mapping[str, Counts], fault: Fault, sources: list[int]) -> Iterator[RunWarning]:
+    """If every rank raised, none was left behind, and counts that differ are each rank's own."""
+    for name, counts in counters.items() if fault.raised != fault.ran else ():
+        if len(set(counts.values())) > 1:
+            source = next((rank for rank in sources if rank in counts), max(counts, key=counts.__getitem__))
+            text = f"`{name}` is {_counts(counts)}. If it counts steps, the fault left it apart. Nothing was changed."
+            yield _suspect(counts, f"{text} {_copy_command([name], source, counts.keys() - {source})}")

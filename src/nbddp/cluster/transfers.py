@@ -32,13 +32,14 @@ def deliver(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> dict[int, 
 
 def push(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> None:
     results = deliver(run, driver, work)
-    for name in dict.fromkeys(name for result in results.values() for name in result.displaced):
-        ranks = [rank for rank, result in results.items() if name in result.displaced]
+    if names := list(dict.fromkeys(name for result in results.values() for name in result.displaced)):
+        ranks = [rank for rank, result in results.items() if result.displaced]
         text = (
-            f"`{name}` on {name_ranks(ranks)} was a model in training, and is now a plain copy that no wrapper reduces "
-            "and no optimizer updates. To put the old one back, with the pushed weights in it: "
-            f"%ddp_push {name} --weights" + (f" --ranks {ranges(work)}" if len(work) < len(driver.ranks.all) else "")
+            f"A push put a copy in place of {' and '.join(f'`{name}`' for name in names)} on {name_ranks(ranks)}. "
+            "A copy is not tied to the wrapper, model and optimizer that were in training there, so training would go "
+            f"wrong. To tie things as they were, with the pushed state in them: %ddp_push {' '.join(names)} --weights"
         )
+        text += f" --ranks {ranges(work)}" if len(work) < len(driver.ranks.all) else ""
         run.warn(RunWarning("suspect-state", ranks, text))
 
 

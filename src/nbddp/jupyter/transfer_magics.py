@@ -17,7 +17,7 @@ class TransferMagics(Session):
 
         --ranks 0,2-3   only to these ranks
         --scatter       split each by rank, along its first axis
-        --weights       load each into the ranks' own model of that name, which keeps its wrapper and optimizer
+        --weights       load each into the ranks' own model, optimizer or scheduler of that name, in place
         """
         parser = names_parser("%ddp_push")
         parser.add_argument("--ranks", "--rank", "-r")

@@ -10,17 +10,20 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from nbddp.errors import UsageError
 from nbddp.protocol import Committed, Fetch, Payload, Stage
+from nbddp.rank.models import followers
 from nbddp.rank.models.copying import ForRank
 from nbddp.rank.models.registry import Models, parameters_of
 from nbddp.rank.unwrapping import NeedsAllRanks, Unwrapper
 from nbddp.train.adapters import adapters_in
-from nbddp.train.entries import ModelEntry
+from nbddp.train.entries import Entry, entry_for
 from nbddp.transfer.pickling import pack, unpack
 
 _CONSTANT = (int, float, str, bytes, tuple, type, FunctionType, PurePath, type(None))
+_TRAINING = (nn.Module, Optimizer, LRScheduler)
 _MODELS = "nbddp: models"
 
 
@@ -29,8 +32,8 @@ class Variables:
         self._namespace, self._models = namespace, models
         self._staged: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
         self._as_weights = False
-        self._displaced: dict[str, tuple[nn.Module, weakref.ref[nn.Module]]] = {}
-        """Models in training that a push has replaced, and with what. A push of weights puts them back."""
+        self._displaced: dict[str, tuple[Any, weakref.ref[Any]]] = {}
+        """What a push has taken out of training, and what it put there. A push of weights puts the old ones back."""
         self._constants: dict[str, Any] = {}
         """What has been pushed and cannot have changed since."""
 
@@ -49,8 +52,8 @@ class Variables:
     def stage(self, order: Stage) -> None:
         self._staged, self._as_weights = unpack(order.payload), order.as_weights
         for name, value in self._staged[0].items() if order.as_weights else ():
-            if problem := ModelEntry(self._model_named(name)).misfit(weights_of(name, value)):
-                raise UsageError(f"{name} does not fit the model of that name here: {problem}. Nothing was changed.")
+            if problem := self._entry_named(name, value).misfit(weights_of(name, value)):
+                raise UsageError(f"{name} does not fit the one of that name here: {problem}. Nothing was changed.")
 
     def commit(self, keep: bool) -> Committed:
         (values, borrowed), self._staged = self._staged, ({}, {})
@@ -58,12 +61,14 @@ class Variables:
             return Committed()
         if self._as_weights:
             for name, value in values.items():
-                model = self._namespace[name] = self._model_named(name)
-                ModelEntry(model).restore(weights_of(name, value))
-            return Committed()
+                entry = self._entry_named(name, value)
+                entry.restore(weights_of(name, value))
+                self._namespace[name] = entry.target
+            return Committed(displaced=tuple(filter(self._is_still_displaced, self._displaced)))
         from_rank = values.pop(_MODELS, None)
         keys = tuple(self._models.adopt(model, key).key for model, key in from_rank or ())
-        displaced = [name for name in values if from_rank is None and self._note_displaced(name, values)]
+        displaced = self._displaced_by(values) if from_rank is None else []
+        self._displaced |= {name: (self._own(name), weakref.ref(values[name])) for name in displaced}
         # What a function brings along never replaces what this rank has made, or may have changed in place.
         stale = {name for name, value in self._constants.items() if self._namespace.get(name) is value}
         arrived = {
@@ -74,28 +79,41 @@ class Variables:
         self._constants |= {name: value for name, value in arrived.items() if isinstance(value, _CONSTANT)}
         return Committed(keys, tuple(displaced))
 
-    def _note_displaced(self, name: str, arrived: Mapping[str, Any]) -> bool:
-        """Whether the old value is a model in training, and the new one has neither its wrapper nor an optimizer."""
-        old = self._displaced[name][0] if self._is_still_displaced(name) else self._namespace.get(name)
-        if not isinstance(old, nn.Module) or not isinstance(new := arrived[name], nn.Module):
-            return False
-        own, optimizers = set(old.parameters()), self._models.companions(Optimizer)
-        is_stepped = any(not own.isdisjoint(parameters_of(optimizer)) for optimizer in optimizers)
-        has_new_optimizer = any(isinstance(value, Optimizer) for value in arrived.values())
-        if not adapters_in(old) and (has_new_optimizer or not is_stepped):
-            return False
-        self._displaced[name] = old, weakref.ref(new)
-        return True
+    def _displaced_by(self, arrived: Mapping[str, Any]) -> list[str]:
+        """The models, optimizers and schedulers that are in training here, and whose new values would not be."""
+
+        def replaced(kind: type) -> dict[str, Any]:
+            return {n: new for n, new in arrived.items() if isinstance(new, kind) and isinstance(self._own(n), kind)}
+
+        stepped = {parameter for each in self._models.companions(Optimizer) for parameter in parameters_of(each)}
+        has_optimizer = any(isinstance(value, Optimizer) for value in arrived.values())
+        names = [
+            name
+            for name in replaced(nn.Module)
+            if adapters_in(old := self._own(name)) or not (has_optimizer or stepped.isdisjoint(old.parameters()))
+        ]
+        if optimizers := replaced(Optimizer):
+            kept = [v for n, v in arrived.items() if n not in names and not isinstance(v, Optimizer | LRScheduler)]
+            in_use = {tensor for value in kept for tensor in followers.tensors_in(value, set())}
+            names += [name for name, new in optimizers.items() if in_use.isdisjoint(parameters_of(new))]
+        tied = {id(value) for name, value in arrived.items() if name not in names}
+        return names + [name for name, new in replaced(LRScheduler).items() if id(new.optimizer) not in tied]
+
+    def _own(self, name: str) -> Any:
+        return self._displaced[name][0] if self._is_still_displaced(name) else self._namespace.get(name)
 
     def _is_still_displaced(self, name: str) -> bool:
         new = self._displaced[name][1]() if name in self._displaced else None
         return new is not None and new is self._namespace.get(name)
 
-    def _model_named(self, name: str) -> nn.Module:
-        model = self._displaced[name][0] if self._is_still_displaced(name) else self._namespace.get(name)
-        if not isinstance(model, nn.Module):
-            raise UsageError(f"--weights loads into a model that is here already, and {name} is none. Leave it out.")
-        return model
+    def _entry_named(self, name: str, pushed: Any) -> Entry:
+        own, kinds = self._own(name), tuple(kind for kind in _TRAINING if isinstance(pushed, kind))
+        if not isinstance(own, kinds or _TRAINING) or not (entry := entry_for(name, own)):
+            raise UsageError(
+                f"--weights loads into a model, optimizer or scheduler that is here already, and {name} is none of "
+                "that kind. Leave it out."
+            )
+        return entry
 
     def fetch(self, order: Fetch) -> Payload | None:
         values = {name: self._look_up(name) for name in order.names}
@@ -117,6 +135,9 @@ class Variables:
 
 
 def weights_of(name: str, value: Any) -> Any:
-    if not isinstance(value, nn.Module | Mapping):
-        raise UsageError(f"--weights takes a model or its state_dict, and {name} is a {type(value).__name__}.")
-    return ModelEntry(value).state() if isinstance(value, nn.Module) else value
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, _TRAINING) and (entry := entry_for(name, value)):
+        return entry.state()
+    kinds = "a model, an optimizer, a scheduler or the state_dict of one"
+    raise UsageError(f"--weights takes {kinds}, and {name} is a {type(value).__name__}.")

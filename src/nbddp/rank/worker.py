@@ -169,6 +169,7 @@ class Worker:
                 spoiled=self._backlog.is_spoiled,
                 timeouts_s=self._groups.timeouts_s(),
                 parking=self._parking.number,
+                is_newcomer=self._refilling.is_newcomer,
                 is_empty=self._refilling.is_empty,
             )
         )

@@ -35,6 +35,10 @@ class Adapter:
     def keeps_replicas_equal(self) -> bool:
         return False
 
+    def wrapping(self) -> object:
+        """What was fixed when the wrapper was built, and must be the same on every rank."""
+        return None
+
     def state(self) -> dict[str, Any]:
         """What decides the numbers to come, besides the weights. All ranks must ask together."""
         return {}
@@ -73,6 +77,11 @@ class Replicated(Adapter):
 
     def keeps_replicas_equal(self) -> bool:
         return not _HOOKS_OF_LOCAL_SGD & {getattr(hook, "__name__", "") for hook, _ in _torch.comm_hooks(self.model)}
+
+    def wrapping(self) -> object:
+        model, reduced = self.model, _torch.reduced_parameters(self.model)
+        options = model.find_unused_parameters, model.static_graph, model.broadcast_buffers, model.bucket_bytes_cap
+        return options, [parameter in reduced for parameter in model.parameters()]
 
     def state(self) -> dict[str, Any]:
         # With three ranks or more, a gradient's place in its bucket decides the order of the sum, and so its rounding.

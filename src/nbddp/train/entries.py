@@ -118,6 +118,7 @@ class ModelEntry(Entry):
             "state": dict(self.state()),
             "buffers": list(self.target.buffers()),  # some are in no state_dict
             "trains": [parameter.requires_grad for parameter in self.target.parameters()],
+            "is_training": self.target.training,  # it may be a wrapper, which is no layer
             "settings": [{k: v for k, v in vars(layer).items() if type(v) in _SETTINGS} for layer in self._layers()],
         }
 
@@ -127,6 +128,7 @@ class ModelEntry(Entry):
         self.restore(state)
         for parameter, trains in zip(self.target.parameters(), received["trains"], strict=True):
             parameter.requires_grad_(trains).grad = None
+        self.target.training = received["is_training"]
         for layer, settings in zip(self._layers(), received["settings"], strict=True):
             vars(layer).update(settings)
 

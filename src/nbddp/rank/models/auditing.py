@@ -38,8 +38,10 @@ class Auditor:
                 audits[key] = self._examine(training, took_part, key in audits, is_unseen)
                 trained += (parameter for part in training.parts for parameter in part.parameters)
         has_backward = took_part and self._models.backward_passes > 0
-        found = self._audit_followers(trained) if order.with_followers and took_part else {}
-        return RankAudit(wrappers, audits, found, has_backward)
+        if not (order.with_followers and took_part):
+            return RankAudit(wrappers, audits, has_run_backward=has_backward)
+        counters = followers.counters(self._namespace)
+        return RankAudit(wrappers, audits, self._audit_followers(trained), counters, has_backward)
 
     # --- Wrappers
 

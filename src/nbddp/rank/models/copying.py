@@ -51,11 +51,12 @@ class Copier:
         trained = stepped or [parameter for model in self._models.all() for parameter in model.parameters()]
         others = [self._namespace[name] for name in names if name in self._namespace and name not in found]
         held = (tensor for value in others for tensor in followers.tensors_in(value, set()))
+        mirrors = followers.mirroring(self._namespace, trained, [*known, *trained]).keys() - found.keys()
         return Holdings(
             inside=tuple(sorted({name for tensor in held for name in holders.get(id(tensor), ())})),
             missing=frozenset(name for name in names if name not in self._namespace),
             training={name: self._describe(value, holders, optimizers) for name, value in found.items()},
-            followers=tuple(followers.mirroring(self._namespace, trained, [*known, *trained]).keys() - found.keys()),
+            followers=(*mirrors, *followers.counters(self._namespace)) if found else (),
         )
 
     def _describe(self, value: Any, holders: Mapping[int, dict[str, int]], optimizers: list[Optimizer]) -> Holding:
@@ -68,7 +69,8 @@ class Copier:
         elif isinstance(value, torch.amp.GradScaler):
             needs = [holders[id(each)] for each in optimizers if self._updates.of(each).scaler() is value]
         else:
-            outline = [_outline(piece) for piece in _pieces(value)]
+            wrappings = [model.adapter.wrapping() for model in self._wrappers(value)]
+            outline = [*map(_outline, _pieces(value)), *wrappings]
             is_unfilled = any(model.is_unfilled for model in self._wrappers(value))
         return Holding(
             outline=crc([type(value).__name__, outline]),

@@ -1,9 +1,11 @@
-"""Finding what steps along with a model in ways that cannot be seen: an EMA, momentum by hand, fastai's optimizer.
+"""Finding what steps along with a model in ways that cannot be seen: an EMA, momentum by hand, a count of steps.
 
 Nothing shows that these were equal before the fault, so they are never overwritten, only named if they differ.
 """
 
 import gc
+import linecache
+import re
 from collections.abc import Collection, Iterator, Mapping
 from types import FrameType, FunctionType, MethodType, ModuleType, TracebackType
 from typing import Any
@@ -21,6 +23,7 @@ _MOST_OBJECTS = 30_000
 _PLAIN = (str, bytes, int, float, np.ndarray, np.generic)
 _NOT_STATE = (*_PLAIN, type, ModuleType, FunctionType, MethodType, FrameType, TracebackType, Dataset, DataLoader)
 _IPYTHONS = frozenset({"In", "Out", "exit", "quit"})
+_INCREMENT = re.compile(r"(?<![.\w])(\w+) *(?:\+=|= *\1 *\+) *1(?![\w.])")
 
 
 def variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +47,17 @@ def mirroring(
             alike = []
         if alike:
             found[name] = alike
-    return found
+    # One number is likelier a running total than the momentum of a bias, unless the other weights have theirs too.
+    loose = {name: namespace[name].numel() for name in found if isinstance(namespace[name], torch.Tensor)}
+    are_totals = flat[0] > 1 and set(loose.values()) == {1}
+    return {name: tensors for name, tensors in found.items() if not (are_totals and name in loose)}
+
+
+def counters(namespace: Mapping[str, Any]) -> dict[str, int]:
+    """The integers that some cell counts up. The next cell goes on from them, unlike from a ``for`` loop's own."""
+    cells = [file for file in list(linecache.cache) if file.startswith("<ipython-input-")]
+    names = {name for file in cells for name in _INCREMENT.findall("".join(linecache.getlines(file)))}
+    return {name: value for name, value in variables(namespace).items() if name in names and type(value) is int}
 
 
 def trainable(namespace: Mapping[str, Any], known: Collection[object]) -> dict[str, list[torch.Tensor]]:

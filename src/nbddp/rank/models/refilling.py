@@ -22,10 +22,10 @@ class SetUpEnded(BaseException):
 class Refilling:
     def __init__(self, models: Models, is_replacement: bool) -> None:
         self._models = models
-        self.is_empty = is_replacement
-        """It has taken a dead rank's place, and has had no model in common with the other ranks since."""
+        self.is_newcomer = self.is_empty = is_replacement
+        """See ``RankState``."""
         self.alone: frozenset[int] = frozenset()
-        """The ranks of this run, if all of them are empty and some others are not."""
+        """The ranks of this run, if all of them are newcomers and some others are not."""
 
     def construct(self, original: Callable[..., None], model: Any, /, *args: Any, **kwargs: Any) -> None:
         """Stands around DDP's constructor."""
@@ -41,7 +41,8 @@ class Refilling:
         self.on_training()
 
     def on_training(self, *_: Any) -> None:
-        self.is_empty = self.is_empty and bool(self.alone)
+        if not self.alone:
+            self.is_newcomer = self.is_empty = False
 
     def refuse_if_unfilled(self, module: nn.Module) -> None:
         if (model := self._models.of(module)) and model.is_unfilled:
