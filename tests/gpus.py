@@ -13,6 +13,7 @@ GPUS = torch.cuda.device_count()
 IS_SIMULATED = "SIMULATED_GPU_FOLDER" in os.environ
 assert GPUS or not IS_SIMULATED, "torch does not see the simulated GPUs, so their tests would all skip"
 needs_a_gpu = pytest.mark.skipif(GPUS == 0, reason="needs a GPU; `make test-gpu` simulates some")
+needs_two_gpus = pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
 needs_the_simulation = pytest.mark.skipif(not IS_SIMULATED, reason="needs a fault that only simulated GPUs can have")
 SET_UP = f"""{DEFINITIONS}
 one = torch.ones(1, device=device)

@@ -5,10 +5,10 @@ import shutil
 import pytest
 import torch
 
-from gpus import GPUS
+from gpus import needs_two_gpus
 from support import ROOT, Kernel, patches_in_docs, torchrun
 
-pytestmark = pytest.mark.skipif(GPUS < 2, reason="needs two GPUs, as the frameworks give each rank its own")
+pytestmark = needs_two_gpus  # the frameworks give each rank its own
 SCRIPTS = ROOT / "tests/frameworks/scripts"
 
 

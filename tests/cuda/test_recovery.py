@@ -57,7 +57,20 @@ def test_memory_comes_back_after_running_out(cluster):
     with pytest.raises(nbddp.RankError, match="OutOfMemoryError"):
         cluster.run("rank or hog(); dist.barrier()")
     cluster.run("torch.cuda.set_per_process_memory_fraction(1.0); torch.cuda.empty_cache()")
-    cluster.run("assert torch.cuda.memory_allocated() <= before;" + CLEAN)
+    cluster.run("assert torch.cuda.memory_allocated() < before + 2**20;" + CLEAN)  # the barrier's number may be kept
+
+
+def test_a_loaders_worker_does_not_free_the_gpu_memory_that_an_earlier_cell_left_as_garbage(cluster):
+    cluster.run(
+        """
+import gc
+gc.disable()
+cycle = [torch.ones(9, device=device)]; cycle[0].record_stream(torch.cuda.Stream()); cycle.append(cycle); del cycle
+try: batches = list(torch.utils.data.DataLoader(range(2), num_workers=1, worker_init_fn=lambda _: gc.collect()))
+finally: gc.enable()
+assert batches == [0, 1]
+"""
+    )
 
 
 @pytest.mark.parametrize(

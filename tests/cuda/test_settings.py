@@ -5,7 +5,7 @@ import re
 import pytest
 
 import nbddp
-from gpus import CLEAN, IS_SIMULATED, fails, needs_a_gpu, needs_the_simulation, on_gpus
+from gpus import CLEAN, IS_SIMULATED, fails, needs_a_gpu, needs_the_simulation, needs_two_gpus, on_gpus
 from support import Kernel, stop_when
 
 pytestmark = needs_a_gpu
@@ -37,6 +37,7 @@ def test_following_the_advice_applies_the_setting(kernel):
 
 
 @needs_the_simulation
+@needs_two_gpus
 def test_a_start_that_hangs_in_nccl_names_the_settings_that_help(tmp_path):
     with Kernel(tmp_path, SIMULATED_BROKEN_LINK="01") as kernel:
         cell = kernel.start("%ddp_init --nprocs 2 --timeout 600")
@@ -62,6 +63,7 @@ def test_under_mig_there_is_a_rank_for_each_instance_that_cuda_sees_and_it_has_c
 
 
 @needs_the_simulation
+@needs_two_gpus
 def test_the_check_blames_a_link_on_which_nccl_hangs_and_not_its_ends(monkeypatch):
     monkeypatch.setenv("SIMULATED_GPU_MB", "512")
     monkeypatch.setattr("nbddp.health.links.PAIR_TIMEOUT_S", 8)

@@ -33,6 +33,8 @@ def run_rank(spec: RankSpec) -> None:
     if "" not in sys.path:  # a notebook has the working directory there, but a script that drives ranks may not
         sys.path.append("")
     _set_up_torch(spec)
+    # Earlier cells leave garbage on the GPU, and a loader's worker that collected it would abort: it cannot call CUDA.
+    os.register_at_fork(after_in_child=gc.freeze)
     stack_file = os.open(spec.log_path("stack"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.enable(stack_file, all_threads=False)
     faulthandler.register(STACK_SIGNAL, stack_file, all_threads=False)
