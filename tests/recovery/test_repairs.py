@@ -264,6 +264,31 @@ def test_with_two_optimizers_the_notice_says_whether_to_repeat_the_step(cluster,
     assert each(cluster, "numbers(model)") == expected
 
 
+def test_an_optimizer_that_calls_its_bases_step_is_repaired_by_one_step(cluster):
+    cluster.run(
+        "class Shrinking(torch.optim.SGD):\n"
+        "    def step(self):\n"
+        "        super().step()\n"
+        "        with torch.no_grad(): self.param_groups[0]['params'][0].mul_(0.99)\n"
+        "def derived():\n"
+        "    global optimizer\n"
+        "    fresh(); optimizer = Shrinking(model.parameters(), 0.02, momentum=0.8)\n"
+        "derived(); train(range(8))"
+    )
+    expected = each(cluster, "everything()")
+    assert "after 5 steps" in fail(cluster, "derived(); train(range(8), failing=(1, 5))")["repaired"]
+    cluster.run("train(range(5, 8))")
+    assert each(cluster, "everything()") == expected
+
+
+def test_a_loop_goes_on_after_a_step_whose_error_it_has_caught(cluster):
+    cluster.run("fresh(); train(range(6))")
+    expected = each(cluster, "everything()")
+    caught = "with contextlib.suppress(ZeroDivisionError): optimizer.step(lambda: 1 / 0)"
+    cluster.run(f"fresh(); train(range(4))\n{caught}\ntrain(range(4, 6))")
+    assert each(cluster, "everything()") == expected
+
+
 def test_a_model_that_is_reduced_by_hand_is_repaired_as_ddp_is(cluster):
     cluster.run(
         """

@@ -58,5 +58,5 @@ class Repairer:
         if training and is_target:
             others = {each.tracked.scaler() for each in everything.values()} - {training.tracked.scaler()}
             training.take(state, copy.parts, others if training.tracked.scaler() else ())
-            training.tracked.spoilage = ""
-            training.tracked.record.updates, training.tracked.record.is_updating = copy.updates, False
+            training.tracked.spoilage, record = "", training.tracked.record
+            record.updates, record.is_updating, record.is_counted = copy.updates, False, True

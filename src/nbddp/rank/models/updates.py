@@ -42,6 +42,8 @@ class Record:
     last_turn: int = 0
     """Among the updates of all optimizers on this rank."""
     is_updating: bool = False
+    is_counted: bool = True
+    """The last update that began. torch calls its hooks twice over if a subclass's ``step`` calls its base's."""
     first: Samples = field(default_factory=dict)
     before: Samples = field(default_factory=dict)
     after: Samples = field(default_factory=dict)
@@ -107,11 +109,14 @@ class Updates:
         """``may_fail_untorn`` if an error is far likelier to come before the update than from it, as with a closure."""
         tracked = self.of(optimizer)
         record = tracked.record
-        record.is_updating, record.before = not may_fail_untorn, sample(tracked)
+        record.is_updating = not may_fail_untorn
+        if not record.is_counted:
+            return
+        record.is_counted, record.before = False, sample(tracked)
         record.first = record.first or record.before
         record.settings[record.updates + 1] = settings_of(optimizer)
         if record.updates > 2:
-            del record.settings[record.updates - 1]
+            record.settings.pop(record.updates - 1, None)
         for part in tracked.parts:
             if part.model:
                 part.model.activity.trained = True
@@ -119,9 +124,11 @@ class Updates:
     def after_update(self, optimizer: Optimizer) -> None:
         tracked = self.of(optimizer)
         record = tracked.record
-        record.updates, record.is_updating, record.last_turn = record.updates + 1, False, next(self._turns)
+        record.is_updating, record.after, record.versions = False, sample(tracked), versions_of(tracked)
+        if record.is_counted:
+            return
+        record.is_counted, record.updates, record.last_turn = True, record.updates + 1, next(self._turns)
         record.first_turn = record.first_turn or record.last_turn
-        record.after, record.versions = sample(tracked), versions_of(tracked)
         self._models.on_update([part.model for part in tracked.parts if part.model])
         for scheduler in schedulers_of(tracked):
             place = place_of(scheduler)
