@@ -281,6 +281,15 @@ def test_an_optimizer_that_calls_its_bases_step_is_repaired_by_one_step(cluster)
     assert each(cluster, "everything()") == expected
 
 
+def test_an_optimizer_may_hold_a_lazy_layer_that_never_runs(cluster):
+    build = "fresh(); optimizer.add_param_group({'params': nn.LazyLinear(2).parameters()})"
+    cluster.run(f"{build}; train(range(6))")
+    expected = each(cluster, "everything()")
+    assert fail(cluster, f"{build}; train(range(6), failing=(1, 3))").keys() == {"repaired"}
+    cluster.run("train(range(3, 6))")
+    assert each(cluster, "everything()") == expected
+
+
 def test_a_loop_goes_on_after_a_step_whose_error_it_has_caught(cluster):
     cluster.run("fresh(); train(range(6))")
     expected = each(cluster, "everything()")

@@ -153,6 +153,9 @@ class Driver:
                 advice = "The ranks can go on. Before you train, see whether they differ: nbddp.check_replicas(model)"
             text = f"The cluster could not be mended, and its replicas may differ:\n{error}\n{advice}"
             run.warn(RunWarning("suspect-state", list(range(len(self.ranks.all))), text))
+        except Exception:
+            self.unsettled = None  # or every later command would end in it too, even a pull
+            raise
         finally:
             run.status = ""
         self.unsettled = None

@@ -227,7 +227,9 @@ class Models:
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+    """Those of a lazy layer that has never run are left out: it has no numbers, and most calls on them raise."""
+    groups = getattr(optimizer, "param_groups", ())
+    return [each for group in groups for each in group["params"] if type(each) is not nn.UninitializedParameter]
 
 
 def gradient_marks(parameters: Sequence[torch.Tensor]) -> GradientMarks:
