@@ -73,6 +73,18 @@ assert batches == [0, 1]
     )
 
 
+def test_a_loaders_worker_does_not_free_what_a_collective_in_backward_last_held(cluster):
+    cluster.run(
+        """
+def reduce(gradient):
+    gradient = gradient.clone(); gradient.record_stream(torch.cuda.Stream()); dist.all_reduce(gradient, async_op=True)
+leaf = torch.ones(9, device=device, requires_grad=True); leaf.register_hook(reduce); leaf.sum().backward()
+dist.barrier(); torch.cuda.synchronize(); time.sleep(0.3); dist.barrier()  # by then torch has let go of it
+assert list(torch.utils.data.DataLoader(range(2), num_workers=1)) == [0, 1]
+"""
+    )
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [

@@ -40,7 +40,8 @@ class Ledger:
         """Those that run in their wait. That may be in C++ and unseen, so they stay only while others hold them."""
         self._started: weakref.WeakKeyDictionary[Any, Sequence[Op]] = weakref.WeakKeyDictionary()
         """NCCL's asynchronous operations. Their work holds their tensors, so it stays only while others hold it."""
-        self._on_its_way = threading.local()
+        self._on_its_way: dict[int, Any] = {}
+        """By thread. A forked worker would free what a ``threading.local`` holds, and abort as that calls CUDA."""
         self._threads: dict[threading.Thread, set[str]] = {}
         self._main_thread = threading.main_thread().ident
         self._waiting: Op | None = None
@@ -56,7 +57,7 @@ class Ledger:
             self._recent.clear()
 
     def end(self) -> None:
-        self._on_its_way.work = None
+        self._on_its_way.clear()
 
     def issued(self, channel: Channel) -> int:
         return self._tallies.get(channel, _NOTHING).issued
@@ -82,7 +83,8 @@ class Ledger:
         """Remember an operation until it completes, so as to recognise a wait for it."""
         self._drop_completed()
         backward = _torch.current_backward()
-        self._on_its_way.work = work if runs_in_its_wait(op) else None  # the caller does not have it yet
+        # The caller does not have it yet.
+        self._on_its_way[threading.get_ident()] = work if runs_in_its_wait(op) else None
         if runs_in_its_wait(op):
             with self._writing:
                 self._unwaited[work] = op
@@ -93,7 +95,7 @@ class Ledger:
             _torch.when_backward_has_computed(lambda: setattr(self, "_computed_backward", backward))
 
     def track_on_stream(self, ops: Sequence[Op], work: Any) -> None:
-        self._on_its_way.work = work
+        self._on_its_way[threading.get_ident()] = work
         self._started[work] = ops
 
     def note_wait_on_stream(self, work: Any) -> bool:
@@ -101,7 +103,7 @@ class Ledger:
         ops = self._started.pop(work, None)
         if ops is None:
             return False
-        self._on_its_way.work = None
+        self._on_its_way.pop(threading.get_ident(), None)
         with self._writing:
             self._recent.extend(op._replace(on_stream="awaits") for op in ops if op.name != "send")
             self._ops += 1
