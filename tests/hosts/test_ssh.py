@@ -109,6 +109,21 @@ def test_a_start_that_fails_names_the_host_and_the_cause(testbed, kernel, option
     testbed.await_clean()
 
 
+def test_an_ssh_that_fails_before_it_is_sent_anything_is_reported_alike(testbed, kernel):
+    kernel.ok(
+        """%ddp_shutdown
+import os, subprocess, unittest.mock, nbddp.launch.ssh
+def ended(*args, start=subprocess.Popen, **options):
+    process = start(*args, **options)
+    if "nowhere" in args[0]: os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+    return process
+"""
+    )
+    cell = kernel.run("with unittest.mock.patch('subprocess.Popen', ended):\n    %ddp_init --hosts node1,nowhere")
+    assert cell.error == "LaunchError" and "ssh could not log in to nowhere" in cell.traceback
+    testbed.await_clean()
+
+
 def test_an_unknown_host_key_is_refused_without_a_prompt(testbed, kernel):
     testbed.run("login", "sh", "-c", "printf 'Host stranger\\n HostName node1\\n BatchMode no\\n UserKnownHostsFile /run/none\\nHost *\\n' | cat - /etc/ssh/ssh_config >/run/new && cat /run/new >/etc/ssh/ssh_config")  # fmt: skip
     assert "Host key verification failed" in kernel.run("%ddp_shutdown\n%ddp_init --hosts stranger").traceback

@@ -1,5 +1,6 @@
 """Ranks on hosts that the user can log in to. One ssh connection to each carries all our traffic."""
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -91,7 +92,8 @@ class _Session:
         )
         os.close(their_in)
         os.close(their_out)
-        os.write(our_out, os.fsencode(script))
+        with contextlib.suppress(BrokenPipeError):  # ssh has failed already, and its ending will say why
+            os.write(our_out, os.fsencode(script))
         self.link = PipeLink(our_in, our_out)
 
     def last_words(self) -> tuple[int | None, str]:
