@@ -116,7 +116,12 @@ def _deposit(parts: Sequence[Any], paths: Sequence[str]) -> bool:
     return True
 
 
-class _Controller(IPController):  # type: ignore[misc]
+class _Unconfigured:
+    def load_config_file(self, *args: Any, **kwargs: Any) -> None:
+        """Not even the machine's or the environment's, where a hosted notebook names its kernel and extensions."""
+
+
+class _Controller(_Unconfigured, IPController):  # type: ignore[misc]
     heartmonitor_process: Any
     _socket_numbers = itertools.count(1)
 
@@ -163,7 +168,13 @@ class _Kernel(IPythonParallelKernel):  # type: ignore[misc]
         self.shell_stream.stop_on_recv()  # commands wait for Engine.serve
 
 
-class _EngineApp(engine_app.IPEngine):  # type: ignore[misc]
+class _KernelApp(engine_app.IPKernelApp):  # type: ignore[misc]
+    def init_code(self) -> None:
+        """A script runs no start-up file, neither IPython's nor PYTHONSTARTUP."""
+        self.shell.user_ns_hidden.update(self.shell.user_ns)
+
+
+class _EngineApp(_Unconfigured, engine_app.IPEngine):  # type: ignore[misc]
     def init_signal(self) -> None:
         """SIGTERM keeps its default action, as under torchrun."""
 
@@ -198,7 +209,7 @@ class Engine:
         config.IPEngine.update(url_file=_connection_file(folder, "engine"), enable_nanny=False, max_heartbeat_misses=0)
         config.HistoryManager.enabled = False
         _Kernel.shell_class.default_value = shell_class  # it is not configurable
-        engine_app.Kernel = _Kernel
+        engine_app.Kernel, engine_app.IPKernelApp = _Kernel, _KernelApp
         path = list(sys.path)
         self._loop = asyncio.new_event_loop()  # it runs only to register
         asyncio.set_event_loop(self._loop)

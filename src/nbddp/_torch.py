@@ -1,25 +1,36 @@
-"""Every use of torch's private interface, each behind a name that says what it is for.
+"""Every use of torch's private interface, and all that differs between its releases, behind names of our own.
 
-``tests/test_private_interfaces.py`` fails by name when a release moves one of them.
+``_torch_needs`` lists the private names by the feature that needs them, and checks them when ranks start.
 """
 
 import contextlib
 import ctypes
 import functools
 import os
+import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from types import CodeType, FunctionType
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree
+
+from nbddp import features
+from nbddp.features import Feature
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+without: dict[Feature, tuple[str, ...]] = {}
+"""What this rank was started without, and the names that have moved."""
+
+
+def require(feature: Feature) -> None:
+    features.require(feature, without)
+
 
 # --- torch.compile
 
@@ -28,12 +39,15 @@ _settled: set[CodeType] = set()
 
 def preload() -> None:
     """Import what every optimizer and DDP model would import on first use."""
-    import torch._dynamo
-    import torch.distributed.fsdp  # noqa: F401
+    import torch.distributed.fsdp
+
+    torch.compiler.disable(preload)  # which imports Dynamo
 
 
 def never_compiled(function: F) -> F:
     """Keep Dynamo from compiling this function's own frame. What it calls is compiled as ever."""
+    if Feature.HIDING_FROM_DYNAMO in without:
+        return function
     from torch._dynamo.eval_frame import skip_code
 
     if (code := cast(FunctionType, function).__code__) not in _settled:
@@ -43,6 +57,8 @@ def never_compiled(function: F) -> F:
 
 def nothing_compiled_below(function: F) -> F:
     """Keep Dynamo from compiling this function and all that it calls. Unlike ``hidden_from_dynamo``, it is free."""
+    if Feature.HIDING_FROM_DYNAMO in without:
+        return function
     from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
     code = cast(FunctionType, function).__code__
@@ -57,7 +73,7 @@ def hidden_from_dynamo(function: F) -> F:
 
 def outside_graph(function: F) -> F:
     """``hidden_from_dynamo``, without importing Dynamo until the first call."""
-    return cast(F, torch._disable_dynamo(function))
+    return cast(F, getattr(torch, "_disable_dynamo", torch.compiler.disable)(function))
 
 
 # --- The dispatcher
@@ -86,6 +102,8 @@ def intercept_collectives(make_kernel: Callable[[str, list[str], Callable[..., A
 
 def keep_operators_at_exit() -> None:
     """Taking torch's own operators out of the dispatcher again is most of what ending a process costs."""
+    if Feature.QUICK_EXIT in without:
+        return
     for finalizer, details in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
         if details.func is torch.library._del_library:
             finalizer.atexit = False
@@ -96,15 +114,25 @@ def is_dispatch_observed() -> bool:
     return bool(torch._C._len_torch_dispatch_stack()) or torch.autograd.profiler._is_profiler_enabled
 
 
+CPP_LOG_LEVEL = "FLAGS_caffe2_log_level"
+
+
 def swap_cpp_log_level(level: int) -> int:
     """Set the least severity that torch's C++ code prints, and return the old one."""
-    flag = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+    flag = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), CPP_LOG_LEVEL)
     old, flag.value = flag.value, level
     return old
 
 
-def reduce_op_number(options: Any) -> int:
+def reduce_op_number(options: Any) -> int | None:
+    if Feature.REDUCE_OPS in without:  # a peer may issue the same collective through the dispatcher
+        return None
     return hash(options.reduceOp)  # the same as int(options.reduceOp.op), with fewer calls into C++
+
+
+def boxed_reduce_op_number(boxed: Any) -> int | None:
+    """In the dispatcher. torch 2.8 does not show it there."""
+    return None if Feature.REDUCE_OPS in without else int(boxed.op())
 
 
 def reduce_op_name(number: int) -> str:
@@ -142,7 +170,13 @@ WAITING_FUNCTIONS = frozenset(
 GROUP_CREATION, DEFAULT_TIMEOUT = "_new_process_group_helper", "_get_default_timeout"
 BATCH_START, BATCH_END, BATCH_MANAGER = "_start_coalescing", "_end_coalescing", "_coalescing_manager"
 ALL_GATHER_INTO_TENSOR = "all_gather_single" if hasattr(dist.ProcessGroup, "all_gather_single") else "_allgather_base"
-_create_group = c10d._new_process_group_helper
+_create_group: Any = getattr(c10d, GROUP_CREATION, None)  # as it is before our patch
+_GLOO_GREETING = re.compile(r"\[Gloo\] Rank [0-9]+ is connected to ([0-9]+) peer ranks\. Expected number .* : \1\n")
+
+
+def without_gloos_greeting(text: str) -> str:
+    """Up to torch 2.10, gloo prints a line whenever a group has formed."""
+    return _GLOO_GREETING.sub("", text)
 
 
 def with_plain_arguments(wrapper: Callable[..., Any]) -> Callable[..., Any]:
@@ -162,7 +196,7 @@ def create_unlisted_group(
 ) -> dist.ProcessGroup:
     """A group made as torch makes them, but unknown to its registry."""
     listed = list(members) if dist.is_initialized() else []
-    arguments = (len(members), members.index(rank), listed, dist.Backend(backend), store, c10d.GroupName(name))
+    arguments = (len(members), members.index(rank), listed, dist.Backend(backend), store, name)
     group, _ = _create_group(*arguments, backend_options=options, timeout=timeout)
     unlist_group(group)
     return cast(dist.ProcessGroup, group)
@@ -182,7 +216,7 @@ def unlist_group(group: dist.ProcessGroup) -> None:
 
 def list_group(group: dist.ProcessGroup, name: str, members: Sequence[int], backend: str, store: dist.Store) -> None:
     """Enter an unlisted group into torch's registry. The first one becomes the default group."""
-    group._set_group_name(c10d.GroupName(name))
+    group._set_group_name(cast(Any, name))
     world, tag = c10d._world, f"ptd:{name}"
     world.pg_map[group], world.pg_names[group] = (dist.Backend(backend), store), group.group_name
     world.pg_backend_config[group] = str(c10d.BackendConfig(dist.Backend(backend)))
@@ -205,11 +239,20 @@ def default_store() -> dist.Store:
 
 def groups_made() -> int:
     """The counter from which torch names groups. Ranks that disagree on it wait for each other for ever."""
-    return c10d._world.group_count
+    return 0 if Feature.RECOVERY in without else c10d._world.group_count
 
 
 def set_groups_made(number: int) -> None:
-    c10d._world.group_count = number
+    if Feature.RECOVERY not in without:
+        c10d._world.group_count = number
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    if hasattr(group, "set_timeout"):
+        group.set_timeout(timeout)
+    else:  # torch 2.8
+        for device in group._device_types:
+            group._get_backend(device)._set_default_timeout(timeout)
 
 
 def nccl_backend(group: dist.ProcessGroup) -> Any:
@@ -237,13 +280,19 @@ def abandon_coalescing(batches: Sequence[tuple[dist.ProcessGroup, Any]]) -> None
     for group, device in batches:
         with contextlib.suppress(BaseException):  # its communicator may have been aborted
             group._end_coalescing(device)
-    c10d._world.pg_coalesce_state.clear()
+    if Feature.RECOVERY not in without:
+        c10d._world.pg_coalesce_state.clear()
 
 
 # --- DistributedDataParallel
 
-BatchNorm = torch.nn.modules.batchnorm._BatchNorm
-Norm = torch.nn.modules.batchnorm._NormBase
+if TYPE_CHECKING:
+    from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+    BatchNorm = _BatchNorm
+    Norm = _NormBase
+else:  # these bases have no public name
+    BatchNorm, Norm = torch.nn.BatchNorm1d.__base__, torch.nn.BatchNorm1d.__base__.__base__
 DDP_BATCHNORM_CHECK = "_passing_sync_batchnorm_handle"
 DDP_FORWARD_HOOK = "_pre_forward"
 DDP_AFTER_FORWARD_HOOK = "_post_forward"
@@ -315,6 +364,7 @@ def reset_reducer(model: DistributedDataParallel) -> None:
 
 def detach_reducer(model: DistributedDataParallel) -> None:
     """Stop a wrapper from reducing its module's gradients."""
+    require(Feature.WRAPPING_AGAIN)
     if hasattr(model, "reducer"):
         model._remove_autograd_hooks()
 
@@ -397,7 +447,7 @@ def replicated_parameters(model: DistributedDataParallel) -> dict[str, torch.nn.
 
 def compiled_original(value: object) -> torch.nn.Module | None:
     """The module inside a ``torch.compile`` wrapper."""
-    return vars(value)["_modules"].get("_orig_mod") if isinstance(value, torch.nn.Module) else None
+    return vars(value).get("_modules", {}).get("_orig_mod") if isinstance(value, torch.nn.Module) else None
 
 
 def layer_versions(state_dict: object) -> dict[str, Any]:
@@ -421,7 +471,8 @@ def fsdp_state_class() -> type:
 
 
 def fsdp_state(module: Any) -> Any:
-    return module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None
+    is_known = Feature.SHARDED_MODELS not in without and hasattr(type(module), "_get_fsdp_state")
+    return module._get_fsdp_state() if is_known else None
 
 
 def fsdp_module(state: Any) -> torch.nn.Module:
@@ -446,12 +497,13 @@ def _fsdp_groups(state: Any) -> Iterator[Any]:
 
 
 def _own_fsdp_groups(state: Any) -> Iterator[Any]:
-    has_several = hasattr(state, "_fsdp_param_groups")  # not in torch 2.11
+    has_several = hasattr(state, "_fsdp_param_groups")  # from torch 2.12
     yield from state._fsdp_param_groups if has_several else filter(None, [state._fsdp_param_group])
 
 
 def without_sharding(module: Any) -> tuple[type, dict[str, Any]]:
     """The class and state that a module would have with no FSDP or tensor parallelism. It still holds its shards."""
+    require(Feature.SHARDED_MODELS)
     state = {
         key: value
         for key, value in vars(module).items()
@@ -477,6 +529,8 @@ def _is_shardings(hook: Any) -> bool:
 def is_under_sharding(value: object) -> bool:
     if not isinstance(value, torch.nn.Module):
         return False
+    if Feature.SHARDED_MODELS in without:
+        return any(hasattr(parameter, "placements") for parameter in value.parameters(recurse=False))
     hooks = [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
     return "_is_fsdp_managed_module" in vars(value) or any(map(_is_shardings, hooks))
 
@@ -567,18 +621,33 @@ def is_capturing() -> bool:
 
 
 def leaves_by_path(tree: Any) -> dict[str, Any]:
-    return {_pytree.keystr(path): leaf for path, leaf in _pytree.tree_leaves_with_path(tree)}
+    return {_trees().keystr(path): leaf for path, leaf in _trees().tree_leaves_with_path(tree)}
+
+
+def leaves(tree: Any) -> list[Any]:
+    return list(_trees().tree_flatten(tree)[0])
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    return _trees().tree_map(function, tree)
+
+
+def _trees() -> Any:
+    return torch.utils._pytree
 
 
 def storage_identity(storage: torch.UntypedStorage) -> int:
+    require(Feature.TENSOR_TRANSFERS)
     return int(storage._cdata)
 
 
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    require(Feature.TENSOR_TRANSFERS)
     return storage._untyped_storage
 
 
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    require(Feature.TENSOR_TRANSFERS)
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
@@ -590,6 +659,3 @@ class _Foreach:
 
 
 foreach = _Foreach()
-map_leaves = _pytree.tree_map
-flatten = _pytree.tree_flatten
-unflatten = _pytree.tree_unflatten

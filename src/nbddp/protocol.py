@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from nbddp.audits import TrainingRepair, WrapperRepair
+from nbddp.features import Moved
 
 # --- Starting a rank
 
@@ -39,6 +40,7 @@ class RankSpec:
     env: Mapping[str, str]
     incarnation: int = 0
     """How many times this rank has been replaced."""
+    without: Moved = field(default_factory=dict)
     node: int = 0
     """Its host's place among the hosts."""
     is_remote: bool = False

@@ -3,10 +3,12 @@
 import atexit
 import dataclasses
 import os
+import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+from nbddp import features
 from nbddp import protocol as p
 from nbddp.cluster import copying, launching, placement, reports, startup, transfers
 from nbddp.cluster.driver import Driver
@@ -19,7 +21,7 @@ from nbddp.cluster.tensorboard import EventFiles
 from nbddp.cluster.textview import TextView
 from nbddp.cluster.warnings import RunWarning
 from nbddp.errors import LaunchError, RankError, Stopped, UsageError
-from nbddp.launch import machine
+from nbddp.launch import machine, versions
 from nbddp.launch.launcher import Launcher
 from nbddp.launch.messages import CONTROLLER
 from nbddp.transfer.pickling import pack, unpack
@@ -182,8 +184,8 @@ class Cluster:
     def replace(self, ranks: RankList) -> None:
         """End these ranks and start fresh ones in their place. The others keep their variables."""
         chosen = self._choose(ranks)
-        if not self._options.recovery:
-            raise UsageError("With --no-recovery a rank cannot be replaced. %ddp_restart starts them all afresh.")
+        if not self._running().recovers:
+            raise UsageError("Without recovery a rank cannot be replaced. %ddp_restart starts them all afresh.")
         self._follow(self._choose(None), lambda run, driver: driver.replace(run, chosen))
 
     def restart(self, **changes: Any) -> None:
@@ -218,6 +220,7 @@ class Cluster:
     def _start(self, launcher: Launcher | None = None) -> None:
         self._sites: list[placement.Site] = []
         machine.refuse_windows()
+        features.refuse_old_torch(versions.installed("torch"))
         if not self._options.is_remote:
             placement.refuse_too_many(self._options.nprocs, machine.describe())
         ranks = Ranks(launcher or launching.open_launcher(self._options))
@@ -265,6 +268,9 @@ class Cluster:
         fixed = ("init_method", "recovery", "interface")
         if not same_ranks or any(getattr(options, name) != getattr(self._options, name) for name in fixed):
             return False
+        notice = placement.notice_of(placement.moved_on(self._sites), options, self._plans[0])
+        if options.check_collectives and notice:
+            print(notice, file=sys.stderr)
         self._options = self._running().options = options
         return True
 

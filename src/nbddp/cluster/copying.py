@@ -10,6 +10,7 @@ from nbddp.cluster.driver import Driver
 from nbddp.cluster.run import Run
 from nbddp.cluster.warnings import RunWarning
 from nbddp.errors import UsageError
+from nbddp.features import Feature
 from nbddp.wording import name_ranks, ranges
 
 Survey = Mapping[int, Holdings]
@@ -17,6 +18,7 @@ Survey = Mapping[int, Holdings]
 
 def copy(run: Run, driver: Driver, names: tuple[str, ...], source: int | None, targets: list[int] | None) -> None:
     """With no ``names``, every model goes, with all that is trained along with it."""
+    driver.require(Feature.COPY)
     driver.settle(run)
     survey: Survey = driver.recovery.perform(run, driver.ranks.all, p.Survey(names))
     targets = targets or _choose_targets(driver, survey, names, source)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from nbddp import gpu_settings
+from nbddp import features, gpu_settings
 from nbddp import protocol as p
 from nbddp.cluster import reports
 from nbddp.cluster.options import Options
@@ -16,6 +16,7 @@ from nbddp.cluster.startup import greet
 from nbddp.cluster.task import Task, death_error
 from nbddp.cluster.warnings import RunWarning
 from nbddp.errors import NbddpError, RankDiedError, Stopped
+from nbddp.features import Feature
 from nbddp.launch import messages as m
 from nbddp.wording import name_ranks
 
@@ -36,6 +37,14 @@ class Driver:
         self.last_replaced: set[int] = set()
         self._mourned: set[str] = set()
         self._gpu_settings = gpu_settings.among(os.environ)
+
+    @property
+    def recovers(self) -> bool:
+        """It may not though the options ask for it, if torch has moved what that needs."""
+        return self.ranks.all[0].spec.recovery
+
+    def require(self, feature: Feature) -> None:
+        features.require(feature, self.ranks.all[0].spec.without)
 
     def perform(self, run: Run, work: Mapping[int, p.UserWork]) -> dict[int, Any]:
         """Each rank's result, or the error that the run ends with."""
@@ -108,7 +117,7 @@ class Driver:
                 self.ranks.send(self.ranks.alive(), p.Release(None))  # their collectives must not seem to work
                 run.notify(f"The cluster could not be mended in time for the handler of Stop. {error}")
 
-        return recover if self.options.recovery else None
+        return recover if self.recovers else None
 
     def _note_late_settings(self, run: Run) -> None:
         if self.ranks.all[0].spec.device == "cpu":
@@ -137,7 +146,7 @@ class Driver:
         run.status = ""
 
     def _mend(self, run: Run, patience_s: float) -> None:
-        if not self.options.recovery or self.ranks.launcher.lost_nodes:
+        if not self.recovers or self.ranks.launcher.lost_nodes:
             self.unsettled = None
             return
         try:

@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from nbddp import features
 from nbddp.cluster.options import Options
 from nbddp.errors import LaunchError, UsageError
+from nbddp.features import Feature, Moved
 from nbddp.launch import hostlist
 from nbddp.launch.machine import thread_env, threads_per_rank
 from nbddp.launch.messages import HostFacts, Machine
@@ -56,6 +58,28 @@ def lay_out(options: Options, sites: Sequence[Site]) -> tuple[Placement, ...]:
         plans[0] = dataclasses.replace(plans[0], notice=notice)
     backend = plans[0].backend if len({plan.backend for plan in plans}) == 1 else "gloo"
     return tuple(dataclasses.replace(plan, backend=backend) for plan in plans)
+
+
+def moved_on(sites: Sequence[Site]) -> Moved:
+    """All ranks do without what any host's torch cannot serve."""
+    return {feature: names for site in sites for feature, names in site.facts.moved.items()}
+
+
+def can_recover(moved: Moved, plan: Placement) -> bool:
+    return Feature.RECOVERY not in moved and not (Feature.NCCL_RECOVERY in moved and "nccl" in plan.backend)
+
+
+def notice_of(moved: Moved, options: Options, plan: Placement) -> str:
+    """Of the features that these ranks would have had."""
+    on_nccl = options.recovery and "nccl" in plan.backend
+    applies = {
+        Feature.RECOVERY: options.recovery,
+        Feature.REDUCE_OPS: options.check_collectives,
+        Feature.CPU_SYNC_BATCHNORM: plan.devices[0] == "cpu",
+        **dict.fromkeys((Feature.NCCL_RECOVERY, Feature.NCCL_SHORTCUTS, Feature.QUIET_ABORT), on_nccl),
+    }
+    missed = {feature: names for feature, names in moved.items() if applies.get(feature, True)}
+    return features.notice(missed) if missed else ""
 
 
 def _place_on(site: Site, options: Options, nprocs: int | None) -> Placement:

@@ -78,7 +78,7 @@ def ruin(rank: int, failure: Failure) -> str:
 
 def after_death(dead: Collection[int], world_size: int, recovery: bool) -> str:
     if not recovery:
-        return "With --no-recovery it is not replaced. %ddp_pull --rank R reads a survivor; %ddp_restart starts afresh."
+        return "Without recovery it is not replaced. %ddp_pull --rank R reads a survivor; %ddp_restart starts afresh."
     fresh = f"{'Fresh ranks take' if len(dead) > 1 else 'A fresh rank takes'} the place of {name_ranks(dead)}"
     if len(dead) == world_size:
         return f"{fresh}, and they are empty: no rank survived. Run your set-up cells again."

@@ -13,6 +13,7 @@ from nbddp.cluster.options import Options
 from nbddp.cluster.ranks import Ranks
 from nbddp.cluster.run import Run
 from nbddp.errors import LaunchError, Stopped
+from nbddp.features import Moved
 from nbddp.launch import hostlist, network
 from nbddp.launch import messages as m
 from nbddp.wording import clock, name_ranks, sentence
@@ -42,9 +43,11 @@ class Startup:
         facts = self._from_each("importing torch", m.HostFacts)
         sites = list(map(placement.Site, hosts, facts, machines))
         plans = placement.lay_out(options, sites)
-        self._start_ranks(machines, plans, networks)
+        moved = placement.moved_on(sites)
+        self._start_ranks(machines, plans, networks, moved)
         self._join_ranks()
-        for notice in dict.fromkeys(plan.notice for plan in plans if plan.notice):
+        notices = [*(plan.notice for plan in plans), placement.notice_of(moved, options, plans[0])]
+        for notice in dict.fromkeys(filter(None, notices)):
             self._run.notify(notice)
         return sites, plans
 
@@ -80,9 +83,14 @@ class Startup:
         return [(address, beacon.interfaces[address]) for address, beacon in zip(addresses, beacons, strict=True)]
 
     def _start_ranks(
-        self, machines: list[m.Machine], plans: tuple[placement.Placement, ...], networks: list[tuple[str, str]]
+        self,
+        machines: list[m.Machine],
+        plans: tuple[placement.Placement, ...],
+        networks: list[tuple[str, str]],
+        moved: Moved,
     ) -> None:
-        address, recovery = networks[0][0] if networks else m.LOOPBACK, self._options.recovery
+        address = networks[0][0] if networks else m.LOOPBACK
+        recovery = self._options.recovery and placement.can_recover(moved, plans[0])
         default = f"tcp://{address}:0" if networks else f"file://{machines[0].folder}/store"
         url = self._open_store(
             (self._options.store_url() or default).replace(f"tcp://{m.LOOPBACK}:", f"tcp://{address}:")
@@ -99,7 +107,9 @@ class Startup:
                 spec = p.RankSpec(
                     int(env["RANK"]), size, device, plan.backend, url, plan.threads, own.folder, recovery, env
                 )
-                self._ranks.start(dataclasses.replace(spec, node=node, is_remote=self._launcher.is_remote))
+                self._ranks.start(
+                    dataclasses.replace(spec, without=moved, node=node, is_remote=self._launcher.is_remote)
+                )
 
     def _greet(self) -> bool:
         # Each answer wakes us. Greeting the others anew each time would snowball.

@@ -19,6 +19,7 @@ from nbddp.decentralized.network import Network
 from nbddp.decentralized.recipes import LR_SCHEDULER_FN_TYPE, OPTIM_FN_TYPE
 from nbddp.decentralized.topology import Topology
 from nbddp.errors import CheckpointError, UsageError
+from nbddp.features import Feature
 from nbddp.train.policy import check_positive
 from nbddp.train.self_stepping import SelfStepping
 from nbddp.train.world import own_device
@@ -53,6 +54,7 @@ class DecentralizedDataParallel(SelfStepping):
         _local_world_size: int | None = None,
     ) -> None:
         super().__init__()
+        _torch.require(Feature.DECENTRALIZED)
         del param_as_bucket_view  # for Decent-DP's scripts: here parameters always keep their own memory
         _check_arguments(model, optim_fn, lr_scheduler_fn, scaler)
         check_positive("grad_clip_norm", grad_clip_norm or None, whole=False)
@@ -99,7 +101,7 @@ class DecentralizedDataParallel(SelfStepping):
 
     @_torch.outside_graph
     def _watch(self, output: Any) -> None:
-        for leaf in _torch.flatten(output)[0]:
+        for leaf in _torch.leaves(output):
             if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
                 self.engine.watch(leaf)
             elif dataclasses.is_dataclass(leaf):

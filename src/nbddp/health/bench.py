@@ -11,6 +11,7 @@ from nbddp.cluster.ranks import Rank, Ranks
 from nbddp.cluster.run import Run
 from nbddp.cluster.task import Task
 from nbddp.errors import NbddpError, RankDiedError, Stopped
+from nbddp.features import Feature
 from nbddp.health import requests
 from nbddp.health.findings import Fault, Seat
 from nbddp.transfer.pickling import pack, unpack
@@ -33,6 +34,7 @@ class Bench:
         self._stuck_earlier: list[Rank] = []
 
     def __enter__(self) -> "Bench":
+        self._driver.require(Feature.HEALTH_CHECK)
         self._ranks.pump(self._run, 0)
         earlier = self._driver.unsettled
         if earlier and earlier.was_stopped and earlier.advance(self._run):
@@ -47,7 +49,7 @@ class Bench:
         self._close_stores([rank for rank in self.ranks if not self._unfit(rank) and rank.spec.rank not in stuck])
         if stuck:
             self._driver.unsettled = self._driver.unsettled or _Leftover(self._ranks, stuck)
-            offer = reports.offer_to_replace(stuck, self._driver.options.recovery)
+            offer = reports.offer_to_replace(stuck, self._driver.recovers)
             self._run.notify(
                 f"The check could not interrupt {name_ranks(stuck)}.\n{self._ranks.launcher.alert() or offer}"
             )
@@ -130,7 +132,7 @@ class Bench:
         try:
             self._driver.settle(self._run)
         except RankDiedError as error:
-            self._run.notify(reports.after_death(error.ranks, len(self.ranks), self._driver.options.recovery))
+            self._run.notify(reports.after_death(error.ranks, len(self.ranks), self._driver.recovers))
             self._driver.settle(self._run)
 
 

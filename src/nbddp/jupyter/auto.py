@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from itertools import groupby
 
+from nbddp import _ipykernel
 from nbddp.jupyter.session import Session
 
 _OWN_MAGIC = re.compile(
@@ -29,7 +30,7 @@ def segments(cell: str) -> Iterator[tuple[bool, int, str]]:
 
 def first_code(lines: list[str]) -> int | None:
     """Comments may stand above a cell magic."""
-    return next((place for place, line in enumerate(lines) if line.strip() and not line.startswith("#")), None)
+    return next((place for place, line in enumerate(lines) if line.strip()[:1] not in ("", "#")), None)
 
 
 class Router:
@@ -45,9 +46,11 @@ class Router:
         if re.fullmatch(r"%%local\s*(#.*)?\s*", lines[at]):
             rest = lines[at + 1 :]
             return rest if "".join(rest).startswith("%%") else ["\n"] * (at + 1) + rest  # blanks keep line numbers
+        if re.match(r"\s*%%ddp\b", lines[at]):
+            return [lines[at].strip() + "\n", *["\n"] * at, *lines[at + 1 :]]
         if not self._session.auto or not self._is_users_own_cell():
             return lines
-        if lines[at].startswith(("%%ddp", "%%writefile")):
+        if lines[at].startswith("%%writefile"):
             return lines[at:]
         if "".join(lines).strip() == "%debug":
             return ["%ddp_debug\n"]
@@ -60,5 +63,4 @@ class Router:
             frame = frame.f_back
             if frame.f_code.co_name == "run_code" and "IPython" in frame.f_code.co_filename:
                 return False
-        kernel = getattr(self._session.shell, "kernel", None)
-        return not (kernel and kernel.get_parent("shell").get("content", {}).get("silent"))
+        return not _ipykernel.is_hidden_request()

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import ipywidgets
 
+from nbddp import _ipykernel, _ipywidgets
 from nbddp.charts.data import Look
 from nbddp.charts.panels import ALARM, MOST_LINES, rank_colour
 from nbddp.cluster.run import Run
 from nbddp.errors import UsageError
-from nbddp.jupyter import comms
 from nbddp.wording import parse_ranges, size
 
 _MOST_IN_STRIP = 16
@@ -29,7 +29,12 @@ class Controls:
         button.on_click(lambda _: stop())
         self._inputs = [self._smoothing, self._log_scale, self._shown, button]
         self.box = ipywidgets.Box(self._inputs, layout={"flex_flow": "row wrap", "grid_gap": "0 12px"})
-        comms.hear_while_busy(widget.model_id for widget in self._inputs)
+        _ipykernel.hear_while_busy(widget.model_id for widget in self._inputs)
+
+    def grey_out_if_unheard(self) -> None:
+        is_deaf = not _ipykernel.hears_now()
+        for widget in self._inputs:
+            widget.disabled = is_deaf
 
     def look(self) -> Look:
         try:
@@ -39,15 +44,9 @@ class Controls:
         return Look(self._smoothing.value, self._log_scale.value, ranks)
 
     def close(self) -> None:
-        comms.forget(widget.model_id for widget in self._inputs)
+        _ipykernel.forget(widget.model_id for widget in self._inputs)
         for widget in (*self._inputs, self.box):
-            close_widget(widget)
-
-
-def close_widget(widget: ipywidgets.Widget) -> None:
-    for part in (getattr(widget, "style", None), widget.layout, widget):
-        if part is not None:
-            part.close()
+            _ipywidgets.close(widget)
 
 
 def strip(run: Run, warning: str) -> str:

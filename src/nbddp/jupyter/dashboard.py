@@ -10,12 +10,13 @@ from typing import Any
 import ipywidgets
 import numpy as np
 
+from nbddp import _ipykernel, _ipywidgets
 from nbddp.charts import figure
 from nbddp.charts.caption import with_caption
 from nbddp.charts.data import Curves, Look
 from nbddp.cluster.run import Run
 from nbddp.health import stragglers
-from nbddp.jupyter.controls import Controls, close_widget, strip
+from nbddp.jupyter.controls import Controls, strip
 from nbddp.jupyter.slot import Slot
 
 MOST_PANELS = 12
@@ -45,9 +46,10 @@ def _return_freed_memory() -> None:
 class Dashboard:
     """Shown as widgets, or as one updating image. Either way it ends as a plain image, which the .ipynb keeps."""
 
-    def __init__(self, run: Run, slot: Slot, widgets: bool) -> None:
+    def __init__(self, run: Run, slot: Slot, widgets: bool, in_background: bool) -> None:
         self._run, self._slot = run, slot
-        self._widgets = _Widgets(run) if widgets else None
+        has_controls = in_background or _ipykernel.hears_while_busy()
+        self._widgets = _Widgets(run, has_controls) if widgets else None
         self._pictures: dict[Any, figure.LivePicture] = {}
         self._pixels: dict[Any, figure.Pixels] = {}
         self._drawn: dict[Any, tuple[int, Look]] = {}
@@ -78,6 +80,8 @@ class Dashboard:
             self._credit_s -= min(time.monotonic() - began_at, 2 * (time.thread_time() - began_s))
         if self._widgets:
             self._widgets.strip.value = strip(self._run, self._stragglers)
+            if self._widgets.controls:
+                self._widgets.controls.grey_out_if_unheard()
         elif self._pixels and self._stragglers != self._caption:
             self._slot.show(*self._image(quickly=True))
 
@@ -108,7 +112,7 @@ class Dashboard:
             self._stragglers = stragglers.describe(dict(self._run.vitals))
 
     def _look(self) -> Look:
-        return self._widgets.controls.look() if self._widgets else Look()
+        return self._widgets.controls.look() if self._widgets and self._widgets.controls else Look()
 
     def _draw(self, key: Any, look: Look, final: bool) -> None:
         picture = self._pictures.get(key) or self._pictures.setdefault(key, figure.LivePicture())
@@ -126,13 +130,14 @@ class Dashboard:
 
 
 class _Widgets:
-    def __init__(self, run: Run) -> None:
-        self.controls = Controls(run.stop)
+    def __init__(self, run: Run, has_controls: bool) -> None:
+        self.controls = Controls(run.stop) if has_controls else None
         self.strip = ipywidgets.HTML()
         self._images: dict[Any, ipywidgets.Image] = {}
         self._charts = ipywidgets.Box(layout={"flex_flow": "row wrap"})
-        self._whole = ipywidgets.VBox([self.controls.box, self._charts, self.strip])
-        self.bundle = {**self._whole._repr_mimebundle_(), "text/plain": "nbddp dashboard"}, dict[str, Any]()
+        above = [self.controls.box] if self.controls else []
+        self._whole = ipywidgets.VBox([*above, self._charts, self.strip])
+        self.bundle = {**_ipywidgets.view_of(self._whole), "text/plain": "nbddp dashboard"}, dict[str, Any]()
 
     def show(self, key: Any, png: bytes) -> None:
         if key in self._images:
@@ -145,9 +150,10 @@ class _Widgets:
 
     def close(self) -> None:
         self._whole.children = [self._charts]
-        self.controls.close()
-        close_widget(self.strip)
+        if self.controls:
+            self.controls.close()
+        _ipywidgets.close(self.strip)
         _left_open.append([self._whole, self._charts, *self._images.values()])
         if len(_left_open) > _MOST_LEFT_OPEN:
             for widget in _left_open.popleft():
-                close_widget(widget)
+                _ipywidgets.close(widget)

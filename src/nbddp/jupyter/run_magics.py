@@ -137,5 +137,6 @@ class RunMagics(Session):
         return Execute(code, self.cell_number(), first_line, watch)
 
     def _run_locally(self, cell: Execute) -> None:
-        source = "\n" * (cell.first_line - 1) + self.shell.transform_cell(cell.code)
+        dropped = cell.code[: len(cell.code) - len(cell.code.lstrip())].count("\n")  # by IPython
+        source = "\n" * (cell.first_line - 1 + dropped) + self.shell.transform_cell(cell.code)
         exec(compile(source, self.shell.compile.cache(source, cell.cell_number), "exec"), self.shell.user_ns)

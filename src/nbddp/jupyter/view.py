@@ -30,6 +30,8 @@ _DISPLAY_PREFIX = secrets.token_hex(4)
 
 
 class _ViewWithCharts:
+    _in_background = False
+
     def __init__(self, widgets: bool) -> None:
         self._widgets = widgets
         self._dashboard: Dashboard | None = None
@@ -47,7 +49,7 @@ class _ViewWithCharts:
         if self._dashboard is None and run.board.versions():
             from nbddp.jupyter.dashboard import Dashboard
 
-            self._dashboard = Dashboard(run, self._charts, self._widgets)
+            self._dashboard = Dashboard(run, self._charts, self._widgets, self._in_background)
         return self._dashboard
 
 
@@ -117,6 +119,8 @@ class NotebookView(_ViewWithCharts):
 
 class BackgroundView(_ViewWithCharts):
     """A cell that has ended can gain no outputs in every front end, so its places are made at the start."""
+
+    _in_background = True
 
     def __init__(self, widgets: bool) -> None:
         super().__init__(widgets)

@@ -5,6 +5,7 @@ holding its GIL. It ends everything when its stdin closes or its parent goes, as
 """
 
 import contextlib
+import dataclasses
 import getpass
 import os
 import pickle
@@ -80,18 +81,20 @@ class Keeper:
         signal.signal(signal.SIGALRM, lambda *_: self._end_if_orphaned())
         signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_S, _PARENT_CHECK_S)
         path = f"{self._folder}/{_SURVEYOR}.facts"
+        moved = None
         if machine.can_fork_ranks():
             import torch  # noqa: F401
 
             # Asking after the GPUs starts CUDA, which does not survive a fork. So a child asks.
             start = self._children.spawn if machine.has_started_cuda() else self._children.fork
-            surveyor = start(_SURVEYOR, roles.surveyor, path)
+            surveyor = start(_SURVEYOR, roles.surveyor, path, False)
             from nbddp.rank.main import preload
 
             preload()
+            moved = roles.moved_in_torch()  # here, where all that it looks at has been imported
             self._forks = not machine.has_started_cuda()
         else:
-            surveyor = self._children.spawn(_SURVEYOR, roles.surveyor, path)
+            surveyor = self._children.spawn(_SURVEYOR, roles.surveyor, path, True)
         _, status = os.waitpid(surveyor, 0)
         del self._children.pids[_SURVEYOR]
         if status != 0:
@@ -99,7 +102,7 @@ class Keeper:
         signal.setitimer(signal.ITIMER_REAL, 0)
         with open(path, "rb") as file:
             facts: m.HostFacts = pickle.load(file)
-        return facts
+        return facts if moved is None else dataclasses.replace(facts, moved=moved)
 
     def _turn(self) -> None:
         # The parent is checked too, since a process that the notebook forked holds the pipe open.

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nbddp.features import Moved
 from nbddp.protocol import Batch, Command, RankSpec
 
 CONTROLLER, STORE, KEEPER = "controller", "store", "keeper"
@@ -144,6 +145,7 @@ class HostFacts:
     gpus: int
     backends: frozenset[str]
     is_rocm: bool = False
+    moved: Moved = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,13 @@ import pickle
 import signal
 import threading
 
+from nbddp.features import Moved
 from nbddp.launch.children import NOTICES
 from nbddp.launch.messages import HostFacts
 from nbddp.protocol import RankSpec
 
 
-def host_facts() -> HostFacts:
+def host_facts(checks_torch: bool) -> HostFacts:
     import torch
     import torch.distributed as dist
 
@@ -18,13 +19,19 @@ def host_facts() -> HostFacts:
         torch.cuda.init()  # until then torch asks NVML, which under MIG counts more than CUDA sees
         gpus = torch.cuda.device_count()
     backends = frozenset(name for name in ("gloo", "nccl") if dist.is_backend_available(name))
-    return HostFacts(gpus, backends, is_rocm=torch.version.hip is not None)
+    return HostFacts(gpus, backends, torch.version.hip is not None, moved_in_torch() if checks_torch else {})
 
 
-def surveyor(path: str) -> None:
+def moved_in_torch() -> Moved:
+    from nbddp import _torch_needs
+
+    return _torch_needs.moved()
+
+
+def surveyor(path: str, checks_torch: bool) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
     with open(path, "wb") as file:
-        pickle.dump(host_facts(), file)
+        pickle.dump(host_facts(checks_torch), file)
 
 
 def controller(folder: str) -> None:

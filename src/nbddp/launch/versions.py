@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from nbddp import protocol
+from nbddp import features, protocol
 from nbddp.errors import LaunchError
 from nbddp.launch import hostlist, messages
 
@@ -38,15 +38,15 @@ def mismatch(hellos: Mapping[str, Hello]) -> LaunchError | None:
 
 def _versions() -> dict[str, str | None]:
     # Two clones may call themselves by one version, and still not understand each other.
-    records = b"".join(Path(str(module.__file__)).read_bytes() for module in (protocol, messages))
+    records = b"".join(Path(str(module.__file__)).read_bytes() for module in (protocol, messages, features))
     return {
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
-        "torch": _installed("torch"),
-        "nbddp": f"{_installed('nbddp')} (protocol {hashlib.sha256(records).hexdigest()[:7]})",
+        "torch": installed("torch"),
+        "nbddp": f"{installed('nbddp')} (protocol {hashlib.sha256(records).hexdigest()[:7]})",
     }
 
 
-def _installed(package: str) -> str | None:
+def installed(package: str) -> str | None:
     try:
         return metadata.version(package).partition("+")[0]  # a laptop's CPU build may drive a server's CUDA build
     except metadata.PackageNotFoundError:

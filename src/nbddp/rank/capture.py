@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from nbddp import _torch
 from nbddp.protocol import RankSpec, Text
 
 BURST_BYTES = 2_000_000
@@ -63,7 +64,7 @@ class _Log:
         data = os.pread(self._descriptor, max(0, end - self._position), self._position)
         self._position += len(data)
         self._mark = (self._mark + data[-_MARK_BYTES:])[-_MARK_BYTES:]
-        return self._decoder.decode(data)
+        return _torch.without_gloos_greeting(self._decoder.decode(data))
 
 
 class _Stream(io.TextIOWrapper):

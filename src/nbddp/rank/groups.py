@@ -93,7 +93,7 @@ class Groups:
         if group := self.by_name.get(handle.group_name):
             _set_timeout(group, timeout)
         else:
-            handle.set_timeout(timeout)
+            _torch.set_timeout(handle, timeout)
 
     def timeouts_s(self) -> dict[str, float]:
         return {name: group.timeout_s for name, group in list(self.by_name.items()) if group.timeout_s < NO_DEADLINE_S}
@@ -113,7 +113,7 @@ class Groups:
         return tuple(group.spec for group in self.by_name.values())
 
     def drop_destroyed(self) -> None:
-        for name in self.by_name.keys() - _torch.listed_groups().keys():
+        for name in [name for name in self.by_name if name not in _torch.listed_groups()]:
             del self.by_name[name]
 
     def meet(self, name: str, key: str, members: Sequence[int]) -> None:
@@ -269,7 +269,7 @@ class Groups:
 
 def _set_timeout(group: Group, timeout: timedelta) -> None:
     """NCCL's is left to the notebook. torch's watchdog, which may not end the process, would only print a stack."""
-    group.working.set_timeout(timeout)
+    _torch.set_timeout(group.working, timeout)
     if group.nccl:
         _torch.set_nccl_timeout(group.working, NO_DEADLINE)
         group.timeout_s = timeout.total_seconds()

@@ -32,6 +32,7 @@ def run_rank(spec: RankSpec) -> None:
     sys.argv[:] = ["nbddp"]
     if "" not in sys.path:  # a notebook has the working directory there, but a script that drives ranks may not
         sys.path.append("")
+    _torch.without.update(spec.without)
     _set_up_torch(spec)
     # Earlier cells leave garbage on the GPU, and a loader's worker that collected it would abort: it cannot call CUDA.
     os.register_at_fork(after_in_child=gc.freeze)

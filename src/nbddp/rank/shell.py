@@ -3,7 +3,6 @@
 import asyncio
 import bdb
 import contextlib
-import linecache
 import re
 import sys
 import warnings
@@ -12,10 +11,10 @@ from typing import Any
 
 from ipykernel.displayhook import ZMQShellDisplayHook
 from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell
-from IPython.core.async_helpers import get_asyncio_loop
 from IPython.core.compilerop import CachingCompiler
 from traitlets import Type
 
+from nbddp import _ipython
 from nbddp.protocol import Clear, Display, Execute
 from nbddp.rank.failures import describe
 
@@ -37,8 +36,8 @@ class _Compiler(CachingCompiler):
             self._forgettable[name] = self._forgettable.pop(name, None)
         if len(self._forgettable) > _REMEMBERED_CELLS:
             oldest = next(iter(self._forgettable))
-            for table in (self._forgettable, self._filename_map, linecache.cache):
-                table.pop(oldest, None)
+            del self._forgettable[oldest]
+            _ipython.forget_cell(self, oldest)
         return name
 
 
@@ -62,7 +61,7 @@ class _DisplayHook(ZMQShellDisplayHook):
 
     def __call__(self, result: Any = None) -> None:
         shell: Any = self.shell
-        if result is not None and not self.semicolon_at_end_of_expression(shell.current_source):
+        if result is not None and not _ipython.ends_in_semicolon(shell.current_source):
             data, metadata = shell.display_formatter.format(result)
             if data:
                 shell.display_pub.publish(data, metadata)
@@ -113,8 +112,9 @@ class RankShell(ZMQInteractiveShell):
                 del error  # or this frame and the traceback would keep each other, and the cell's tensors, alive
 
     def transform_cell(self, raw_cell: str) -> str:
-        # Blank lines stand in for the magic's own, so that line numbers match the editor's.
-        lines_above, self._lines_above = self._lines_above, 0
+        # Blank lines stand in for the magic's own and for those that IPython drops, so that numbers match the editor's.
+        dropped = raw_cell[: len(raw_cell) - len(raw_cell.lstrip())].count("\n")
+        lines_above, self._lines_above = self._lines_above + dropped, 0
         self.current_source = super().transform_cell(raw_cell)
         return "\n" * lines_above + self.current_source
 
@@ -146,7 +146,7 @@ def _page(_shell: RankShell, data: Any, start: int = 0, screen_lines: int = 0) -
 
 def _cancel_abandoned_await() -> None:
     """Stop leaves a top-level ``await`` suspended, and it would resume in the middle of a later cell."""
-    loop = get_asyncio_loop()
+    loop = _ipython.loop_of_cells()
     for task in asyncio.all_tasks(loop):
         if getattr(task.get_coro(), "__name__", "") == "run_cell_async":
             task.cancel()

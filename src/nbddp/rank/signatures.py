@@ -83,8 +83,9 @@ class Reader:
         if self._alike_at is not None or even_split:
             tensors = _tensors(args[self._alike_at or 0])
             parts += dict.fromkeys(_describe(t.dtype, list(t.shape) if strictly else [t.numel()]) for t in tensors)
-        if self._reduce_op_at is not None:
-            parts.append(_torch.reduce_op_name(args[self._reduce_op_at].op()))
+        reduce_op = None if self._reduce_op_at is None else _torch.boxed_reduce_op_number(args[self._reduce_op_at])
+        if reduce_op is not None:
+            parts.append(_torch.reduce_op_name(reduce_op))
         if root is not None:
             parts.append(f"root={root}")
         return f"{self.name}({', '.join(parts)})"

@@ -21,6 +21,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from nbddp import _torch
+from nbddp.features import Feature
 from nbddp.protocol import Channel
 from nbddp.rank import frames, safe_points
 
@@ -122,7 +123,8 @@ class Stopper:
             self._raise()
 
     def _is_stopping_this_thread(self) -> bool:
-        ours = threading.current_thread() is threading.main_thread() or _torch.current_backward() != -1
+        is_main = threading.current_thread() is threading.main_thread()
+        ours = is_main or (Feature.RECOVERY not in _torch.without and _torch.current_backward() != -1)
         return ours and self._armed and self._stopped_task == self._task
 
     def _is_due(self) -> bool:

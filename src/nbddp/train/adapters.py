@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _torch
 from nbddp.audits import ModelKind, WrapperReset, WrapperState
+from nbddp.features import Feature
 from nbddp.train.self_stepping import SelfStepping
 from nbddp.train.values import is_sharded
 
@@ -84,13 +85,15 @@ class Replicated(Adapter):
         return options, [parameter in reduced for parameter in model.parameters()]
 
     def state(self) -> dict[str, Any]:
+        if Feature.EXACT_RESUME in _torch.without:
+            return {"buckets": [], "syncs_buffers": True}
         # With three ranks or more, a gradient's place in its bucket decides the order of the sum, and so its rounding.
         buckets = _torch.bucket_layout(self.model) if self.model.process_group.size() > 2 else []
         return {"buckets": buckets, "syncs_buffers": self.model.require_forward_param_sync}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.model.require_forward_param_sync = saved["syncs_buffers"]
-        if saved["buckets"]:
+        if saved["buckets"] and Feature.EXACT_RESUME not in _torch.without:
             now, then = _torch.bucket_layout(self.model), saved["buckets"]
             if now != then and _members(now) == _members(then):
                 _torch.set_bucket_layout(self.model, then)

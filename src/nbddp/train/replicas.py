@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _torch
 from nbddp.errors import NbddpError, UsageError
+from nbddp.features import Feature
 from nbddp.train.self_stepping import SelfStepping
 from nbddp.train.world import world_size
 from nbddp.wording import count, name_ranks
@@ -26,6 +27,7 @@ def check_replicas(model: nn.Module) -> None:
     Every rank of the model's group must call this. Buffers, and parameters that DDP was told to ignore, differ on
     purpose and are left out.
     """
+    _torch.require(Feature.CHECK_REPLICAS)
     model = _torch.compiled_original(model) or model
     if isinstance(model, DistributedDataParallel):
         group, parameters = model.process_group, _torch.replicated_parameters(model)

@@ -6,6 +6,7 @@ import threading
 import torch.distributed as dist
 
 from nbddp import _torch
+from nbddp.features import Feature
 
 _WATCHDOG_NOTICES_S = 1.0  # it looks every 0.1 s
 _FATAL_ONLY = 3
@@ -29,7 +30,7 @@ class Aborter:
         self._mute_for_a_while()
 
     def _mute_for_a_while(self) -> None:
-        if "TORCH_CPP_LOG_LEVEL" in os.environ:  # the user wants to see it
+        if "TORCH_CPP_LOG_LEVEL" in os.environ or Feature.QUIET_ABORT in _torch.without:  # the first: it is wanted
             return
         with self._muting:
             if self._unmuting:

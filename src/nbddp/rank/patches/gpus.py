@@ -12,6 +12,7 @@ import torch.distributed as dist
 from nbddp import _torch, gpu_settings
 from nbddp.decentralized.exchange import Exchange
 from nbddp.decentralized.network import Network
+from nbddp.features import Feature
 from nbddp.protocol import RankSpec
 from nbddp.rank.nccl.backlog import Backlog
 from nbddp.rank.nccl.launches import Launches
@@ -53,12 +54,14 @@ def watch_nccl(launches: Launches, shortcuts: Shortcuts, backlog: Backlog) -> No
     around(graph, "capture_begin", launches.graphs.begin)
     around(graph, "capture_end", launches.graphs.end)
     around(graph, "replay", _torch.nothing_compiled_below(launches.replay))
-    around(dist.ProcessGroup, _torch.BATCH_START, batches.start)
-    around(dist.ProcessGroup, _torch.BATCH_END, batches.end)
-    around(dist.distributed_c10d, _torch.BATCH_MANAGER, batches.closing)
-    setattr(dist, _torch.BATCH_MANAGER, getattr(dist.distributed_c10d, _torch.BATCH_MANAGER))
-    around(dist.ProcessGroup, "allreduce", _torch.nothing_compiled_below(shortcuts.all_reduce))
-    around(dist.ProcessGroup, _torch.ALL_GATHER_INTO_TENSOR, _torch.nothing_compiled_below(shortcuts.all_gather))
+    if Feature.NCCL_RECOVERY not in _torch.without:  # else these ranks use gloo
+        around(dist.ProcessGroup, _torch.BATCH_START, batches.start)
+        around(dist.ProcessGroup, _torch.BATCH_END, batches.end)
+        around(dist.distributed_c10d, _torch.BATCH_MANAGER, batches.closing)
+        setattr(dist, _torch.BATCH_MANAGER, getattr(dist.distributed_c10d, _torch.BATCH_MANAGER))
+    if Feature.NCCL_SHORTCUTS not in _torch.without:
+        around(dist.ProcessGroup, "allreduce", _torch.nothing_compiled_below(shortcuts.all_reduce))
+        around(dist.ProcessGroup, _torch.ALL_GATHER_INTO_TENSOR, _torch.nothing_compiled_below(shortcuts.all_gather))
     for cls, name in ((Exchange, "start"), (Exchange, "mix"), (Network, "gather")):
         around(cls, name, backlog.leaving_out)
 
@@ -99,7 +102,7 @@ def guard_against_aborted_results(backlog: Backlog, releaser: Releaser, stopper:
 
 
 def _is_on_gpu(value: Any) -> bool:
-    leaves = _torch.flatten(value.state_dict() if isinstance(value, torch.nn.Module) else value)[0]
+    leaves = _torch.leaves(value.state_dict() if isinstance(value, torch.nn.Module) else value)
     return any(isinstance(leaf, torch.Tensor) and leaf.is_cuda for leaf in leaves)
 
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from nbddp import _torch
 from nbddp.decentralized import DecentralizedDataParallel
+from nbddp.features import Feature
 from nbddp.rank.boundary import StepBoundary
 from nbddp.rank.collectives import Interceptor
 from nbddp.rank.groups import NO_DEADLINE, Groups
@@ -26,7 +27,8 @@ _SCHEDULERS = ("LRScheduler", "ReduceLROnPlateau", "SequentialLR", "ChainedSched
 
 
 def remove_deadlines() -> None:
-    around(dist.distributed_c10d, _torch.DEFAULT_TIMEOUT, lambda _default, _backend: NO_DEADLINE)
+    if Feature.NO_DEADLINE not in _torch.without:
+        around(dist.distributed_c10d, _torch.DEFAULT_TIMEOUT, lambda _default, _backend: NO_DEADLINE)
 
 
 def watch_collectives(groups: Groups, interceptor: Interceptor, waits: Waits) -> object:
@@ -46,15 +48,17 @@ def watch_models(models: Models, updates: Updates, refilling: Refilling, boundar
         if _torch.is_fsdp_root(state):
             boundary.on_forward(_torch.fsdp_module(state))
 
-    ddp, fsdp = DistributedDataParallel, _torch.fsdp_state_class()
+    ddp = DistributedDataParallel
     around(ddp, "__init__", refilling.construct)
     after(ddp, "__setstate__", lambda model, *_: models.add(model, "copied"))
     after(ddp, _torch.DDP_REDUCER_HOOK, _torch.note_reduced_parameters)
     before(ddp, _torch.DDP_FORWARD_HOOK, before_ddps_forward)
     after(ddp, _torch.DDP_AFTER_FORWARD_HOOK, models.after_forward)
-    after(fsdp, _torch.FSDP_INIT_HOOK, lambda state, *_: models.add(_torch.fsdp_module(state), "sharded"))
-    after(fsdp, _torch.FSDP_FORWARD_HOOK, after_fsdps_forward_begins)
-    before(FSDPModule, "unshard", models.before_unshard)
+    if Feature.SHARDED_MODELS not in _torch.without:
+        fsdp = _torch.fsdp_state_class()
+        after(fsdp, _torch.FSDP_INIT_HOOK, lambda state, *_: models.add(_torch.fsdp_module(state), "sharded"))
+        after(fsdp, _torch.FSDP_FORWARD_HOOK, after_fsdps_forward_begins)
+        before(FSDPModule, "unshard", models.before_unshard)
     for name in ("__init__", "__setstate__"):
         after(DecentralizedDataParallel, name, lambda model, *_: models.add(model, "decentralized"))
     before(DecentralizedDataParallel, "forward", boundary.on_forward)

@@ -11,6 +11,7 @@ import torch
 from nbddp import _torch
 from nbddp.decentralized.engine import living
 from nbddp.errors import UsageError
+from nbddp.features import Feature
 from nbddp.rank import frames
 from nbddp.rank.boundary import StepBoundary
 from nbddp.rank.patches.wrapping import before
@@ -22,6 +23,7 @@ def watching(names: Sequence[str], namespace: Mapping[str, Any], boundary: StepB
     if not names:
         yield
         return
+    _torch.require(Feature.WATCH)
     watch = _Watch(names, namespace)
     undo = before(torch.Tensor, "backward", watch.on_backward)
     boundary.hook_optimizers()

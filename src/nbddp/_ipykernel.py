@@ -1,9 +1,12 @@
-"""Hearing the dashboard's controls while a cell runs.
+"""Everything that reaches into the notebook's kernel, and what differs between ipykernel 6 and 7.
 
 A kernel handles widget messages between cells. ipykernel 7 receives them in a thread of its own, though, so we take
-those for our controls there. On other kernels the controls work in background runs only.
+those for our controls there. In ipykernel 6 they wait for the cell to end.
 """
 
+import sys
+import threading
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,16 +16,33 @@ _ours: set[str] = set()
 _listening = False
 
 
+def _kernel() -> Any:
+    return getattr(get_ipython(), "kernel", None)
+
+
+def is_hidden_request() -> bool:
+    """Whether the code that runs is a front end's own. VS Code's is not silent, but is kept out of the history."""
+    request = kernel.get_parent("shell").get("content", {}) if (kernel := _kernel()) else {}
+    return bool(request.get("silent") or request.get("store_history") is False)
+
+
+def hears_while_busy() -> bool:
+    return bool(getattr(_kernel(), "shell_channel_thread", None)) and hasattr(_kernel(), "shell_channel_thread_main")
+
+
+def hears_now() -> bool:
+    """Whether a control would be answered at once. For any thread."""
+    if hears_while_busy():
+        return True
+    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    return not any(frame.f_code.co_name == "do_execute" for frame, _ in stack)
+
+
 def hear_while_busy(comm_ids: Iterable[str]) -> None:
     global _listening
     _ours.update(comm_ids)
-    kernel: Any = getattr(get_ipython(), "kernel", None)
-    if (
-        not _listening
-        and getattr(kernel, "shell_channel_thread", None)
-        and hasattr(kernel, "shell_channel_thread_main")
-    ):
-        _listening = True
+    if not _listening and hears_while_busy():
+        _listening, kernel = True, _kernel()
         kernel.shell_stream.io_loop.add_callback(kernel.shell_stream.on_recv, lambda m: _receive(kernel, m), copy=False)
 
 
