@@ -556,7 +556,8 @@ def drop_gathered_parameters(module: Any) -> None:
 
 def clear_unsharded_gradients(state: Any) -> None:
     for shard in _fsdp_shards(state):
-        shard.unsharded_accumulated_grad = None
+        if "unsharded_accumulated_grad" in vars(shard):  # from torch 2.15 it is only a view of the next
+            shard.unsharded_accumulated_grad = None
         if hasattr(shard, "_unsharded_param"):
             shard._unsharded_param.grad = None
 

@@ -26,6 +26,7 @@ _DIST, _C10D = "torch.distributed:", "torch.distributed.distributed_c10d:"
 _DDP, _MODULE = "torch.nn.parallel:DistributedDataParallel", "torch.nn:Module"
 _FSDP = "torch.distributed.fsdp._fully_shard."
 _FSDP_STATE, _FSDP_GROUP = _FSDP + "_fsdp_state:FSDPState", _FSDP + "_fsdp_param_group:FSDPParamGroup"
+_FSDP_SHARD = _FSDP + "_fsdp_param:FSDPParam"
 
 
 def _under(prefix: str, names: str) -> list[Need]:
@@ -37,7 +38,7 @@ def _wrapper_around_optimizer_step() -> bool:
 
 
 def _hash_of_a_reduce_op() -> bool:
-    kind = torch.distributed.ReduceOp.MAX
+    kind: Any = torch.distributed.ReduceOp.MAX
     return hash(torch.distributed.ReduceOp(kind)) == int(kind)
 
 
@@ -67,7 +68,7 @@ _DISPATCHER = [
     *_under(_DIST, "ProcessGroup.boxed ProcessGroup.unbox Work.unbox"),
 ]
 _DDP_PARAMETERS = _under(_DDP + "~", "parameters_to_ignore _delay_all_reduce_params")
-_DDP_DETACHING = [_DDP + "~reducer", _DDP + "._remove_autograd_hooks"]
+_DDP_DETACHING: list[Need] = [_DDP + "~reducer", _DDP + "._remove_autograd_hooks"]
 _DDP_BUCKETS = [
     *_DDP_DETACHING,
     _DDP + "._ddp_init_helper(self, parameters, expect_sparse_gradient, param_to_name_mapping, static_graph)",
@@ -114,7 +115,8 @@ NEEDS: dict[Feature, list[Need]] = {
         *_under(_FSDP_STATE + ".", "init _root_pre_forward"),
         *_under(_FSDP_STATE + "~", "_modules _is_root _state_ctx _device _training_state _comm_ctx all_states"),
         *_under(_FSDP_GROUP + "~", "fsdp_params _all_gather_result"),
-        *_under(_FSDP + "_fsdp_param:FSDPParam~", "sharded_param unsharded_accumulated_grad _unsharded_param"),
+        *_under(_FSDP_SHARD + "~", "sharded_param _unsharded_param"),
+        f"{_FSDP_SHARD}~unsharded_accumulated_grad | {_FSDP_SHARD}.unsharded_accumulated_grad",
         f"{_FSDP_STATE}~_fsdp_param_groups | {_FSDP_STATE}~_fsdp_param_group",
         *(
             f"{_FSDP_STATE}._reset_iter_state | {older}"
