@@ -15,18 +15,34 @@ import secrets
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import ipyparallel
 import zmq
-from ipyparallel.controller.app import IPController
-from ipyparallel.engine import app as engine_app
-from ipyparallel.engine.kernel import IPythonParallelKernel
 from traitlets.config import Config
 
 from nbddp.protocol import Batch, Command
+
+
+@contextlib.contextmanager
+def _without_debugpy() -> Iterator[None]:
+    """Jupyter's visual debugger costs more to import than all the rest, and an old ipykernel lets it print a warning."""
+    hidden = [name for name in ("debugpy", "debugpy.server") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+with _without_debugpy():
+    import ipykernel.debugger  # noqa: F401  (making a kernel would import it)
+    import ipyparallel
+    from ipyparallel.controller.app import IPController
+    from ipyparallel.engine import app as engine_app
+    from ipyparallel.engine.kernel import IPythonParallelKernel
 
 _EVENTS_TOPIC = b"nbddp"
 _PARCEL_BYTES = 4_000_000
@@ -185,17 +201,6 @@ class _EngineApp(_Unconfigured, engine_app.IPEngine):  # type: ignore[misc]
         """The rank captures its own output, from the descriptors up."""
 
 
-def preload_engine() -> None:
-    """Import what making a kernel would, but for Jupyter's visual debugger, which costs more than all the rest."""
-    hidden = [name for name in ("debugpy", "debugpy.server") if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    try:
-        import ipykernel.debugger  # noqa: F401
-    finally:
-        for name in hidden:
-            del sys.modules[name]
-
-
 class Engine:
     """An ipyparallel engine that serves its channels from a background thread.
 
@@ -204,7 +209,6 @@ class Engine:
     """
 
     def __init__(self, folder: str, name: str, shell_class: type) -> None:
-        preload_engine()
         config = _config(folder)
         config.IPEngine.update(url_file=_connection_file(folder, "engine"), enable_nanny=False, max_heartbeat_misses=0)
         config.HistoryManager.enabled = False

@@ -260,7 +260,8 @@ def nccl_backend(group: dist.ProcessGroup) -> Any:
 
 
 def set_nccl_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    nccl_backend(group)._set_default_timeout(timeout)
+    backend = nccl_backend(group)
+    (backend.set_timeout if hasattr(backend, "set_timeout") else backend._set_default_timeout)(timeout)
 
 
 def close_failed_batch(group: dist.ProcessGroup) -> None:
@@ -268,6 +269,8 @@ def close_failed_batch(group: dist.ProcessGroup) -> None:
 
     NCCL has closed its own group, if that is where the error came from. So bring it to one open group, and end both.
     """
+    if not hasattr(nccl_backend(group), "_group_end"):
+        return
     nccl = ctypes.CDLL(None)
     if not hasattr(nccl, "ncclGroupEnd"):
         nccl = ctypes.CDLL("librccl.so.1" if torch.version.hip else "libnccl.so.2", os.RTLD_NOLOAD)

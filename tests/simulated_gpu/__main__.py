@@ -1,6 +1,6 @@
 """Run a command on this machine's GPUs, or on simulated ones if it has none: python tests/simulated_gpu COMMAND...
 
-The Python that runs this needs a CUDA 13 build of torch and the `test-gpu` extra, and building needs g++.
+The Python that runs this needs a CUDA build of torch and the `test-gpu` extra, and building needs g++.
 These variables shape the simulation:
 
     SIMULATED_GPUS=4            how many there are. If this is set, real GPUs are not used
@@ -21,7 +21,7 @@ SOURCES = Path(__file__).resolve().parent
 PACKAGES = Path(sysconfig.get_path("purelib"))
 BUILD = Path(sys.prefix) / "simulated-gpu"
 DRIVER, OPERATORS = BUILD / "libcuda.so.1", BUILD / "operators.so"
-INCLUDES = [PACKAGES / folder / "include" for folder in ("nvidia/cu13", "nvidia/nccl", "torch")]
+INCLUDES = [*sorted(PACKAGES.glob("nvidia/*/include")), PACKAGES / "torch/include"]
 # nccl.h includes CUDA's small float types, which it does not use, and which need headers that torch does not bring.
 SKIPPED_HEADERS = ["-D__CUDA_FP16_H__", "-D__CUDA_BF16_H__", "-D__CUDA_FP8_H__"]
 
@@ -39,8 +39,8 @@ def start_compiler(library, sources, *flags):
 
 
 def build():
-    if not all(path.is_dir() for path in [*INCLUDES, INCLUDES[0] / "crt"]):
-        sys.exit(f"{sys.executable} lacks a CUDA 13 build of torch, or its headers. `make test-gpu` installs both.")
+    if not all(any((path / name).exists() for path in INCLUDES) for name in ("crt", "nccl.h")):
+        sys.exit(f"{sys.executable} lacks a CUDA build of torch, or its headers. `make test-gpu` installs both.")
     BUILD.mkdir(exist_ok=True)
     parts = ["runtime.cpp", "streams.cpp", "nccl.cpp", "nvml.cpp"]
     torch_libraries = [f"-L{PACKAGES}/torch/lib", "-ltorch_cpu", "-lc10", "-lc10_cuda"]

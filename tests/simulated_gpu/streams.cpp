@@ -288,7 +288,10 @@ EXPORT cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
 
 EXPORT cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
                                             unsigned long long* id, cudaGraph_t* graph, const cudaGraphNode_t**,
-                                            const cudaGraphEdgeData**, size_t* dependencies) {
+#if CUDART_VERSION >= 13000
+                                            const cudaGraphEdgeData**,
+#endif
+                                            size_t* dependencies) {
   *status = cudaStreamCaptureStatusNone;
   if (state.is_fork) return fail(lasting_error());
   Lock lock(state.mutex);
@@ -301,7 +304,7 @@ EXPORT cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptu
 }
 
 EXPORT cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
-  return cudaStreamGetCaptureInfo(stream, status, nullptr, nullptr, nullptr, nullptr, nullptr);
+  return cudaStreamGetCaptureInfo(stream, status);
 }
 
 EXPORT cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {

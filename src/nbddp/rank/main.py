@@ -12,7 +12,7 @@ import threadpoolctl
 import torch
 
 from nbddp import _torch
-from nbddp._ipyparallel import Engine, preload_engine
+from nbddp._ipyparallel import Engine
 from nbddp.protocol import STACK_SIGNAL, RankSpec
 from nbddp.rank.shell import RankShell
 from nbddp.rank.worker import Worker
@@ -21,7 +21,6 @@ from nbddp.rank.worker import Worker
 def preload() -> None:
     """Import now what the user's first cell would, in a process that ranks will be forked from."""
     _torch.preload()
-    preload_engine()
     gc.freeze()  # the collector would write to, and so copy, the pages that the ranks share
 
 
