@@ -27,7 +27,7 @@ from nbddp.protocol import Batch, Command
 
 @contextlib.contextmanager
 def _without_debugpy() -> Iterator[None]:
-    """Jupyter's visual debugger costs more to import than all the rest, and an old ipykernel lets it print a warning."""
+    """Jupyter's visual debugger costs more to import than all the rest, and in ipykernel 6 prints a warning."""
     hidden = [name for name in ("debugpy", "debugpy.server") if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:

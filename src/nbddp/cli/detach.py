@@ -15,7 +15,8 @@ from nbddp.cluster.launching import slurm_request
 from nbddp.cluster.options import Options
 from nbddp.errors import LaunchError, UsageError
 from nbddp.jupyter.arguments import cluster_parser
-from nbddp.launch.slurm import commands, job
+from nbddp.launch import preamble
+from nbddp.launch.slurm import job
 from nbddp.launch.slurm.request import batch_script, output_option
 
 
@@ -27,19 +28,21 @@ def script(options: Options, name: str, words: Sequence[str]) -> tuple[str, tupl
     flags = request.with_defaults(f"--job-name={name}", "--no-requeue", "--open-mode=append")
     flags += ("--ntasks-per-node=1", output_option(str(Path.cwd()), "nbddp-%j.log"))
     # The set-up lines have run by then, and the nodes' tasks inherit what they did.
-    own = options.changed(setup=(), sbatch=()).words_from(Options(setup=options.setup, slurm=True))
-    command = [request.python, "-m", "nbddp", "run", "--slurm", *own, *words]
-    return batch_script(flags, request.setup, [f"exec {shlex.join(command)}"]), flags
+    own = options.changed(setup=(), sbatch=request.container).words_from(Options(setup=options.setup, slurm=True))
+    # With a container, --python names the image's interpreter, and this command runs outside it.
+    python = shlex.quote(sys.executable) if request.container else preamble.PYTHON
+    command = shlex.join(["-m", "nbddp", "run", "--slurm", *own, *words])
+    return batch_script(flags, request, [f"exec {python} {command}"]), flags
 
 
 def submit(options: Options, name: str, words: Sequence[str]) -> None:
-    number = job.submit(*script(options, name, words))
-    if state := job.first_verdict(number):
+    own = job.submit(*script(options, name, words))
+    if state := job.first_verdict(own):
         if state.is_hopeless:
-            commands.run("scancel", number)
+            job.cancel(own)
             raise LaunchError(state.refusal())
-        print(state.in_queue() if state.name == "PENDING" else f"Slurm job {number} is {state.name}.", file=sys.stderr)
-    print(f"Submitted Slurm job {number}. Its output goes to nbddp-{number}.log. To end it: scancel {number}")
+        print(state.in_queue() if state.name == "PENDING" else f"Slurm job {own} is {state.name}.", file=sys.stderr)
+    print(f"Submitted Slurm job {own}. Its output goes to nbddp-{own.number}.log. To end it: {own.how_to_cancel()}")
 
 
 def own_options(notebook: Path, must_know: bool) -> dict[str, Any]:

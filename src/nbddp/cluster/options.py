@@ -126,12 +126,12 @@ class Options:
     def for_sbatch(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _FOR_SBATCH if getattr(self, name) is not None}
 
+    def sbatch_flags(self) -> tuple[str, ...]:
+        return (*(f"{_flag(name)}={value}" for name, value in self.for_sbatch().items()), *self.sbatch)
+
     def gpus_asked(self) -> int:
         """Of Slurm, for each node."""
-        if self.gpus_per_node:
-            return int(self.gpus_per_node.rpartition(":")[2])
-        generic = re.search(r"--gres=(?:\S*,)?gpu(?::[^:,\s]+)?:([0-9]+)", " ".join(self.sbatch))
-        return int(generic[1]) if generic else 0
+        return request.gpus_per_node(self.sbatch_flags())
 
     def ranks_asked(self, node: int) -> int | None:
         return (self.hosts[node][1] if self.hosts else None) or self.nprocs or self.gpus_asked() or None
@@ -182,8 +182,7 @@ class Options:
                 words += [f"{_flag(name)}={text}" for text in value or ["none"]]
             else:
                 if name in ("gpus", "hosts") and value is not None:
-                    parts = value if name == "gpus" else (f"{host}:{n}" if n else host for host, n in value)
-                    value = ",".join(map(str, parts))
+                    value = ",".join(map(str, value) if name == "gpus" else map(hostlist.word_for, value))
                 text = "auto" if value is None else str(value)
                 words += [f"{_flag(name)}={text}"] if text.startswith("-") else [_flag(name), text]
         return words

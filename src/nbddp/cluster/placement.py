@@ -182,8 +182,14 @@ def rank_env(
 
 
 def interface_env(interface: str, own: Machine, was_chosen: bool) -> dict[str, str]:
-    """For ranks on several hosts. What a site or the user has set for NCCL stands, unless ``--interface`` is given."""
+    """For ranks on several hosts. What a site or the user has set stands, unless ``--interface`` is given.
+
+    gloo's is the first that the hosts try, so it is ``interface`` if they can reach each other there.
+    """
+    for_gloo = own.env.get("GLOO_SOCKET_IFNAME", "")
+    if was_chosen or interface not in for_gloo.split(","):
+        for_gloo = interface
     for_nccl = own.env.get("NCCL_SOCKET_IFNAME", "")
     if was_chosen or for_nccl.lstrip("=") in ("", "lo"):
         for_nccl = f"={interface}"  # without the sign it is a prefix, and eth1 would match eth10
-    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": for_nccl}
+    return {"GLOO_SOCKET_IFNAME": for_gloo, "NCCL_SOCKET_IFNAME": for_nccl}

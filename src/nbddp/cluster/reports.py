@@ -66,7 +66,7 @@ def death(rank: int, exit: Exited) -> str:
     if _signal_name(exit) == "SIGABRT" and re.search("CUDA (kernel )?error|device-side assert", exit.last_output):
         cause = f"its CUDA context is ruined, and torch gave up while freeing memory. {_USUAL_RUIN}"
     output = f"\nIts last output:\n{indent(exit.last_output, '  ')}" if exit.last_output else ""
-    return f"Rank {rank} {ending(exit)}" + (f": {cause}." if cause else ".") + output
+    return f"Rank {rank} {ending(exit)}" + (f": {cause}." if cause else ".") + f" {exit.advice}".rstrip() + output
 
 
 def ruin(rank: int, failure: Failure) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbddp.cluster.launching import slurm_request
 from nbddp.cluster.options import SLURM_ONLY, Options
 from nbddp.errors import UsageError
 from nbddp.health import nodes
@@ -47,7 +48,8 @@ class Fleet:
 
     def busy(self, group: Group) -> dict[str, str]:
         """Those that are likely to have kept a job waiting, and their state."""
-        return {node.name: node.describe() for node in nodes.listed() if node.name in group and not node.is_idle}
+        everyone = nodes.listed(slurm_request(self.options).clusters)
+        return {node.name: node.describe() for node in everyone if node.name in group and not node.is_idle}
 
 
 def fleet_of(given: dict[str, Any], settings: Settings) -> Fleet:
@@ -74,7 +76,7 @@ def _on_slurm(options: Options, settings: Settings) -> Fleet:
     }
     for_jobs = options.changed(exclude=None, **defaults)
     if job := allocation.enclosing_job():
-        hosts = _filtered(allocation.nodes(), options, f"Slurm job {job}")
+        hosts = _filtered(allocation.nodes(job), options, f"Slurm job {job}")
         _refuse_too_few(hosts, options.nodes)
         return Fleet(for_jobs, tuple(hosts), options.nodes or len(hosts))
     known, where = _partitions_nodes(options)
@@ -100,7 +102,7 @@ def _on_slurm(options: Options, settings: Settings) -> Fleet:
 
 
 def _partitions_nodes(options: Options) -> tuple[dict[str, nodes.Node], str]:
-    everyone = nodes.listed()
+    everyone = nodes.listed(slurm_request(options).clusters)
     partition = options.partition or os.environ.get("SBATCH_PARTITION")
     if partition:
         found = [node for node in everyone if node.partition in partition.split(",")]

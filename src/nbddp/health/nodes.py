@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from nbddp.launch.slurm import commands
+from nbddp.launch.slurm import commands, gpus
 
 _OUT_OF_SERVICE = re.compile(r"down|drain|fail|maint|inval|unknown|future|reboot|\*")
 
@@ -29,20 +29,14 @@ class Node:
         return f"Slurm has it as {self.state}" + (f" ({self.reason})" if self.reason not in ("", "none") else "")
 
 
-def listed() -> list[Node]:
+def listed(cluster: str) -> list[Node]:
     """A node is there once for each of its partitions."""
-    return parse(commands.run("sinfo", "--noheader", "--all", "--Node", "--format=%N|%P|%T|%G|%E"))
+    return parse(commands.run("sinfo", "--noheader", "--all", "--Node", "--format=%N|%P|%T|%G|%E", cluster=cluster))
 
 
 def parse(printed: str) -> list[Node]:
     rows = [[field.strip() for field in line.split("|", 4)] for line in printed.splitlines() if line.count("|") >= 4]
     return [
-        Node(name, partition.rstrip("*"), partition.endswith("*"), state.lower(), _gpus(resources), reason)
+        Node(name, partition.rstrip("*"), partition.endswith("*"), state.lower(), gpus.in_resources(resources), reason)
         for name, partition, state, resources, reason in rows
     ]
-
-
-def _gpus(resources: str) -> int:
-    """From such as ``gpu:a100:4(S:0,1),gpu:t4:2,shard:16``."""
-    items = (item.split(":") for item in re.sub(r"\([^)]*\)", "", resources).split(","))
-    return sum(int(item[-1]) for item in items if item[0] == "gpu" and item[-1].isdecimal())

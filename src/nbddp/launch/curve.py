@@ -9,6 +9,7 @@ import dataclasses
 import json
 import os
 import queue
+import random
 import socket
 import threading
 import time
@@ -85,15 +86,24 @@ def _new_socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socke
     return new
 
 
+def _bind(router: zmq.Socket[bytes], address: str, ports: range) -> int:
+    """To one of ``ports``, or to any if none of those is free."""
+    for port in random.Random().sample(ports, len(ports)):  # the notebook's own generator may be seeded
+        with contextlib.suppress(zmq.ZMQError):
+            router.bind(f"{address}:{port}")
+            return port
+    return router.bind_to_random_port(address)
+
+
 class Switchboard(_Socket):
     """The notebook's end. ``on_chunk`` gets a caller's id, and ``None`` once that caller has hung up."""
 
-    def __init__(self, addresses: list[str], on_chunk: Callable[[bytes, bytes | None], None]) -> None:
+    def __init__(self, addresses: list[str], on_chunk: Callable[[bytes, bytes | None], None], ports: range) -> None:
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         router = _new_socket(context, zmq.ROUTER)
         key, router.curve_secretkey = zmq.curve_keypair()
         router.curve_server = router.router_mandatory = True
-        port = router.bind_to_random_port(f"tcp://{addresses[0] if len(addresses) == 1 else '*'}")
+        port = _bind(router, f"tcp://{addresses[0] if len(addresses) == 1 else '*'}", ports)
         super().__init__(context, router)
         self.invitation = Invitation(socket.gethostname(), addresses, port, key.decode())
         self._on_chunk = on_chunk

@@ -9,6 +9,7 @@ from itertools import groupby
 from pathlib import Path
 
 from nbddp.errors import UsageError
+from nbddp.launch.machine import MOST_RANKS
 
 MOST_HOSTS = 100_000
 Slots = tuple[tuple[str, int | None], ...]
@@ -16,7 +17,8 @@ Slots = tuple[tuple[str, int | None], ...]
 
 _NAME = r"(?:\w[\w.-]*@)?\w[\w.-]*"
 _SEPARATOR = r"[,\s]+(?![^\[]*\])"
-_COUNT = r"(?i)\s*:\s*(?=[0-9])|\s+(?:(?:slots|cpus?|gpus?)\s*=\s*|(?=[0-9]+(?:\s|$)))"
+_COUNT = r"(?i)(?<![:\s])\s+(?:(?:slots|cpus?|gpus?)\s*=\s*|(?=[0-9]+(?:\s|$)))"
+_SSH_PORT = 22
 
 
 def expand(text: str) -> list[str]:
@@ -58,12 +60,25 @@ def parse(given: str | os.PathLike[str] | Iterable[str | tuple[str, int | None]]
     if isinstance(given, os.PathLike) or (isinstance(given, str) and ("/" in given or os.path.isfile(given))):
         return read(given)
     items = [given] if isinstance(given, str) else given
-    words = [item if isinstance(item, str) else ":".join(str(p) for p in item if p is not None) for item in items]
+    words = [item if isinstance(item, str) else word_for(item) for item in items]
     return _merged(_entries(",".join(words), "--hosts"), "--hosts")
 
 
+def word_for(slot: tuple[str, int | None]) -> str:
+    """A leading zero says that the number is no port."""
+    name, ranks = slot
+    return name if ranks is None else f"{name}:{'0' if _looks_like_a_port(str(ranks)) else ''}{ranks}"
+
+
+def _looks_like_a_port(digits: str) -> bool:
+    return digits.isdecimal() and digits[0] != "0" and (int(digits) == _SSH_PORT or int(digits) > MOST_RANKS)
+
+
 def read(path: str | os.PathLike[str]) -> Slots:
-    """A line is ``a``, ``a:4``, ``a 4`` or ``a slots=4``. As in PBS, a host may also stand once for each rank."""
+    """A line is ``a``, ``a:4``, ``a 4`` or ``a slots=4``, or as SGE or /etc/hosts has it.
+
+    As in PBS, a host may also stand once for each rank.
+    """
     try:
         data = Path(path).expanduser().read_bytes()
     except OSError as error:
@@ -72,7 +87,12 @@ def read(path: str | os.PathLike[str]) -> Slots:
     entries = []
     for number, line in enumerate(data.decode("utf-16" if is_wide else "utf-8-sig", "replace").splitlines(), 1):
         line = re.sub(r"(?i)\smax[-_]slots\s*=\s*[0-9]+", "", line.partition("#")[0]).strip()
-        entries += _entries(re.sub(_COUNT, ":", line), f"{path}, line {number}")
+        if sge := re.fullmatch(r"(\S+\s+[0-9]+)\s+\S+@\S+(\s+(UNDEFINED|<NULL>|[0-9,:]+))?", line):
+            line = sge[1]  # the rest are its queue and its cores
+        if named := re.fullmatch(r"([0-9]+(?:\.[0-9]+){3})(?:\s+[A-Za-z][\w.-]*)+?(\s+(?:\w+\s*=\s*)?[0-9]+)?", line):
+            line = named[1] + (named[2] or "")  # the rest are names for that address
+        line = re.sub(r"\s*:\s*(?=[0-9])", ":", re.sub(_COUNT, ":0", line))
+        entries += _entries(line, f"{path}, line {number}")
     return _merged(entries, f"The host file {path}")
 
 
@@ -84,6 +104,11 @@ def _entries(text: str, where: str) -> list[tuple[str, int | None]]:
             raise UsageError(
                 f"{where}: {word!r} is not a host. Expected NAME or USER@NAME, and perhaps a number of ranks, as in "
                 "a:4. A port or a key belongs in ~/.ssh/config."
+            )
+        if _looks_like_a_port(word.partition(":")[2]):
+            raise UsageError(
+                f"{where}: in {word}, the number is a count of ranks, but looks like a port. Write just {match[1]}, "
+                f"and put a port into ~/.ssh/config. For that many ranks, write {match[1]}:0{match[2]}"
             )
         entries.append((match[1], int(match[2]) if match[2] else None))
     return entries

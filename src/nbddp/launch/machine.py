@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import socket
 import sys
 import tempfile
@@ -18,13 +19,28 @@ _BYTES_PER_RANK = 150_000_000
 MOST_RANKS = 256
 _CUDA_ERROR_NOT_INITIALIZED = 3
 _LONGEST_TEMPORARY_PATH = 70  # a Unix socket's whole path must fit in 104 bytes
-_PLACING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "OMP_NUM_THREADS", "NCCL_SOCKET_IFNAME")
+_PLACING = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "OMP_NUM_THREADS",
+    "NCCL_SOCKET_IFNAME",
+    "GLOO_SOCKET_IFNAME",
+)
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def describe(folder: str = "") -> m.Machine:
     env = {name: os.environ[name] for name in _PLACING if name in os.environ}
-    return m.Machine(usable_cores(), env, *most_ranks(), free_port(), folder)
+    return m.Machine(usable_cores(), _interface_in_nccls_files() | env, *most_ranks(), free_port(), folder)
+
+
+def _interface_in_nccls_files() -> dict[str, str]:
+    """The variable that ranks are given would override it. NCCL reads the user's file first, and the first one wins."""
+    for path in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
+        with contextlib.suppress(OSError):
+            if found := re.search(r"(?m)^NCCL_SOCKET_IFNAME=(\S+)", Path(path).read_text(errors="replace")):
+                return {"NCCL_SOCKET_IFNAME": found[1]}
+    return {}
 
 
 def threads_per_rank(wish: int | None, nprocs: int, cores: int, env: Mapping[str, str]) -> int:

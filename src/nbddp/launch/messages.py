@@ -186,6 +186,8 @@ class Exited:
     last_output: str
     cause: str = ""
     """Where it went with its host or its allocation: the whole story, in place of ``status``."""
+    advice: str = ""
+    """The launcher's, on such an end."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,14 @@ def interfaces(only: str | None = None) -> dict[str, str]:
     named = []
     with contextlib.suppress(OSError):
         named = socket.gethostbyname_ex(socket.gethostname())[2] if len(chosen) > 1 else []
-    chosen.sort(key=lambda address: (address not in named, found[address].startswith(_VIRTUAL)))
+    sites = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
+
+    def order(address: str) -> tuple[bool, ...]:
+        """As in NCCL, InfiniBand comes before the network of the host's name, which is often one for management."""
+        name = found[address]
+        return name not in sites, not name.startswith("ib"), address not in named, name.startswith(_VIRTUAL)
+
+    chosen.sort(key=order)
     return {address: found[address] for address in chosen}
 
 

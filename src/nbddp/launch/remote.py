@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import sys
 import threading
 from abc import abstractmethod
@@ -21,9 +20,14 @@ AGENT = "nbddp.launch.agent"
 _LEAVING_S = 8.0
 _HOST_BOUND = re.compile(
     r"(PATH|HOME|USER|LOGNAME|SHELL|SHLVL|(OLD)?PWD|TMP(DIR)?|TEMP|HOSTNAME|DISPLAY|LANG|MAIL|KRB5CCNAME|VIRTUAL_ENV|_"
-    r"|PYTHON(HOME|PATH)|CUDA_(VISIBLE_DEVICES|HOME|PATH)|LOADEDMODULES|SLURM.*|MODULE.*"
+    r"|PYTHON(HOME|PATH)|CUDA_(HOME|PATH)|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|LOADEDMODULES|SLURM.*|MODULE.*"
     r"|(LD|DYLD|LC|SSH|XDG|DBUS|NVIDIA|CONDA|JPY|LMOD|BASH|_)_.*)"
 )
+_INSTALLED = re.compile(
+    r"CC|CXX|CPP|FC|CUDAHOSTCXX|(C|CPP|CXX|LD)FLAGS|CPATH|(LIBRARY|C_INCLUDE|CPLUS_INCLUDE|PKG_CONFIG|HIP|ROCM)_PATH"
+    r"|ROCM_HOME|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE"
+)
+"""These name what a machine has installed. A cluster's nodes have the same, but a laptop and a server do not."""
 
 
 @dataclass(eq=False)
@@ -152,15 +156,7 @@ class RemoteLauncher(Launcher):
 
     def _surroundings(self) -> m.Adopt:
         names = [name for name in os.environ.keys() | self._first_env.keys() if not _HOST_BOUND.fullmatch(name)]
+        names = [name for name in names if self.exports_env or not _INSTALLED.fullmatch(name)]
         changes = {name: os.environ.get(name) for name in names if os.environ.get(name) != self._first_env.get(name)}
         defaults = {} if self.exports_env else {name: os.environ[name] for name in names if name in os.environ}
         return m.Adopt(os.getcwd(), sys.executable, tuple(map(str, sys.path)), defaults, changes)
-
-
-def setup_lines(setup: Sequence[str]) -> list[str]:
-    """The user's shell lines. One that fails ends the start, and is named."""
-    lines = []
-    for line in setup:
-        complaint = shlex.quote(f"nbddp: this set-up line failed: {line}")
-        lines += [f"eval {shlex.quote(line)} </dev/null >&2 || {{ echo {complaint} >&2; exit 1; }}"]
-    return lines

@@ -6,20 +6,23 @@ import shlex
 import shutil
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from multiprocessing.connection import wait
 
 from nbddp.errors import LaunchError
-from nbddp.launch import hostlist
+from nbddp.launch import hostlist, preamble
 from nbddp.launch.children import kill_tree, tail
 from nbddp.launch.pipes import PipeLink
-from nbddp.launch.remote import AGENT, Line, RemoteLauncher, setup_lines
+from nbddp.launch.remote import AGENT, Line, RemoteLauncher
 
 _ENDING_S = 2.0
 _SSH_FAILED = 255
+_LOGIN_S = 30.0
+_logging_in = threading.Semaphore(8)
+"""A jump host's sshd drops logins once ten are under way."""
 _SETTINGS = (
     "BatchMode=yes",  # nobody would see a prompt
     "ConnectTimeout=20",
@@ -43,6 +46,8 @@ class SshLauncher(RemoteLauncher):
             threading.Thread(target=self._listen, args=(line,), name="nbddp-ssh", daemon=True).start()
 
     def _listen(self, line: Line) -> None:
+        with _logging_in:
+            self._sessions[line.node].log_in()
         for chunk in self._sessions[line.node].link.receive(after_mark=True):
             self._take(line, chunk, len(self._names))
             if not self.hosts:
@@ -57,7 +62,10 @@ class SshLauncher(RemoteLauncher):
         elif status == _SSH_FAILED:
             cause = (
                 f"ssh could not log in to {line.host}:\n{words}\nnbddp answers no prompt. In a terminal, make "
-                f"`ssh {line.host} true` work without one: accept its host key, and use a key or ssh-agent."
+                f"`ssh {line.host} true` work without one: accept its host key, and use a key or ssh-agent.\n"
+                "If the host asks for a password or a second factor, put this into ~/.ssh/config, and then run that "
+                f"command once:\nHost {line.host.rpartition('@')[2]}\n"
+                "  ControlMaster auto\n  ControlPath ~/.ssh/%C\n  ControlPersist 12h"
             )
         else:
             cause = (
@@ -68,7 +76,7 @@ class SshLauncher(RemoteLauncher):
 
     def _release(self) -> None:
         for session in self._sessions:
-            session.link.close()
+            session.hang_up()
         deadline = time.monotonic() + _ENDING_S
         for session in self._sessions:
             session.end(deadline - time.monotonic())
@@ -80,49 +88,69 @@ class _Session:
         command = ["bash", "-ls"] if login else ["sh", "-s"]
         if not _is_here(host):
             command = ["ssh", "-T", *(f"-o{setting}" for setting in _SETTINGS), "--", host, *command]
+        self._command, self._script = command, script
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  (closed with the session)
-        (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
-        self._process = subprocess.Popen(
-            command,
-            stdin=their_in,
-            stdout=their_out,
-            stderr=self._stderr,
-            env=os.environ | {"SSH_ASKPASS_REQUIRE": "never"},
-            start_new_session=True,  # with no terminal to ask on, and out of reach of Stop
-        )
-        os.close(their_in)
-        os.close(their_out)
-        with contextlib.suppress(BrokenPipeError):  # ssh has failed already, and its ending will say why
-            os.write(our_out, os.fsencode(script))
-        self.link = PipeLink(our_in, our_out)
+        (self._their_in, self._our_out), (self._our_in, self._their_out) = os.pipe(), os.pipe()
+        self.link = PipeLink(self._our_in, self._our_out)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._starting = threading.Lock()
+        self._has_hung_up = False
+
+    def log_in(self) -> None:
+        """Returns once the host's shell has printed its first line, or ssh has ended."""
+        with self._starting:
+            try:
+                if self._has_hung_up:  # while it waited for its turn
+                    return
+                self._process = subprocess.Popen(
+                    self._command,
+                    stdin=self._their_in,
+                    stdout=self._their_out,
+                    stderr=self._stderr,
+                    env=os.environ | {"SSH_ASKPASS_REQUIRE": "never"},
+                    start_new_session=True,  # with no terminal to ask on, and out of reach of Stop
+                )
+            except OSError as error:
+                os.write(self._stderr.fileno(), str(error).encode())
+                return
+            finally:
+                os.close(self._their_in)
+                os.close(self._their_out)
+            with contextlib.suppress(BrokenPipeError):  # ssh has failed already, and its ending will say why
+                os.write(self._our_out, os.fsencode(self._script))
+        wait([self._our_in], _LOGIN_S)
 
     def last_words(self) -> tuple[int | None, str]:
-        try:
-            self._process.wait(_ENDING_S)
-        except subprocess.TimeoutExpired:
-            kill_tree(self._process.pid)
-        return self._process.poll(), "" if self._stderr.closed else tail(self._stderr.fileno())
+        return self._await_end(_ENDING_S), "" if self._stderr.closed else tail(self._stderr.fileno())
+
+    def hang_up(self) -> None:
+        with self._starting:
+            self._has_hung_up = True
+            self.link.close()
 
     def end(self, within_s: float) -> None:
+        self._await_end(max(0, within_s))
+        self._stderr.close()
+
+    def _await_end(self, within_s: float) -> int | None:
+        if self._process is None:
+            return None
         try:
-            self._process.wait(max(0, within_s))
+            return self._process.wait(within_s)
         except subprocess.TimeoutExpired:
             kill_tree(self._process.pid)
-            self._process.wait(_ENDING_S)
-        self._stderr.close()
+            return self._process.wait(_ENDING_S)
 
 
 def _script(setup: Sequence[str], python: str | None) -> str:
     """One compound command, so that the shell has read all of it before the agent takes stdin over."""
-    lines = [f"cd {shlex.quote(os.getcwd())} 2>/dev/null"]
+    lines = ["echo", f"cd {shlex.quote(os.getcwd())} 2>/dev/null"]
     if path := os.environ.get("PYTHONPATH"):
         lines += [f'[ -n "$PYTHONPATH" ] || export PYTHONPATH={shlex.quote(path)}']
-    lines += setup_lines(setup)
-    if python:
-        lines += [f"python={'~/' + shlex.quote(python[2:]) if python.startswith('~/') else shlex.quote(python)}"]
-    else:
-        lines += [f"python={shlex.quote(sys.executable)}", '[ -x "$python" ] || python=python3']
-    return "\n".join(["{", *lines, f'exec "$python" -m {AGENT}', "}\n"])
+    lines += preamble.lines(setup, python)
+    if not python:
+        lines += [f"[ -x {preamble.PYTHON} ] || nbddp_python=python3"]
+    return "\n".join(["{", *lines, f"exec {preamble.PYTHON} -m {AGENT}", "}\n"])
 
 
 def _is_here(host: str) -> bool:

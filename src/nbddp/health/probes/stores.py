@@ -17,7 +17,7 @@ _own: list[dist.Store] = []
 def open_own() -> Address:
     """It listens only where gloo does: on loopback, unless there are other hosts."""
     close_own()
-    interface = psutil.net_if_addrs().get(os.environ.get("GLOO_SOCKET_IFNAME", ""), [])
+    interface = psutil.net_if_addrs().get(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0], [])
     host = next((one.address for one in interface if one.family == socket.AF_INET), "127.0.0.1")
     listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]

@@ -6,39 +6,71 @@ from dataclasses import dataclass
 
 from nbddp.errors import LaunchError
 from nbddp.launch import hostlist
-from nbddp.launch.slurm import commands
+from nbddp.launch.slurm import commands, site
+from nbddp.launch.slurm.job import JobId
 from nbddp.launch.slurm.request import Request, name_of
 from nbddp.wording import count, parse_ranges
 
 _FOR_A_STEP = ("nodelist", "exclude")
-_HEEDED = ("nodes", "gpus-per-node", "cpus-per-task", *_FOR_A_STEP)
+_LEAVING = "first run: %env SLURM_JOB_ID="
+_HEEDED = ("nodes", "gpus-per-node", "cpus-per-task", "mincpus", *_FOR_A_STEP)
 
 
 @dataclass(frozen=True)
 class Step:
+    job: JobId
+    nodes: list[str]
+    """All the job's."""
     options: list[str]
     """For srun."""
     remark: str
     """Where it falls short of the request."""
 
 
-def enclosing_job() -> str | None:
-    return os.environ.get("SLURM_JOB_ID", os.environ.get("SLURM_JOBID")) or None
+def enclosing_job() -> JobId | None:
+    if not (number := os.environ.get("SLURM_JOB_ID", os.environ.get("SLURM_JOBID"))):
+        return None
+    # After salloc --clusters, only srun knows by itself where the job is.
+    cluster = os.environ.get("SLURM_WORKING_CLUSTER", "").partition(":")[0]
+    return JobId(number, cluster if cluster and site.describe().cluster not in ("", cluster) else "")
 
 
-def nodes() -> list[str]:
-    return hostlist.expand(os.environ.get("SLURM_JOB_NODELIST", ""))
+def nodes(job: JobId) -> list[str]:
+    return _nodes_in(_described(job))
+
+
+def _described(job: JobId) -> str:
+    """Slurm's record of the job. For an array's last task, it prints the other tasks' too."""
+    try:
+        printed = commands.run("scontrol", "--details", "show", "job", job.number, cluster=job.cluster)
+    except LaunchError as error:
+        if "Invalid job id" not in str(error):
+            raise
+        printed = ""
+    own = next((r for r in re.split(r"(?m)^(?=JobId=)", printed) if r.startswith(f"JobId={job.number} ")), "")
+    if not re.search(r"\bJobState=(RUNNING|CONFIGURING|SUSPENDED)\b", own):
+        raise LaunchError(f"SLURM_JOB_ID names Slurm job {job}, which is not running. To submit a job, {_LEAVING}")
+    return own
+
+
+def _nodes_in(described: str) -> list[str]:
+    """Not from the environment: a login that pam_slurm_adopt has put into the job has its id, and nothing else."""
+    listed = re.search(r"(?m)(?:^|\s)NodeList=(\S+)", described)
+    return hostlist.expand(listed[1] if listed else os.environ.get("SLURM_JOB_NODELIST", ""))
 
 
 def step_for(request: Request) -> Step | None:
     """``None`` outside an allocation."""
     if not (job := enclosing_job()):
         return None
-    described = commands.run("scontrol", "--details", "show", "job", job)
-    left = set(nodes()) - set(hostlist.expand(request.value("exclude") or ""))
+    described = _described(job)
+    held = _nodes_in(described)
+    left = set(held) - set(hostlist.expand(request.value("exclude") or ""))
+    if not left:
+        raise _lacking(f"--exclude {request.value('exclude')}", "no other node")
     wanted = int(request.value("nodes") or len(hostlist.expand(request.value("nodelist") or "")) or len(left))
-    if wanted > len(nodes()):
-        raise _lacking(f"--nodes {wanted}", count(len(nodes()), "node"))
+    if wanted > len(held):
+        raise _lacking(f"--nodes {wanted}", count(len(held), "node"))
     if (asked := request.value("gpus-per-node")) not in (None, "0") and not re.search(r"(?i)res\w*=\S*gpu", described):
         raise _lacking(f"--gpus-per-node {asked}", "no GPU")
     options = [f"--nodes={wanted}", f"--ntasks={wanted}"]
@@ -49,7 +81,7 @@ def step_for(request: Request) -> Step | None:
     if gpus := _gpus_to_ask_for(described):
         options.append(f"--gpus-per-node={min(gpus)}")
         remarks += [f"Some of its nodes have more GPUs than the {min(gpus)} that each uses."] * (len(gpus) > 1)
-    return Step(options, " ".join(remarks))
+    return Step(job, held, options, " ".join(remarks))
 
 
 def _gpus_to_ask_for(described: str) -> set[int]:
@@ -64,5 +96,5 @@ def _gpus_to_ask_for(described: str) -> set[int]:
 def _lacking(option: str, has: str) -> LaunchError:
     return LaunchError(
         f"{option}: the notebook runs inside Slurm job {enclosing_job()}, which has {has}. "
-        "Leave that out, or to submit a job of its own, first run: %env SLURM_JOB_ID="
+        f"Leave that out, or to submit a job of its own, {_LEAVING}"
     )

@@ -6,15 +6,19 @@ from collections.abc import Mapping
 
 from nbddp.errors import LaunchError
 
-DEADLINE_S = 60.0
+DEADLINE_S, QUERY_S = 60.0, 8.0
+# A user's habits, such as SQUEUE_PARTITION, would hide jobs, change formats, or ask another cluster about our job's id.
+_HABITS = ("SQUEUE_", "SCANCEL_", "SINFO_", "SCONTROL_", "SLURM_TIME_", "SLURM_CLUSTERS")
 
 
-def run(*words: str, stdin: str = "", env: Mapping[str, str] | None = None, timeout_s: float = DEADLINE_S) -> str:
+def run(
+    *words: str, stdin: str = "", env: Mapping[str, str] | None = None, cluster: str = "", timeout_s: float = DEADLINE_S
+) -> str:
     """What the command printed. Raises ``LaunchError`` with Slurm's own words."""
-    if env is None:  # a user's habits, such as SQUEUE_PARTITION, would hide jobs or change formats
-        env = {
-            n: v for n, v in os.environ.items() if not n.startswith(("SQUEUE_", "SCANCEL_", "SINFO_", "SLURM_TIME_"))
-        }
+    if env is None:
+        env = {name: value for name, value in os.environ.items() if not name.startswith(_HABITS)}
+    if cluster:
+        words = (words[0], f"--clusters={cluster}", *words[1:])
     try:
         done = subprocess.run(
             words,

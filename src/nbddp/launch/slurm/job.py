@@ -9,18 +9,19 @@ from nbddp.errors import LaunchError
 from nbddp.launch.slurm import commands
 from nbddp.launch.slurm.request import env_for_sbatch
 
-_FIELDS = "State:|,StartTime:|,TimeLeft:|,TimeLimit:|,PreemptTime:|,NodeList:|,Reason:"
-_QUERY_S = 8.0
+_FIELDS = "JobID:|,State:|,StartTime:|,TimeLeft:|,TimeLimit:|,PreemptTime:|,NodeList:|,Partition:|,Reason:"
 _LIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING", "RESV_DEL_HOLD")
-_HOPELESS = re.compile(
-    r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|Invalid(Account|QOS)|(Account|QOS)NotAllowed"
-    r"|DependencyNeverSatisfied|(QOS|Assoc)(Max\w*Per(Job|Node)|Min)\w*"
+# Not InvalidAccount or InvalidQOS: Slurm 23.11 with no accounting shows these for good jobs, until they start.
+_HOPELESS_IN_PARTITION = re.compile(
+    r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|(Account|QOS)NotAllowed"
+    r"|(QOS|Assoc)(Max\w*Per(Job|Node)|Min)\w*"
 )
 _REASONS = {
     "Resources": "it is next, and waits for nodes to become free",
     "Priority": "other jobs are ahead of it",
     "BeginTime": "it may not begin yet",
     "Dependency": "it waits for another job",
+    "InvalidAccount": "some releases of Slurm say that until the job starts. If it stays, check --account",
     "JobHeldUser": "it is held; scontrol release lets it go",
     "PartitionNodeLimit": "the partition does not offer that many nodes. Try fewer --nodes",
     "PartitionTimeLimit": "the partition allows less time than that. Try a shorter --time",
@@ -29,8 +30,23 @@ _REASONS = {
 
 
 @dataclass(frozen=True)
+class JobId:
+    """Each of a site's clusters numbers its own jobs."""
+
+    number: str
+    cluster: str = ""
+    """Empty for the one that Slurm's commands ask by default."""
+
+    def __str__(self) -> str:
+        return f"{self.number} of cluster {self.cluster}" if self.cluster else self.number
+
+    def how_to_cancel(self) -> str:
+        return f"scancel --clusters {self.cluster} {self.number}" if self.cluster else f"scancel {self.number}"
+
+
+@dataclass(frozen=True)
 class State:
-    id: str
+    id: JobId
     name: str = "FORGOTTEN"
     """As Slurm has it. Slurm forgets a job some minutes after its end."""
     start: str = ""
@@ -40,6 +56,7 @@ class State:
     preempted: bool = False
     nodes: str = ""
     reason: str = ""
+    partitions: tuple[str, ...] = ()
 
     @property
     def is_over(self) -> bool:
@@ -47,7 +64,13 @@ class State:
 
     @property
     def is_hopeless(self) -> bool:
-        return self.name == "PENDING" and bool(_HOPELESS.fullmatch(self.reason))
+        """With several partitions, the reason is any one's, and another may yet run the job."""
+        is_final = len(self.partitions) == 1 and bool(_HOPELESS_IN_PARTITION.fullmatch(self.reason))
+        return self.name == "PENDING" and (is_final or self.reason == "DependencyNeverSatisfied")
+
+    @property
+    def is_in_prolog(self) -> bool:
+        return self.name == "RUNNING" and self.reason == "Prolog"
 
     @property
     def why(self) -> str:
@@ -55,6 +78,8 @@ class State:
 
     def in_queue(self) -> str:
         reason = f", reason: {self.why}" if self.reason not in ("", "None") else ""
+        if len(self.partitions) > 1 and _HOPELESS_IN_PARTITION.fullmatch(self.reason):
+            reason += f", in one of the partitions {', '.join(self.partitions)}"
         start = self.start.replace("T", " ") if self.start[:1].isdigit() else "not known yet"
         return f"Slurm job {self.id} is {self.name}{reason}. Estimated start: {start}"
 
@@ -79,28 +104,36 @@ class State:
         return f"{job} is {self.name}" + (f" ({self.reason})" if self.reason not in ("", "None") else "")
 
 
-def submit(script: str, options: Sequence[str]) -> str:
-    """Returns the job's id. The script's options are given again, as ``SBATCH_*`` variables would override them."""
+def submit(script: str, options: Sequence[str]) -> JobId:
+    """The script's options are given again, as ``SBATCH_*`` variables would override them."""
     printed = commands.run("sbatch", "--parsable", *options, stdin=script, env=env_for_sbatch())
-    if not (match := re.search(r"^([0-9]+)(;.*)?$", printed, re.MULTILINE)):
+    if not (match := re.search(r"^([0-9]+)(?:;(\S*))?\s*$", printed, re.MULTILINE)):
         raise LaunchError(f"sbatch printed no job id. See squeue --me for a job to cancel. It said:\n{printed}")
-    return match[1]
+    return JobId(match[1], match[2] or "")
 
 
-def query(job: str) -> State | None:
+def cancel(job: JobId, timeout_s: float = commands.DEADLINE_S) -> None:
+    commands.run("scancel", job.number, cluster=job.cluster, timeout_s=timeout_s)
+
+
+def query(job: JobId) -> State | None:
     """``None`` if Slurm does not answer."""
+    words = ("squeue", "--noheader", "--states=all", "-j", job.number, "-O", _FIELDS)
     try:
-        printed = commands.run("squeue", "--noheader", "--states=all", "-j", job, "-O", _FIELDS, timeout_s=_QUERY_S)
+        printed = commands.run(*words, cluster=job.cluster, timeout_s=commands.QUERY_S)
     except LaunchError as error:
         return State(job) if "Invalid job id" in str(error) else None
-    if not printed.strip():
+    # An array's last task has the array's id, and for that Slurm lists all the tasks.
+    rows = ([field.strip() for field in line.split("|", 8)] for line in printed.splitlines())
+    if not (row := next((row for row in rows if row[0] == job.number), None)):
         return State(job)
-    name, start, left, limit, preempted, nodes, reason = map(str.strip, printed.splitlines()[0].split("|", 6))
+    _, name, start, left, limit, preempted, nodes, partitions, reason = row
     ends_at = None if (left_s := _seconds(left)) is None else time.time() + left_s
-    return State(job, name, start, ends_at, _seconds(limit), preempted[:1].isdigit(), nodes, reason)
+    was_preempted = preempted[:1].isdigit()
+    return State(job, name, start, ends_at, _seconds(limit), was_preempted, nodes, reason, tuple(partitions.split(",")))
 
 
-def first_verdict(job: str) -> State | None:
+def first_verdict(job: JobId) -> State | None:
     """The state once the scheduler has looked at the job, if it does within a few seconds."""
     for pause_s in (0.5, 1, 2):
         time.sleep(pause_s)

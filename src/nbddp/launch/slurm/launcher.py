@@ -1,8 +1,10 @@
 """Getting an allocation, or using the one that the notebook is in, and following it to its end."""
 
 import contextlib
+import dataclasses
 import os
 import secrets
+import shlex
 import shutil
 import signal
 import socket
@@ -11,27 +13,38 @@ import threading
 import time
 
 from nbddp.errors import LaunchError, NbddpError
-from nbddp.launch import hostlist, network
+from nbddp.launch import hostlist, network, preamble
 from nbddp.launch import messages as m
 from nbddp.launch.children import kill_tree, python_command, tail
 from nbddp.launch.curve import Switchboard
 from nbddp.launch.remote import AGENT, Line, RemoteLauncher
-from nbddp.launch.slurm import allocation, commands, job
-from nbddp.launch.slurm.request import Request, batch_script, output_option, srun_lines
+from nbddp.launch.slurm import allocation, commands, job, site
+from nbddp.launch.slurm.request import Request, batch_script, output_option, srun, step_settings, with_mount
 from nbddp.wording import clock
 
 _FIRST_POLL_S, _SLOWEST_QUEUE_POLL_S, _RUNNING_POLL_S, _WORRIED_POLL_S = 0.5, 8.0, 60.0, 3.0
 _LEAST_PAUSE_S, _STALE_S = 0.5, 5.0
 _WARNING_S = 600
 _ENDING_S = 10.0
+_PREPARED = "prepared"
+_OR_THE_IMAGES_PYTHON = '[ -x "$0" ] && exec "$0" "$@"; exec python3 "$@"'
 
 
-def script_for(request: Request, folder: str, step: allocation.Step | None) -> str:
+def site_for(request: Request, step: allocation.Step | None) -> site.Site:
+    return site.describe(step.job.cluster if step else request.clusters.partition(",")[0])
+
+
+def script_for(request: Request, folder: str, step: allocation.Step | None, where: site.Site) -> str:
     """``folder`` holds the agents' invitation and the job's log."""
-    agent = [request.python, "-m", AGENT, f"{folder}/invitation"]
-    if step:
-        return batch_script([], request.setup, srun_lines(agent, step.options))
-    return batch_script(_job_options(request, folder), request.setup, srun_lines(agent))
+    flags, first = step.options if step else [], []
+    if where.has_prolog:  # a node runs it before its first step
+        first = [*step_settings(), f"{srun(flags)} true", f"touch {shlex.quote(f'{folder}/{_PREPARED}')}"]
+    python = preamble.PYTHON
+    if request.container and not request.python:
+        python = f"sh -c {shlex.quote(_OR_THE_IMAGES_PYTHON)} {python}"
+    start = srun([*flags, *with_mount(request.container, os.path.dirname(folder))])
+    body = [*step_settings(), f"exec {start} {python} -m {AGENT} {shlex.quote(f'{folder}/invitation')}"]
+    return batch_script([] if step else _job_options(request, folder), request, body, first)
 
 
 def new_folder() -> str:
@@ -55,11 +68,12 @@ class SlurmLauncher(RemoteLauncher):
     def __init__(self, request: Request, interface: str | None) -> None:
         self._step = allocation.step_for(request)
         self._is_ours = self._step is None
+        self._site = site_for(request, self._step)
         addresses = self._addresses(interface)
         super().__init__()
         self._request, self._folder = request, new_folder()
         self._callers: dict[bytes, Line] = {}
-        self._switchboard = Switchboard(addresses, self._on_chunk)
+        self._switchboard = Switchboard(addresses, self._on_chunk, self._site.ports)
         self._state: job.State | None = None
         self._helper: subprocess.Popen[bytes] | None = None
         """The guard of a job of ours, or else srun."""
@@ -69,12 +83,12 @@ class SlurmLauncher(RemoteLauncher):
         self._asking_slurm = threading.Lock()
         self._polled_at, self._longest_limit_s = 0.0, 0
         self._worry = threading.Event()
-        self.is_queued, self.waiting = self._is_ours, "asking Slurm"
+        self.is_queued, self.waiting = self._is_ours or self._site.has_prolog, "asking Slurm"
         self._follower = threading.Thread(target=self._follow, name="nbddp-slurm", daemon=True)
         self._follower.start()
 
     def _addresses(self, interface: str | None) -> list[str]:
-        if not self._is_ours and allocation.nodes() in ([socket.gethostname()], [os.environ.get("SLURMD_NODENAME")]):
+        if self._step and self._step.nodes in ([socket.gethostname()], [os.environ.get("SLURMD_NODENAME")]):
             return [m.LOOPBACK]
         try:
             own = network.interfaces()
@@ -121,7 +135,8 @@ class SlurmLauncher(RemoteLauncher):
 
     def last_words(self) -> str:
         if text := tail(f"{self._folder}/log"):
-            return f"\nThe end of its log:\n{text}"
+            advice = "\nInstall nbddp in that environment, or name another interpreter with --python"
+            return f"\nThe end of its log:\n{text}" + (advice if "No module named" in text else "")
         if os.path.exists(f"{self._folder}/log") or (self._state and self._state.name == "CANCELLED"):
             return ""
         return f"\nIt wrote no log. The nodes must be able to write in {os.path.dirname(self._folder)}: %cd elsewhere."
@@ -134,6 +149,12 @@ class SlurmLauncher(RemoteLauncher):
             self.is_queued = False
             self._worry.set()
         self._take(self._callers[caller], chunk)
+
+    def _tell(self, node: int, news: m.News) -> None:
+        if isinstance(news, m.Exited) and news.status == -signal.SIGKILL:
+            how = "%ddp_restart --mem SIZE" if self._is_ours else "--mem SIZE, when you next ask for an allocation"
+            news = dataclasses.replace(news, advice=f"Slurm limits a node's memory. To ask for more: {how}")
+        super()._tell(node, news)
 
     def _on_signal(self, line: Line, number: int) -> None:
         if number == signal.SIGTERM:
@@ -176,10 +197,12 @@ class SlurmLauncher(RemoteLauncher):
     def _start(self) -> None:
         os.mkdir(self._folder, 0o700)
         self._switchboard.invitation.write(f"{self._folder}/invitation")
-        script = script_for(self._request, self._folder, self._step)
-        if self._is_ours:
-            self._state = job.State(job.submit(script, _job_options(self._request, self._folder)), "PENDING")
-            guard = python_command("nbddp.launch.slurm.guard", "main", self._state.id, self._folder, str(os.getpid()))
+        script = script_for(self._request, self._folder, self._step, self._site)
+        if self._step is None:
+            own = job.submit(script, _job_options(self._request, self._folder))
+            self._state = job.State(own, "PENDING")
+            arguments = (own.number, own.cluster, self._folder, str(os.getpid()))
+            guard = python_command("nbddp.launch.slurm.guard", "main", *arguments)
             self._helper = subprocess.Popen(
                 guard,
                 stdin=subprocess.PIPE,
@@ -189,7 +212,7 @@ class SlurmLauncher(RemoteLauncher):
             )
             self.waiting = self._state.in_queue()
         else:
-            self._state = job.State(str(allocation.enclosing_job()), "RUNNING")
+            self._state = job.State(self._step.job, "RUNNING")
             with open(f"{self._folder}/log", "wb") as log:
                 self._helper = subprocess.Popen(
                     ["bash", "-c", script], stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
@@ -201,9 +224,7 @@ class SlurmLauncher(RemoteLauncher):
             state = self._state = job.query(self._state.id) or self._state
             self._polled_at, self._longest_limit_s = time.monotonic(), max(self._longest_limit_s, state.limit_s or 0)
         if not self.hosts:
-            self.is_queued &= state.name in ("PENDING", "CONFIGURING")
-            starting = f"waiting for the nodes of Slurm job {state.id}, {state.nodes}, to call in"
-            self.waiting = state.in_queue() if self.is_queued else starting
+            self._note_wait(state)
             return
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{self._folder}/invitation")  # everybody has read the key
@@ -211,6 +232,18 @@ class SlurmLauncher(RemoteLauncher):
             self._ending = self._ending or state.ending()
         elif self._terminated - set(self._taken_nodes()):
             self._ending = self._ending or f"Slurm job {state.id} was sent SIGTERM"
+
+    def _note_wait(self, state: job.State) -> None:
+        """The queue and the site's prolog are Slurm's waits, which ``--timeout`` does not count."""
+        # Only with PrologFlags=Alloc does Slurm say that a prolog runs.
+        is_unprepared = self._site.has_prolog and not os.path.exists(f"{self._folder}/{_PREPARED}")
+        if state.name in ("PENDING", "CONFIGURING"):
+            self.waiting = state.in_queue()
+        elif state.is_in_prolog or (is_unprepared and not self._callers):
+            self.waiting = f"Slurm job {state.id} is {state.name}, reason: Prolog (the site prepares {state.nodes})"
+        else:
+            self.is_queued = False
+            self.waiting = f"waiting for the nodes of Slurm job {state.id}, {state.nodes}, to call in"
 
     def _taken_nodes(self) -> list[str]:
         """With --no-kill, a job goes on without a node that is down."""
@@ -251,7 +284,7 @@ class SlurmLauncher(RemoteLauncher):
         if self._helper and self._state:
             if self._is_ours:
                 with contextlib.suppress(LaunchError):  # a job whose agents cannot reach us ends by itself
-                    commands.run("scancel", self._state.id, timeout_s=_ENDING_S)
+                    job.cancel(self._state.id, _ENDING_S)
                 self._helper.kill()
             try:
                 self._helper.communicate(timeout=_ENDING_S if self.hosts else _LEAST_PAUSE_S)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from nbddp.errors import UsageError
-from nbddp.launch.remote import setup_lines
+from nbddp.launch import preamble
+from nbddp.launch.slurm import gpus
 
 # Slurm would give the one task on each node a part of what the node's ranks need, or put the log out of our sight.
 _OURS = {
@@ -17,7 +18,7 @@ _OURS = {
     "ntasks-per-gpu": "--nprocs",
     "gpus-per-task": "--gpus-per-node",
     "chdir": "%cd",
-    **dict.fromkeys(("output", "error", "wrap", "array", "wait", "clusters", "test-only", "help", "usage"), ""),
+    **dict.fromkeys(("output", "error", "wrap", "array", "wait", "test-only", "help", "usage"), ""),
 }
 _SHORT = {"n": "ntasks", "o": "output", "e": "error", "a": "array", "D": "chdir", "W": "wait", "M": "clusters"}
 _SHORT |= {"p": "partition", "A": "account", "t": "time", "N": "nodes", "c": "cpus-per-task", "J": "job-name"}
@@ -25,8 +26,12 @@ _SHORT |= {"w": "nodelist", "x": "exclude", "q": "qos", "C": "constraint", "d": 
 _SHORT |= {"G": "gpus", "L": "licenses", "H": "hold", "s": "oversubscribe", "k": "no-kill"}
 _STEP_SETTINGS = (
     "SLURM_NTASKS SLURM_NPROCS SLURM_TASKS_PER_NODE SLURM_NTASKS_PER_GPU SLURM_CPUS_PER_TASK SLURM_GPUS_PER_TASK "
-    "SLURM_GPUS SLURM_GPUS_PER_SOCKET SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND SLURM_DISTRIBUTION"
+    "SLURM_GPUS SLURM_GPUS_PER_SOCKET SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND SLURM_DISTRIBUTION "
+    "SLURM_NTASKS_PER_TRES SLURM_NTASKS_PER_CORE SLURM_NTASKS_PER_SOCKET SLURM_EXACT SLURM_EXCLUSIVE SLURM_GRES "
+    "SRUN_CPUS_PER_TASK SLURM_HINT SLURM_CLUSTERS SRUN_OUTPUT SRUN_ERROR"
 )
+_FOR_A_CONTAINER = re.compile(r"--(no-)?container\b")
+_GPU_VARIABLES = ("SBATCH_GRES", "SBATCH_GPUS", "SBATCH_GPUS_PER_NODE", "SBATCH_GPUS_PER_SOCKET")
 
 
 @dataclass(frozen=True)
@@ -34,19 +39,48 @@ class Request:
     options: tuple[str, ...]
     """For sbatch, each as ``--name`` or ``--name=value``."""
     setup: tuple[str, ...]
-    python: str
+    python: str | None
+    container: tuple[str, ...] = ()
+    """For srun. Given to sbatch, they would put the whole script into the image, which has no srun."""
 
     def value(self, name: str) -> str | None:
-        values = (value for flag, _, value in (o.partition("=") for o in self.options) if flag == f"--{name}")
-        return next(values, None)
+        return value_in(self.options, name)
+
+    @property
+    def clusters(self) -> str:
+        """Those that sbatch will choose among. Empty for the one that this machine belongs to."""
+        return self.value("clusters") or os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS", "")
+
+    def asks_for_gpus(self) -> bool:
+        is_named = any(option.startswith("--gpus") and not option.endswith("=0") for option in self.options)
+        return is_named or gpus_per_node(self.options) > 0 or any(map(os.environ.get, _GPU_VARIABLES))
 
     def with_defaults(self, *defaults: str) -> tuple[str, ...]:
+        if not os.environ.get("SBATCH_EXPORT", "").upper().startswith("ALL"):
+            defaults = (*defaults, "--export=ALL")  # some sites' default is NONE
         named = {name_of(option).removeprefix("no-") for option in self.options}
         return (*(option for option in defaults if name_of(option).removeprefix("no-") not in named), *self.options)
 
 
 def name_of(option: str) -> str:
     return option.removeprefix("--").partition("=")[0]
+
+
+def value_in(options: Sequence[str], name: str) -> str | None:
+    """As in sbatch, the last one counts."""
+    return next((option.partition("=")[2] for option in reversed(options) if name_of(option) == name), None)
+
+
+def is_for_container(option: str) -> bool:
+    """Pyxis's options, and Slurm's own for OCI images."""
+    return bool(_FOR_A_CONTAINER.match(option))
+
+
+def gpus_per_node(options: Sequence[str]) -> int:
+    """0 unless the options say how many each node gets."""
+    if own := value_in(options, "gpus-per-node") or (value_in(options, "nodes") == "1" and value_in(options, "gpus")):
+        return gpus.in_option(own)
+    return gpus.in_resources(value_in(options, "gres") or value_in(options, "tres-per-task") or "")
 
 
 def normalized(words: Iterable[str]) -> tuple[str, ...]:
@@ -93,8 +127,10 @@ def output_option(folder: str, pattern: str) -> str:
     return f"--output={literal}/{pattern}"
 
 
-def batch_script(options: Sequence[str], setup: Sequence[str], body: Sequence[str]) -> str:
-    return "\n".join(["#!/bin/bash", *map(_directive, options), *setup_lines(setup), *body, ""])
+def batch_script(options: Sequence[str], request: Request, body: Sequence[str], first: Sequence[str] = ()) -> str:
+    """``first`` comes before the set-up lines."""
+    set_up = preamble.lines(request.setup, request.python)
+    return "\n".join(["#!/bin/bash", *map(_directive, options), *first, *set_up, *body, ""])
 
 
 def _directive(option: str) -> str:
@@ -104,14 +140,33 @@ def _directive(option: str) -> str:
     return f"#SBATCH {flag}{equals}{value}"
 
 
-def srun_lines(command: Sequence[str], more: Sequence[str] = ()) -> list[str]:
+def srun(more: Sequence[str]) -> str:
     """One task on each node, with all the node's share of the allocation, whatever its tasks were meant to be."""
     flags = ["--ntasks-per-node=1", "--overlap", "--whole", "--cpu-bind=none", "--gpu-bind=none", "--mpi=none"]
     flags += ["--export=ALL", "--input=none", "--kill-on-bad-exit=0", "--wait=0", "--no-kill", *more]
-    return [f"unset {_STEP_SETTINGS}", "exec " + shlex.join(["srun", *flags, *command])]
+    return shlex.join(["srun", *flags])
+
+
+def step_settings() -> list[str]:
+    """What srun would inherit must not shape its step. A rank that runs out of memory must not end the others."""
+    return [f"unset {_STEP_SETTINGS}", "export SLURM_OOM_KILL_STEP=0"]
+
+
+def with_mount(container: Sequence[str], folder: str) -> list[str]:
+    """Pyxis shows a container only what it is told to, and the agents' invitation is in ``folder``."""
+    mounts = [option.partition("=")[2] for option in container if name_of(option) == "container-mounts"]
+    targets = [mount.split(":")[:2][-1].rstrip("/") for mount in ",".join(mounts).split(",") if mount]
+    is_pyxis = value_in(container, "container-image") or value_in(container, "container-name")
+    if not is_pyxis or folder in targets or re.search("[,:]", folder):
+        return list(container)
+    others = [option for option in container if name_of(option) != "container-mounts"]
+    return [*others, "--container-mounts=" + ",".join([*mounts, f"{folder}:{folder}"])]
 
 
 def env_for_sbatch() -> dict[str, str]:
-    """Without what belongs to a job that this process may be running in."""
-    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-    return {name: value for name, value in os.environ.items() if not name.startswith("SLURM_") or name in kept}
+    """Without what belongs to a job that this process may be running in, or stands for an option that we refuse."""
+    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
+    dropped = ("SLURM_", "SBATCH_ARRAY_INX", "SBATCH_ERROR")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(dropped) or name in kept}
+    env.pop("SBATCH_WAIT", None)
+    return env
