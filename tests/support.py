@@ -133,7 +133,7 @@ class Cell:
 class Kernel:
     def __init__(self, folder, prefix=(), **env):
         self.folder = folder
-        self._cells = {}
+        self._cells, self._widgets = {}, {}
         self.manager = KernelManager(kernel_name="python3")
         self.manager.kernel_spec.argv[:1] = [*prefix, sys.executable]
         self._sockets = tempfile.TemporaryDirectory(dir="/tmp")
@@ -174,9 +174,22 @@ class Kernel:
                 message = self.client.get_iopub_msg(timeout=0.02)
                 if cell := self._cells.get(message["parent_header"].get("msg_id")):
                     cell.take(message)
+                self._follow_widget(message["msg_type"], message["content"])
                 if message["msg_type"] == "update_display_data":  # from any cell, to any cell
                     for cell in self._cells.values():
                         cell.update_display(message["content"])
+
+    def _follow_widget(self, kind, content):
+        if kind == "comm_close":
+            self._widgets.pop(content["comm_id"], None)
+        elif kind in ("comm_open", "comm_msg"):
+            state = self._widgets.setdefault(content["comm_id"], {"comm_id": content["comm_id"]})
+            state.update(content["data"].get("state", {}))
+
+    @property
+    def widgets(self):
+        """The state of each that is open, by its description."""
+        return {state.get("description"): state for state in self._widgets.values()}
 
     def finish(self, cell):
         self.until(lambda: cell.done)

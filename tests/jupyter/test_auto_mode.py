@@ -39,9 +39,25 @@ def test_errors_fail_the_cell_with_the_editors_line_numbers(auto):
     assert auto.run("%%local\n1 / 0").error == "ZeroDivisionError"
 
 
-def test_a_front_ends_hidden_requests_stay_local(auto):
-    auto.reply(auto.client.execute("hidden = where", silent=True))
-    assert auto.ok("%%local\nprint(hidden)").lines == ["notebook"]
+@pytest.mark.parametrize("flags", [{"silent": True}, {"store_history": False}], ids=["JupyterLab", "VS Code"])
+def test_a_front_ends_hidden_requests_stay_local(auto, flags):
+    auto.reply(auto.client.execute("hidden = where", **flags))
+    assert auto.ok("%%local\nprint(hidden)\ndel hidden").lines == ["notebook"]
+
+
+@pytest.mark.parametrize("mode", ["on", "off"])
+@pytest.mark.parametrize(
+    "above", ["#@title Train\n", '# @title It\'s { display-mode: "form" }\n#@markdown 100%\n\n', "# %%\n  # more\n"]
+)
+def test_comments_may_stand_above_the_magic_and_lines_keep_their_numbers(notebook, mode, above):
+    notebook.ok(f"%ddp_auto {mode}")
+    try:
+        assert notebook.ok(f"{above}%%ddp --ranks 1\nprint(rank)").lines == ["[1] 1"]
+        assert notebook.ok(f"{above}%%ddp\n%%capture\nprint(rank)").lines == []
+        line = above.count("\n") + 3
+        assert f"line {line}\n    1 / 0" in notebook.run(f"{above}%%ddp\n\n1 / 0").traceback
+    finally:
+        notebook.ok("%ddp_auto off")
 
 
 def test_also_local_defines_things_on_both_sides(notebook):

@@ -49,6 +49,7 @@ def test_chart_and_bars_move_while_the_cell_runs_and_the_picture_stays(tmp_path,
         if ipykernel.version_info >= (7,):
             training.get_by_role("button", name="Stop").click()
         else:  # it hears no widget during a cell
+            expect(training.get_by_role("button", name="Stop")).to_have_count(0)
             page.evaluate("jupyterapp.commands.execute('notebook:interrupt-kernel')")
         expect(training).to_contain_text("KeyboardInterrupt")
         browser.finish(page, 1)
@@ -77,8 +78,9 @@ def test_completion_a_control_pdb_and_a_reload_in_the_middle_of_a_run(tmp_path):
         chart = still.locator("img.widget-image")
         expect(still).to_contain_text("running")
         linear = chart.get_attribute("src")
-        still.get_by_label("Log scale").check()
-        expect(chart).not_to_have_attribute("src", linear)
+        if ipykernel.version_info >= (7,):
+            still.get_by_label("Log scale").check()
+            expect(chart).not_to_have_attribute("src", linear)
         page.locator("[data-command='notebook:interrupt-kernel']").click()
         expect(still).to_contain_text("KeyboardInterrupt")
 

@@ -50,8 +50,8 @@ def test_widgets_do_not_pile_up(notebook):
     counts = []
     for _ in range(5):
         notebook.ok("%%ddp\nimport time\nnbddp.log(loss=1); time.sleep(0.6)")
-        counts.append(notebook.value("len(__import__('ipywidgets').widgets.widget._instances)"))
-    assert counts[-1] <= counts[-2]
+        counts.append(notebook.value("len(get_ipython().kernel.comm_manager.comms)"))
+    assert 0 < counts[-1] <= counts[-2]
 
 
 def widget_ids(cell):
@@ -79,6 +79,25 @@ def test_controls_and_the_strip_work_while_the_cell_runs(notebook):
         notebook.until(lambda before=before: len(frames(cell)) > before)
     send(notebook, widget_ids(cell)["Stop"], {"method": "custom", "content": {"event": "click"}})
     assert notebook.finish(cell).error == "KeyboardInterrupt"
+
+
+def test_a_control_is_offered_only_while_it_is_heard(notebook):
+    is_heard = ipykernel.version_info >= (7,)
+    cell = notebook.start(LOOP.format(flag="offered", then=""))
+    notebook.until(lambda: len(frames(cell)) >= 2)
+    (notebook.folder / "offered").touch()
+    assert ("Stop" in widget_ids(notebook.finish(cell))) == is_heard
+
+    cell = notebook.ok(LOOP.format(flag="never", then="").replace("%%ddp", "%%ddp --background"))
+    notebook.until(lambda: "Stop" in notebook.widgets)
+    stop = notebook.widgets["Stop"]
+    busy = notebook.start("import os, time\nwhile not os.path.exists('free'): time.sleep(0.01)")
+    notebook.until(lambda: len(frames(busy) | frames(cell)) >= 3 and stop["disabled"] != is_heard)
+    (notebook.folder / "free").touch()
+    notebook.until(lambda: busy.done and not stop["disabled"])
+    send(notebook, stop["comm_id"], {"method": "custom", "content": {"event": "click"}})
+    notebook.until(lambda: "KeyboardInterrupt" in cell.shown)
+    notebook.ok("%ddp_stop")
 
 
 def test_named_runs_are_kept_and_overlaid(notebook):

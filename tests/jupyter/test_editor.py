@@ -21,6 +21,7 @@ def kernel(notebook):
         ("%%ddp --ranks 0\nx = 1\nprint(model.module.wei", ["print(model.module.weight"]),
         ("%%ddp\nonly_on_ranks['so", ["only_on_ranks['some key"]),
         ("%%ddp\nimport itertoo", ["import itertools"]),
+        ("#@title Train\n\n%%ddp\nonly_", ["only_on_ranks"]),
         ("%ddp print(only_", ["%ddp print(only_on_ranks"]),
         ("%ddp_pull only_", ["%ddp_pull only_on_ranks"]),
         ("only_", ["only_local"]),
