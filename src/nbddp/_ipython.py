@@ -4,12 +4,20 @@ import asyncio
 import io
 import linecache
 import tokenize
+from types import CodeType
 
 import IPython
 from IPython.core import async_helpers
 from IPython.core.compilerop import CachingCompiler
 
 _NO_CODE = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT)
+
+
+class Shell:
+    """A mixin that gives every release's shell the ways of the newest."""
+
+    def _update_code_co_name(self, code: CodeType) -> CodeType:
+        return code  # IPython 7.34 would call a cell's top level "<cell line: 3>", and not "<module>"
 
 
 def loop_of_cells() -> asyncio.AbstractEventLoop:

@@ -41,7 +41,7 @@ def site(name, gpus, **env):
     ],
 )
 def test_spellings_of_one_request(line):
-    own = ["cpus-per-task=4", "gpus-per-node=4", "job-name=nbddp", "no-requeue", "nodes=2", "ntasks-per-node=1"]
+    own = ["export=ALL", "gpus-per-node=4", "job-name=nbddp", "mincpus=4", "no-requeue", "nodes=2", "ntasks-per-node=1"]
     assert directives(line) == [f"#SBATCH --{text}" for text in (*own, "partition=gpu", "qos=high", "time=120")]
 
 

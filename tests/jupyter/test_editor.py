@@ -19,7 +19,7 @@ def kernel(notebook):
     [
         ("%%ddp\nonly_", ["only_on_ranks"]),
         ("%%ddp --ranks 0\nx = 1\nprint(model.module.wei", ["print(model.module.weight"]),
-        ("%%ddp\nonly_on_ranks['so", ["only_on_ranks['some key"]),
+        ("%%ddp\nonly_on_ranks['some", ["only_on_ranks['some key"]),
         ("%%ddp\nimport itertoo", ["import itertools"]),
         ("#@title Train\n\n%%ddp\nonly_", ["only_on_ranks"]),
         ("%ddp print(only_", ["%ddp print(only_on_ranks"]),

@@ -3,6 +3,7 @@
 import asyncio
 import bdb
 import contextlib
+import os
 import re
 import sys
 import warnings
@@ -67,7 +68,7 @@ class _DisplayHook(ZMQShellDisplayHook):
                 shell.display_pub.publish(data, metadata)
 
 
-class RankShell(ZMQInteractiveShell):
+class RankShell(_ipython.Shell, ZMQInteractiveShell):
     displayhook_class = Type(_DisplayHook)
     display_pub_class = Type(_DisplayPublisher)
 
@@ -80,6 +81,10 @@ class RankShell(ZMQInteractiveShell):
     def init_instance_attrs(self) -> None:
         self.compiler_class = _Compiler
         super().init_instance_attrs()
+
+    def init_environment(self) -> None:
+        super().init_environment()
+        os.environ.setdefault("FORCE_COLOR", "1")  # for rich's live bars. Not every ipykernel sets it
 
     def init_hooks(self) -> None:
         super().init_hooks()
