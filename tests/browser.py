@@ -14,7 +14,7 @@ import nbformat
 import psutil
 from playwright.sync_api import expect, sync_playwright
 
-from support import ROOT, has_ended, require, wait_until
+from support import ROOT, connections, has_ended, require, wait_until
 
 expect.set_options(timeout=90_000)
 
@@ -44,7 +44,7 @@ def jupyterlab(folder, cells, theme="JupyterLab Light", route="doc/tree", scale=
         server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=folder, env=env, stderr=log)
     try:
         port = wait_until(
-            lambda: [c.laddr.port for c in psutil.Process(server.pid).net_connections() if c.status == "LISTEN"]
+            lambda: [c.laddr.port for c in connections(psutil.Process(server.pid)) if c.status == "LISTEN"]
         )[0]
         with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
             page = browser.new_page(viewport={"width": 1120, "height": 1400}, device_scale_factor=scale)

@@ -8,9 +8,11 @@ import re
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 import time
+import venv
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -40,6 +42,18 @@ def has_ended(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def connections(process, kind="inet"):
+    return (process.net_connections if psutil.version_info >= (6,) else process.connections)(kind)
+
+
+def make_environment(folder):
+    """A virtual environment that sees this one's packages."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "parent.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
+    return folder
 
 
 @contextlib.contextmanager

@@ -33,6 +33,10 @@ class Testbed:
         """``prefix`` stands before the kernel's command, as salloc would."""
         return Kernel(folder, self.command(host, *prefix), **env)
 
+    def holder(self, host):
+        """The id of a process that is in its namespaces."""
+        return (self._state / f"{host}.pid").read_text().strip()
+
     def queue(self, fields="%i"):
         return self.run("login", "squeue", "--noheader", "-o", fields).splitlines()
 
@@ -83,13 +87,14 @@ class Testbed:
 
 
 @contextlib.contextmanager
-def running(folder):
+def running(folder, slurm_conf=""):
     has_tools = all(
         shutil.which(tool, path=f"/usr/sbin:{os.defpath}") for tool in ("slurmctld", "munged", "sshd", "ip")
     )
     require(os.geteuid() == 0 and has_tools, "needs root, and what `tests/testbed.sh install` installs")
     folder = folder.resolve()
-    subprocess.run(["bash", SCRIPT, "up", folder], check=True, stdout=subprocess.DEVNULL)
+    env = os.environ | {"TESTBED_SLURM_CONF": slurm_conf}
+    subprocess.run(["bash", SCRIPT, "up", folder], env=env, check=True, stdout=subprocess.DEVNULL)
     try:
         yield Testbed(folder)
     finally:

@@ -10,6 +10,7 @@
 # a node; jobs in "urgent" preempt). Each has its own network (eth0, no
 # route out), hostname and /run.
 # The rest of the file system and the process table are the machine's.
+# TESTBED_SLURM_CONF may hold more lines for slurm.conf.
 # Exports: TESTBED_ON, TESTBED_DIR, TESTBED_NODES, TESTBED_LOGS.
 set -euo pipefail
 PATH=/usr/sbin:/usr/bin:/sbin:/bin:$PATH
@@ -76,6 +77,7 @@ write_config() {
         PreemptType=preempt/partition_prio PreemptMode=REQUEUE \
         'PartitionName=debug Nodes=ALL Default=YES MaxTime=INFINITE State=UP' \
         'PartitionName=urgent Nodes=ALL PriorityTier=2 MaxTime=10 State=UP' \
+        "${TESTBED_SLURM_CONF:-}" \
         >"$STATE/slurm/slurm.conf"
     echo 'Name=gpu File=/run/gpu[0-1]' >"$STATE/slurm/gres.conf"
     # Before 24.05 the plugin cannot be disabled, but v1 does nothing if unused.

@@ -41,7 +41,15 @@ def site(name, gpus, **env):
     ],
 )
 def test_spellings_of_one_request(line):
-    own = ["export=ALL", "gpus-per-node=4", "job-name=nbddp", "mincpus=4", "no-requeue", "nodes=2", "ntasks-per-node=1"]
+    own = [
+        "cpus-per-task=4",
+        "export=ALL",
+        "gpus-per-node=4",
+        "job-name=nbddp",
+        "no-requeue",
+        "nodes=2",
+        "ntasks-per-node=1",
+    ]
     assert directives(line) == [f"#SBATCH --{text}" for text in (*own, "partition=gpu", "qos=high", "time=120")]
 
 

@@ -10,7 +10,7 @@ import pytest
 import nbddp
 from gpus import BUSY, GPUS, IS_SIMULATED, needs_a_gpu, needs_real_hardware, on_gpus
 from nbddp.health import stragglers
-from support import ROOT
+from support import ROOT, connections
 
 pytestmark = needs_a_gpu
 
@@ -35,7 +35,7 @@ def test_ranks_are_forked_and_listen_on_loopback_only(cluster):
     cluster.run("build(); train(2)")
     ranks = [psutil.Process(row.pid) for row in cluster.status()]
     assert all(rank.cmdline() == rank.parent().cmdline() for rank in ranks)
-    addresses = [c.laddr.ip for rank in ranks for c in rank.net_connections("inet") if c.status == psutil.CONN_LISTEN]
+    addresses = [c.laddr.ip for rank in ranks for c in connections(rank, "inet") if c.status == psutil.CONN_LISTEN]
     assert addresses or (IS_SIMULATED and cluster.status()[0].backend == "nccl")  # the simulated one has no sockets
     assert all(ipaddress.ip_address(address).is_loopback for address in addresses)
 

@@ -41,7 +41,7 @@ def plan(monkeypatch):
             nbddp.check(**parse(shlex.split(line)))
         return raised.value.args
 
-    monkeypatch.setattr(nodes, "listed", lambda: nodes.parse(SINFO))
+    monkeypatch.setattr(nodes, "listed", lambda cluster: nodes.parse(SINFO))
     monkeypatch.setattr(check, "Survey", survey)
     for name in ("SLURM_JOB_ID", "SLURM_JOBID", "SBATCH_PARTITION"):
         monkeypatch.delenv(name, raising=False)

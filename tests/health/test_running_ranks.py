@@ -20,7 +20,7 @@ def state():
     return hash((str([t.tolist() for t in tensors]), random.getstate(), numpy.random.get_state()[1].tobytes(), modes))
 
 def listening():
-    return sum(c.status == "LISTEN" for c in psutil.Process().net_connections())
+    return sum(c.status == "LISTEN" for c in connections(psutil.Process()))
 
 step()
 """

@@ -1,11 +1,13 @@
 import os
+import re
+import subprocess
 import sys
 
 import psutil
 import pytest
 
 import stories
-from support import has_ended, wait_until
+from support import connections, has_ended, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +68,7 @@ def test_one_connection_to_each_host_carries_everything(cluster):
         [1_999_999 + r for r in range(4)]
     ]
     assert sorted(process.name() for process in cluster.descendants()) == ["ssh", "ssh"]
-    assert not cluster.process.net_connections("tcp")
+    assert not connections(cluster.process, "tcp")
 
 
 def test_mistakes_cost_one_cell_across_hosts(cluster):
@@ -74,9 +76,9 @@ def test_mistakes_cost_one_cell_across_hosts(cluster):
 
 
 def test_a_restart_keeps_the_connections_and_takes_new_variables(cluster):
-    connections = set(cluster.descendants())
+    logins = set(cluster.descendants())
     cluster.ok("%env NOTE=changed\n%ddp_restart --hosts node1:2,node2:1 --interface eth0")
-    assert set(cluster.descendants()) == connections
+    assert set(cluster.descendants()) == logins
     assert cluster.gather("local_rank, __import__('os').environ['NOTE']") == [(n, "changed") for n in (0, 1, 0)]
 
 
@@ -157,3 +159,44 @@ def test_without_a_shared_disk_a_killed_kernel_leaves_nothing(testbed, tmp_path)
         kernel.process.kill()
         wait_until(lambda: all(map(has_ended, processes)))
         assert not any(map(os.path.exists, folders)) and not list(folder.glob(".nbddp*"))
+
+
+def test_a_host_that_wants_more_than_a_key_is_reached_through_an_open_master(testbed, tmp_path):
+    """Only the terminal's ssh has the key, which stands for the second factor."""
+    (tmp_path / "config").write_text("Host guarded\n HostName node1\n UserKnownHostsFile /etc/ssh/known_hosts\n")
+    (tmp_path / "ssh").write_text(f'#!/bin/sh\nexec /usr/bin/ssh -F {tmp_path}/config "$@"\n')
+    (tmp_path / "ssh").chmod(0o755)
+    with testbed.kernel(tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}", SSH_AUTH_SOCK="") as kernel:
+        start = "%ddp_init --hosts guarded --setup 'echo on $(hostname); false'"
+        advice = re.search(r"(?s)Host guarded.*", kernel.run(start).traceback)[0]
+        with open(tmp_path / "config", "a") as config:
+            config.write(advice.replace("~/.ssh", "/run") + "\n")
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "check": True}
+        subprocess.run(testbed.command("login", tmp_path / "ssh", "-i", "/etc/ssh/id", "guarded", "true"), **quiet)
+        try:
+            assert "on node1" in kernel.run(start).traceback
+        finally:
+            subprocess.run(testbed.command("login", tmp_path / "ssh", "-O", "exit", "guarded"), **quiet)
+
+
+def test_what_belongs_to_the_notebooks_machine_stays_there_and_the_sites_networks_are_used(testbed, tmp_path):
+    for node in ("node1", "node2"):
+        for name, net in (("ib0", "10.78.0"), ("fast0", "10.79.0")):
+            pid = testbed.holder(node)
+            testbed.run(
+                "switch", "ip", "link", "add", f"{node}{name}", "type", "veth", "peer", "name", name, "netns", pid
+            )
+            testbed.run("switch", "ip", "link", "set", f"{node}{name}", "master", "br0", "up")
+            testbed.run(node, "sh", "-c", f"ip addr add {net}.1{node[-1]}/24 dev {name} && ip link set {name} up")
+    (tmp_path / "nccl.conf").write_text("# the site's\nNCCL_SOCKET_IFNAME=^eth\n")
+    own = dict.fromkeys(("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "SSL_CERT_FILE", "CC", "CXX"), "laptop")
+    seen = "[__import__('os').environ[name + '_SOCKET_IFNAME'] for name in ('GLOO', 'NCCL')]"
+    with testbed.kernel(tmp_path, **own, GLOO_SOCKET_IFNAME="en0") as kernel:
+        kernel.ok("%ddp_init --hosts node1,node2 --nprocs 1")
+        assert kernel.gather(f"[name for name in {[*own]} if __import__('os').environ.get(name) == 'laptop']") == [
+            [],
+            [],
+        ]
+        assert kernel.gather(seen) == [["ib0", "=ib0"]] * 2
+        kernel.ok(f"%env GLOO_SOCKET_IFNAME=fast0\n%env NCCL_CONF_FILE={tmp_path}/nccl.conf\n%ddp_restart")
+        assert kernel.gather(seen) == [["fast0", "^eth"]] * 2 and stories.total(kernel) == [2, 2]

@@ -11,14 +11,14 @@ import pytest
 
 import nbddp
 from nbddp.launch import host, machine
-from support import has_ended, wait_until
+from support import connections, has_ended, wait_until
 
 SUM = "total = torch.ones(1); dist.all_reduce(total); total = total.item()"
 
 
 def listeners():
     processes = psutil.Process().children(recursive=True)
-    return [c.laddr for p in processes for c in p.net_connections("inet") if c.status == psutil.CONN_LISTEN]
+    return [c.laddr for p in processes for c in connections(p, "inet") if c.status == psutil.CONN_LISTEN]
 
 
 def is_loopback(address):
@@ -48,7 +48,7 @@ def test_two_clusters_do_not_collide_and_keep_their_channels_private():
         assert (first.pull("total"), second.pull("total")) == (2, 3)
         assert len(listeners()) == 5  # gloo's own, one a rank: neither ipyparallel nor the store has a port
         processes = psutil.Process().children(recursive=True)
-        folders = {Path(c.laddr).parent for p in processes for c in p.net_connections("unix") if c.laddr}
+        folders = {Path(c.laddr).parent for p in processes for c in connections(p, "unix") if c.laddr}
         assert [stat.S_IMODE(folder.stat().st_mode) for folder in folders] == [0o700, 0o700]
     assert not any(folder.exists() for folder in folders)
 

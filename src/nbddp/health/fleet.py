@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbddp.cluster.launching import slurm_request
+from nbddp.cluster.launching import request_as_given
 from nbddp.cluster.options import SLURM_ONLY, Options
 from nbddp.errors import UsageError
 from nbddp.health import nodes
@@ -48,7 +48,7 @@ class Fleet:
 
     def busy(self, group: Group) -> dict[str, str]:
         """Those that are likely to have kept a job waiting, and their state."""
-        everyone = nodes.listed(slurm_request(self.options).clusters)
+        everyone = nodes.listed(request_as_given(self.options).clusters)
         return {node.name: node.describe() for node in everyone if node.name in group and not node.is_idle}
 
 
@@ -102,7 +102,7 @@ def _on_slurm(options: Options, settings: Settings) -> Fleet:
 
 
 def _partitions_nodes(options: Options) -> tuple[dict[str, nodes.Node], str]:
-    everyone = nodes.listed(slurm_request(options).clusters)
+    everyone = nodes.listed(request_as_given(options).clusters)
     partition = options.partition or os.environ.get("SBATCH_PARTITION")
     if partition:
         found = [node for node in everyone if node.partition in partition.split(",")]

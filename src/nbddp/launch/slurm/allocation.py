@@ -13,7 +13,7 @@ from nbddp.wording import count, parse_ranges
 
 _FOR_A_STEP = ("nodelist", "exclude")
 _LEAVING = "first run: %env SLURM_JOB_ID="
-_HEEDED = ("nodes", "gpus-per-node", "cpus-per-task", "mincpus", *_FOR_A_STEP)
+_HEEDED = ("nodes", "gpus-per-node", "cpus-per-task", *_FOR_A_STEP)
 
 
 @dataclass(frozen=True)
@@ -36,35 +36,31 @@ def enclosing_job() -> JobId | None:
 
 
 def nodes(job: JobId) -> list[str]:
-    return _nodes_in(_described(job))
+    """A login that pam_slurm_adopt has put into the job, as VS Code's over SSH, has the job's id and nothing else."""
+    if not (listed := os.environ.get("SLURM_JOB_NODELIST")):
+        found = re.search(r"\bNodeList=(\S+)", _described(job))
+        listed = found[1] if found else ""
+    return hostlist.expand(listed)
 
 
 def _described(job: JobId) -> str:
     """Slurm's record of the job. For an array's last task, it prints the other tasks' too."""
+    ended = LaunchError(f"SLURM_JOB_ID names Slurm job {job}, which is not running. To submit a job, {_LEAVING}")
     try:
         printed = commands.run("scontrol", "--details", "show", "job", job.number, cluster=job.cluster)
     except LaunchError as error:
-        if "Invalid job id" not in str(error):
-            raise
-        printed = ""
-    own = next((r for r in re.split(r"(?m)^(?=JobId=)", printed) if r.startswith(f"JobId={job.number} ")), "")
-    if not re.search(r"\bJobState=(RUNNING|CONFIGURING|SUSPENDED)\b", own):
-        raise LaunchError(f"SLURM_JOB_ID names Slurm job {job}, which is not running. To submit a job, {_LEAVING}")
+        raise (ended if "Invalid job id" in str(error) else error) from None
+    own = next((r for r in re.split(r"(?m)^(?=JobId=)", printed) if r.startswith(f"JobId={job.number} ")), printed)
+    if re.search(r"\bJobState=(?!RUNNING|CONFIGURING|SUSPENDED)", own):
+        raise ended
     return own
-
-
-def _nodes_in(described: str) -> list[str]:
-    """Not from the environment: a login that pam_slurm_adopt has put into the job has its id, and nothing else."""
-    listed = re.search(r"(?m)(?:^|\s)NodeList=(\S+)", described)
-    return hostlist.expand(listed[1] if listed else os.environ.get("SLURM_JOB_NODELIST", ""))
 
 
 def step_for(request: Request) -> Step | None:
     """``None`` outside an allocation."""
     if not (job := enclosing_job()):
         return None
-    described = _described(job)
-    held = _nodes_in(described)
+    described, held = _described(job), nodes(job)
     left = set(held) - set(hostlist.expand(request.value("exclude") or ""))
     if not left:
         raise _lacking(f"--exclude {request.value('exclude')}", "no other node")

@@ -31,7 +31,7 @@ _OR_THE_IMAGES_PYTHON = '[ -x "$0" ] && exec "$0" "$@"; exec python3 "$@"'
 
 
 def site_for(request: Request, step: allocation.Step | None) -> site.Site:
-    return site.describe(step.job.cluster if step else request.clusters.partition(",")[0])
+    return site.describe(step.job.cluster if step else request.first_cluster)
 
 
 def script_for(request: Request, folder: str, step: allocation.Step | None, where: site.Site) -> str:

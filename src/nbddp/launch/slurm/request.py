@@ -1,5 +1,6 @@
 """What is asked of Slurm, and the scripts that ask it."""
 
+import math
 import os
 import re
 import shlex
@@ -31,7 +32,7 @@ _STEP_SETTINGS = (
     "SRUN_CPUS_PER_TASK SLURM_HINT SLURM_CLUSTERS SRUN_OUTPUT SRUN_ERROR"
 )
 _FOR_A_CONTAINER = re.compile(r"--(no-)?container\b")
-_GPU_VARIABLES = ("SBATCH_GRES", "SBATCH_GPUS", "SBATCH_GPUS_PER_NODE", "SBATCH_GPUS_PER_SOCKET")
+_GPU_VARIABLES = {"gres": "SBATCH_GRES", "gpus": "SBATCH_GPUS", "gpus-per-node": "SBATCH_GPUS_PER_NODE"}
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,17 @@ class Request:
         """Those that sbatch will choose among. Empty for the one that this machine belongs to."""
         return self.value("clusters") or os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS", "")
 
-    def asks_for_gpus(self) -> bool:
-        is_named = any(option.startswith("--gpus") and not option.endswith("=0") for option in self.options)
-        return is_named or gpus_per_node(self.options) > 0 or any(map(os.environ.get, _GPU_VARIABLES))
+    @property
+    def first_cluster(self) -> str:
+        return self.clusters.partition(",")[0]
+
+    def gpus_on_a_node(self) -> int:
+        """As the options or sbatch's variables have it. With one task a node, Slurm takes one node by default."""
+        inherited = [f"--{name}={value}" for name, variable in _GPU_VARIABLES.items() if (value := os.getenv(variable))]
+        options = (*inherited, *self.options)
+        nodes = re.match("[1-9][0-9]*", self.value("nodes") or "")
+        in_all = gpus.in_option(value_in(options, "gpus") or "")
+        return gpus_per_node(options) or math.ceil(in_all / (int(nodes[0]) if nodes else 1))
 
     def with_defaults(self, *defaults: str) -> tuple[str, ...]:
         if not os.environ.get("SBATCH_EXPORT", "").upper().startswith("ALL"):

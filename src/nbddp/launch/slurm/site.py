@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from nbddp.errors import LaunchError
-from nbddp.launch.slurm import commands, gpus
+from nbddp.launch.slurm import commands
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,7 @@ class Site:
 
 
 def describe(cluster: str = "") -> Site:
-    try:
-        printed = commands.run("scontrol", "show", "config", cluster=cluster, timeout_s=commands.QUERY_S)
-    except LaunchError:
-        return Site()
-    settings = dict(re.findall(r"^(\S+)\s*= *(.*?)\s*$", printed, re.MULTILINE))
+    settings = dict(re.findall(r"^(\S+) *= *(.*?) *$", _show(cluster, "config"), re.MULTILINE))
     ends = re.fullmatch(r"([1-9][0-9]*)-([0-9]+)", settings.get("SrunPortRange", ""))
     return Site(
         settings.get("ClusterName", ""),
@@ -29,13 +25,23 @@ def describe(cluster: str = "") -> Site:
     )
 
 
-def most_gpus_on_a_node(cluster: str, partition: str | None) -> int:
-    """0 if that is not known."""
-    where = [f"--partition={partition}"] if partition else []
+def cpus_per_gpu(cluster: str, partitions: str) -> list[int]:
+    """What a job that names no CPUs gets in each of these partitions, or in the default one. 0 where nothing is set."""
+    everywhere, found = _cpus_per_gpu(_show(cluster, "config")), []
+    for record in re.split(r"(?m)^(?=PartitionName=)", _show(cluster, "partition"))[1:]:
+        name = record.split()[0].removeprefix("PartitionName=")
+        if name in partitions.split(",") if partitions else "Default=YES" in record.split():
+            found.append(_cpus_per_gpu(record) or everywhere)
+    return found or [everywhere]
+
+
+def _cpus_per_gpu(text: str) -> int:
+    found = re.search(r"\bDefCpuPerGPU\s*=\s*([0-9]+)", text)
+    return int(found[1]) if found else 0
+
+
+def _show(cluster: str, what: str) -> str:
     try:
-        printed = commands.run(
-            "sinfo", "--noheader", "--format=%G", *where, cluster=cluster, timeout_s=commands.QUERY_S
-        )
+        return commands.run("scontrol", "show", what, "--all", cluster=cluster, timeout_s=commands.QUERY_S)
     except LaunchError:
-        return 0
-    return max(map(gpus.in_resources, printed.splitlines()), default=0)
+        return ""
