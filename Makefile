@@ -4,13 +4,16 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 GPU_VENV ?= .venv-gpu
 GPU_TORCH ?= 2.14.1
+COLAB_VENV ?= .venv-colab
+# The browser's first test sees the chart change. Its others need nothing that differs there.
+COLAB_TESTS ?= tests/jupyter notebooks/01-quick-start.ipynb -k 'not test_browser or (chart_and_bars and JupyterLab)'
 TESTS ?= tests/cuda tests/test_private_interfaces.py
 # Kernels are started as "python", which must be this environment's.
 export PATH := $(abspath $(BIN)):$(PATH)
 # The tests start hundreds of processes, and each would compile nbddp afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test test-gpu on-gpus gpu-environment lint bench
+.PHONY: demo lab test test-colab colab-environment test-gpu on-gpus gpu-environment lint bench
 
 demo: $(VENV)/.tutorials
 	$(BIN)/python scripts/demo.py notebooks/01-quick-start.ipynb build/quick-start.html
@@ -22,6 +25,19 @@ lab: $(VENV)/.tutorials $(VENV)/.frameworks
 # Three workers on two cores, since the tests of other hosts mostly wait for Slurm and for deadlines.
 test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15 --nbmake tests notebooks
+
+test-colab: colab-environment
+	PATH="$(abspath $(COLAB_VENV))/bin:$$PATH" pytest --numprocesses 3 --dist loadfile --nbmake $(COLAB_TESTS)
+
+colab-environment: $(COLAB_VENV)/.colab
+
+# As on Colab, the kernel is there first and nbddp comes after. JupyterLab draws ipywidgets 7 with its older extension.
+$(COLAB_VENV)/.colab: pyproject.toml tests/stacks/colab.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(PIP_FLAGS) torch==$(TORCH) --requirement tests/stacks/colab.txt 'jupyterlab-widgets<2'
+	$(@D)/bin/pip install --quiet $(PIP_FLAGS) --editable '.[test-notebook]'
+	test "$$($(@D)/bin/pip freeze | tr _ - | grep -cxFf tests/stacks/colab.txt)" = "$$(grep -vc '^#\|^ipyparallel' tests/stacks/colab.txt)"
+	touch $@
 
 test-gpu: COMMAND = pytest --numprocesses auto --dist loadfile --no-loadscope-reorder --durations 10 $(TESTS)
 test-gpu: on-gpus

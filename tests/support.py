@@ -18,9 +18,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+from IPython.core.inputtransformer2 import TransformerManager
 from jupyter_client.manager import KernelManager
 
 ROOT = Path(__file__).parent.parent
+READS_SHELL_ASSIGNMENTS = "getoutput" in TransformerManager().transform_cell("a = !b")
+"""IPython 7 does not, from Python 3.12 on."""
 
 
 def wait_until(condition, timeout_s=60, what="the condition", pause_s=0.01):
@@ -145,11 +148,11 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, folder, prefix=(), **env):
+    def __init__(self, folder, prefix=(), python=sys.executable, **env):
         self.folder = folder
         self._cells, self._widgets = {}, {}
         self.manager = KernelManager(kernel_name="python3")
-        self.manager.kernel_spec.argv[:1] = [*prefix, sys.executable]
+        self.manager.kernel_spec.argv[:1] = [*prefix, str(python)]
         self._sockets = tempfile.TemporaryDirectory(dir="/tmp")
         # Unix sockets reach a kernel in another network namespace, and no other test can take their ports.
         self.manager.transport, self.manager.ip = "ipc", f"{self._sockets.name}/kernel"

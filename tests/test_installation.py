@@ -1,10 +1,16 @@
 """The package as users get it, away from the checkout."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from support import ROOT, require
 
@@ -43,3 +49,20 @@ def test_an_installed_wheel_runs_the_quick_start(tmp_path):
     assert Path(python("-c", where).strip()).is_relative_to(target)
     assert "Held-out accuracy" in python(ROOT / "scripts/demo.py", ROOT / "notebooks/01-quick-start.ipynb", "out.html")
     assert "data:image/png" in (tmp_path / "out.html").read_text()
+
+
+@pytest.mark.parametrize("stack", sorted((ROOT / "tests/stacks").glob("*.txt")), ids=lambda path: path.stem)
+def test_beside_a_hosted_kernel_only_ipyparallel_is_raised(stack):
+    pins = dict(line.split("==") for line in stack.read_text().splitlines() if not line.startswith("#"))
+    own = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    needs, seen = list(map(Requirement, own)), set()
+    for need in needs:  # and what those need that pip may have to install or raise
+        if need.name not in seen and (need.name == "ipyparallel" or need.name not in {*pins, "torch"}):
+            seen.add(need.name)
+            more = map(Requirement, importlib.metadata.requires(need.name) or ())
+            needs += [each for each in more if not each.marker or each.marker.evaluate({"extra": ""})]
+    names = {need: canonicalize_name(need.name) for need in needs}
+    assert {name for need, name in names.items() if name in pins and pins[name] not in need.specifier} <= {
+        "ipyparallel"
+    }
+    assert [str(need) for need in needs if need.name == "torch"] == ["torch"]

@@ -8,7 +8,7 @@ import torch
 
 from commands import command, write_notebook
 from nbddp.cli.main import main
-from support import ROOT, torchrun
+from support import READS_SHELL_ASSIGNMENTS, ROOT, torchrun
 
 
 def test_the_exported_quick_start_gives_the_notebooks_weights(tmp_path):
@@ -113,6 +113,8 @@ def test_simple_pushes_become_assignments_and_the_script_runs_alone(tmp_path):
     ],
 )
 def test_what_is_left_out_is_named_by_cell(tmp_path, capsys, cell, words):
+    if "= !" in cell and not READS_SHELL_ASSIGNMENTS:
+        pytest.skip("this IPython cannot read `a = !b`")
     script = exported(tmp_path, "%ddp y = 1", cell)
     assert any(line.startswith("cell 2: left out") and words in line for line in capsys.readouterr().err.splitlines())
     assert "# TODO: left out" in script

@@ -20,7 +20,8 @@ def state():
     return hash((str([t.tolist() for t in tensors]), random.getstate(), numpy.random.get_state()[1].tobytes(), modes))
 
 def listening():
-    return sum(c.status == "LISTEN" for c in connections(psutil.Process()))
+    process = psutil.Process()
+    return sum(c.status == "LISTEN" for c in (getattr(process, "net_connections", None) or process.connections)())
 
 step()
 """

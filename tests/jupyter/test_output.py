@@ -1,6 +1,6 @@
 import pytest
 
-from support import plain
+from support import READS_SHELL_ASSIGNMENTS, plain
 
 BARS = {
     "tqdm": "from tqdm import tqdm as bar",
@@ -69,9 +69,8 @@ def test_ipythons_own_magics_work_on_ranks(notebook):
     (notebook.folder / "sub/helper.py").write_text("def f(): return 1")
     assert "Wall time" in notebook.ok("%%ddp\n%%time\ntimed = 1").text
     assert notebook.ok("%%ddp\n%%capture caught\nprint('quiet', rank)").text == ""
-    notebook.ok(
-        "%%ddp\n%load_ext autoreload\n%autoreload 2\n%cd -q sub\n%env COLOUR=red\nsaid = !echo $$COLOUR {rank}\nimport helper"
-    )
+    ask = "!echo $$COLOUR {rank}" if READS_SHELL_ASSIGNMENTS else "%sx echo $$COLOUR {rank}"
+    notebook.ok(f"%%ddp\n%load_ext autoreload\n%autoreload 2\n%cd -q sub\n%env COLOUR=red\nsaid = {ask}\nimport helper")
     (notebook.folder / "sub/helper.py").write_text("def f(): return 22")
     assert notebook.gather("caught.stdout, said[0], helper.f()") == [(f"quiet {r}\n", f"red {r}", 22) for r in range(2)]
     notebook.ok("%%ddp\n%autoreload 0\n%cd -q ..")
