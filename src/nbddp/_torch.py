@@ -174,9 +174,10 @@ _create_group: Any = getattr(c10d, GROUP_CREATION, None)  # as it is before our 
 _GLOO_GREETING = re.compile(r"\[Gloo\] Rank [0-9]+ is connected to ([0-9]+) peer ranks\. Expected number .* : \1\n")
 
 
-def without_gloos_greeting(text: str) -> str:
-    """Up to torch 2.10, gloo prints a line whenever a group has formed."""
-    return _GLOO_GREETING.sub("", text)
+def without_gloos_greeting(text: str) -> tuple[str, str]:
+    """Up to torch 2.10, gloo prints a line in pieces when a group has formed. Also returns one that is unfinished."""
+    whole, start, rest = _GLOO_GREETING.sub("", text).rpartition("[Gloo] Rank ")
+    return (whole, start + rest) if start and "\n" not in rest else (whole + start + rest, "")
 
 
 def with_plain_arguments(wrapper: Callable[..., Any]) -> Callable[..., Any]:
@@ -260,8 +261,7 @@ def nccl_backend(group: dist.ProcessGroup) -> Any:
 
 
 def set_nccl_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    backend = nccl_backend(group)
-    (backend.set_timeout if hasattr(backend, "set_timeout") else backend._set_default_timeout)(timeout)
+    nccl_backend(group)._set_default_timeout(timeout)
 
 
 def close_failed_batch(group: dist.ProcessGroup) -> None:
@@ -269,8 +269,6 @@ def close_failed_batch(group: dist.ProcessGroup) -> None:
 
     NCCL has closed its own group, if that is where the error came from. So bring it to one open group, and end both.
     """
-    if not hasattr(nccl_backend(group), "_group_end"):
-        return
     nccl = ctypes.CDLL(None)
     if not hasattr(nccl, "ncclGroupEnd"):
         nccl = ctypes.CDLL("librccl.so.1" if torch.version.hip else "libnccl.so.2", os.RTLD_NOLOAD)

@@ -9,6 +9,7 @@ A need is written in one of these ways, and ``a | b`` is met by either:
 
 import ctypes
 import inspect
+import os
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterator
@@ -48,6 +49,12 @@ def _reduce_op_in_the_dispatcher() -> bool:
 
 def _level_of_the_cpp_log() -> bool:
     return hasattr(ctypes.CDLL(torch._C.__file__), _torch.CPP_LOG_LEVEL)
+
+
+def _first_nccl_backend() -> bool:
+    """the NCCL backend, which TORCH_DIST_USE_NCCL2 has replaced"""
+    has_second = hasattr(torch._C._distributed_c10d, "ProcessGroupNCCL2")
+    return not has_second or os.environ.get("TORCH_DIST_USE_NCCL2", "0") == "0"
 
 
 _AUTOGRAD = _under("torch:", "_C._current_graph_task_id autograd.Variable._execution_engine.queue_callback")
@@ -100,6 +107,7 @@ NEEDS: dict[Feature, list[Need]] = {
         *_under(_DIST + "ProcessGroup.", "_get_backend _start_coalescing _end_coalescing"),
         *_under(_DIST + "ProcessGroupNCCL.", "_set_default_timeout _group_end"),
         _C10D + "_coalescing_manager",
+        _first_nccl_backend,
     ],
     Feature.NCCL_SHORTCUTS: [
         *_under("torch:", "_C._len_torch_dispatch_stack autograd.profiler._is_profiler_enabled"),
@@ -170,7 +178,7 @@ def moved() -> Moved:
 
 def name_of(need: Need) -> str:
     if callable(need):
-        return "the" + need.__name__.replace("_", " ")
+        return need.__doc__ or "the" + need.__name__.replace("_", " ")
     return need.partition(" | ")[0].partition("(")[0].replace(":", ".").replace("~", ".")
 
 

@@ -6,7 +6,7 @@ from enum import Enum
 
 from nbddp.errors import LaunchError, UsageError
 
-OLDEST_TORCH, NEWEST_TESTED_TORCH = (2, 8), (2, 16)
+OLDEST_TORCH, NEWEST_TESTED_TORCH = (2, 8), (2, 15)
 
 
 class Feature(Enum):

@@ -326,6 +326,13 @@ EXPORT ncclResult_t ncclCommCount(const ncclComm_t comm, int* size) { return *si
 EXPORT ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank) { return *rank = comm->rank, ncclSuccess; }
 EXPORT const char* ncclGetLastError(ncclComm_t) { return last_warning.c_str(); }
 
+// Registering a buffer only makes it faster.
+EXPORT ncclResult_t ncclCommRegister(const ncclComm_t, void* buffer, size_t, void** handle) {
+  return *handle = buffer, ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclCommDeregister(const ncclComm_t, void*) { return ncclSuccess; }
+
 // --- Operations
 
 EXPORT ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
@@ -408,6 +415,6 @@ EXPORT ncclResult_t ncclAlltoAll(const void* input, void* output, size_t count, 
 
 REFUSE(ncclCommInitAll) REFUSE(ncclCommInitRank) REFUSE(ncclCommInitRankScalable) REFUSE(ncclCommSplit)
 REFUSE(ncclCommShrink) REFUSE(ncclCommGrow) REFUSE(ncclCommGetUniqueId) REFUSE(ncclCommRevoke) REFUSE(ncclCommSuspend)
-REFUSE(ncclCommResume) REFUSE(ncclCommMemStats) REFUSE(ncclCommRegister) REFUSE(ncclCommWindowRegister)
+REFUSE(ncclCommResume) REFUSE(ncclCommMemStats) REFUSE(ncclCommWindowRegister)
 REFUSE(ncclDevCommCreate) REFUSE(ncclMemAlloc) REFUSE(ncclGroupSimulateEnd) REFUSE(ncclPutSignal) REFUSE(ncclSignal)
 REFUSE(ncclWaitSignal)

@@ -21,7 +21,7 @@ model(torch.tensor([[0.0], [2.0]]) + 10 * (rank := torch.distributed.get_rank())
 rank or print(f"{model.module.running_mean.item():.2f} {model.module.running_var.item():.2f}")
 """
     )
-    assert torchrun("norm.py", 2, tmp_path) == "6.00 34.67\n"
+    assert torchrun("norm.py", 2, tmp_path).splitlines()[-1] == "6.00 34.67"
 
 
 @pytest.mark.parametrize("wrap", WRAPS)

@@ -121,6 +121,8 @@ def _keeper_env(begin: m.Begin) -> dict[str, str]:
         if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env:  # its older name
             # The flight recorder takes a stack at each collective, for a dump that we turn off. We keep a ledger.
             env.setdefault("TORCH_FR_BUFFER_SIZE", "0")
+        # From torch 2.15 the default is a second backend, which makes new groups from the aborted one.
+        env.setdefault("TORCH_DIST_USE_NCCL2", "0")
         env.setdefault("NCCL_NVLS_ENABLE", "0")  # NVLink's multicast does not survive an abort and a new start
     if begin.recovery or "NCCL_SOCKET_IFNAME" not in env:
         env["NCCL_SOCKET_IFNAME"] = loopback_interface()

@@ -31,7 +31,7 @@ class _Log:
         self._descriptor = os.open(path, os.O_RDWR)
         self._stream = stream
         self._position = 0
-        self._mark = b""
+        self._mark, self._held_back = b"", ""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def has_news(self) -> bool:
@@ -64,7 +64,8 @@ class _Log:
         data = os.pread(self._descriptor, max(0, end - self._position), self._position)
         self._position += len(data)
         self._mark = (self._mark + data[-_MARK_BYTES:])[-_MARK_BYTES:]
-        return _torch.without_gloos_greeting(self._decoder.decode(data))
+        text, self._held_back = _torch.without_gloos_greeting(self._held_back + self._decoder.decode(data))
+        return text
 
 
 class _Stream(io.TextIOWrapper):

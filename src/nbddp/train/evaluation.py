@@ -60,7 +60,7 @@ def _averaged(model: nn.Module) -> Iterator[None]:
 def _untouched(model: nn.Module) -> Iterator[None]:
     """Inside, it is in eval mode with rank 0's buffers, which are the ones that a checkpoint shows."""
     modes = {module: module.training for module in model.modules()}
-    syncs = {ddp: ddp.require_forward_param_sync for ddp in wrappers(model)}
+    syncs = {ddp: getattr(ddp, "require_forward_param_sync", True) for ddp in wrappers(model)}
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not is_sharded(buffer)]
     try:
         for ddp in syncs:
