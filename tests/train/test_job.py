@@ -71,7 +71,7 @@ def test_a_job_is_the_loop_that_one_would_write(tmp_path, interval, precision, d
 
 def test_accumulating_on_two_ranks_is_one_large_batch(pair, tmp_path):
     pair.push({"folder": tmp_path})
-    pair.run(f"import jobs\n{inspect.getsource(plain_job)}")
+    pair.run(f"import jobs\nfrom torch.utils.data import TensorDataset\n{inspect.getsource(plain_job)}")
     pair.run("job, _, model, *_ = plain_job(folder, 3, accumulate=2, clip_norm=0.5); job.start(epochs=3)")
     torch.testing.assert_close(pair.pull("model").state_dict(), by_hand(tmp_path, "epoch").state_dict())
 

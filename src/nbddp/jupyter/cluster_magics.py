@@ -41,8 +41,8 @@ class ClusterMagics(Session):
                               --job-name, --comment, --nodelist, --exclude, and any other option of sbatch's
         --dry-run             print the batch script, and submit nothing
         --hosts a,b           log in to these with ssh; --hostfile FILE reads them from a file
-        --setup LINE          a shell line to run first, such as "module load cuda"; may be repeated
-        --python PATH         the interpreter there; by default the notebook's
+        --setup LINE          a shell line to run first, such as "conda activate x"; may be repeated
+        --python PATH         the interpreter there; by default that of what --setup activates, or the notebook's
         --interface NAME      the network between the hosts; by default one that works
 
         Run again with the same options, it keeps the cluster and its variables.
