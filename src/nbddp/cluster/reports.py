@@ -11,6 +11,7 @@ from nbddp.launch.messages import Exited, Located
 from nbddp.protocol import ANY_SOURCE, Failure, Op
 from nbddp.wording import cell_names, name_ranks, ranges, sentence
 
+_CUDA_WORDS = "CUDA (kernel )?error|device-side assert|CUDA_LAUNCH_BLOCKING"
 _CAUSES = {
     "SIGKILL": "most likely by the system, for lack of memory. Try smaller batches or fewer loader workers",
     "SIGSEGV": "a crash in compiled code, such as an extension built for another version of torch",
@@ -63,7 +64,7 @@ def death(rank: int, exit: Exited) -> str:
     if exit.cause:
         return exit.cause
     cause = "os._exit, or exit() in compiled code" if exit.status >= 0 else _CAUSES.get(_signal_name(exit))
-    if _signal_name(exit) == "SIGABRT" and re.search("CUDA (kernel )?error|device-side assert", exit.last_output):
+    if _signal_name(exit) == "SIGABRT" and re.search(_CUDA_WORDS, exit.last_output):
         cause = f"its CUDA context is ruined, and torch gave up while freeing memory. {_USUAL_RUIN}"
     output = f"\nIts last output:\n{indent(exit.last_output, '  ')}" if exit.last_output else ""
     return f"Rank {rank} {ending(exit)}" + (f": {cause}." if cause else ".") + f" {exit.advice}".rstrip() + output
