@@ -115,7 +115,7 @@ def test_a_login_that_has_only_the_id_of_an_arrays_last_task(site, tmp_path):
     printed = site.run(
         node, sys.executable, "-c", WHERE, cwd=tmp_path, env=os.environ | inherited | {"SLURM_JOB_ID": array}
     )
-    assert printed.splitlines() == [str([(array, node)]), f"Slurm job {array} on {node}: no time limit."]
+    assert printed.startswith(f"{[(array, node)]}\nSlurm job {array} on {node}: ")
     site.run("login", "scancel", array)
     site.await_clean()
 

@@ -9,7 +9,7 @@ from nbddp.launch import preamble
 from support import make_environment
 
 ONLY_IN_A_TERMINAL = "case $- in *i*) ;; *) return ;; esac\n"
-CONDA = 'conda() { export CONDA_PREFIX=~/"$2"; }\n'
+CONDA = 'conda() { export CONDA_PREFIX=~/"$2" CONDA_DEFAULT_ENV=$2 PATH=~/"$2"/bin:$PATH; }\n'
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +21,7 @@ def home(tmp_path_factory):
     (home / "anaconda").mkdir()
     (home / "anaconda/conda").write_text(f"#!/bin/sh\n[ $1 = shell.bash ] || exit 1\ncat <<'END'\n{CONDA}END\n")
     (home / "anaconda/conda").chmod(0o755)
+    (home / "anaconda/activate").write_text(CONDA + 'conda activate "${1-base}"\n')
     (home / "prepare.sh").write_text("conda activate x\n")
     return home
 
@@ -47,6 +48,17 @@ def chosen(home, setup, files, python=None, then="", **env):
         ),
         (["source ~/venv/bin/activate"], {}, "~/venv/bin/python"),
         (["conda activate x", ". ~/venv/bin/activate"], {".bashrc": CONDA}, "~/venv/bin/python"),
+        (["source ~/.bashrc"], {".bashrc": CONDA + "conda activate base"}, sys.executable),
+        (["conda activate base"], {".bashrc": CONDA}, "~/base/bin/python"),
+        (["source ~/anaconda/activate"], {}, "~/base/bin/python"),
+        (["set -eu", "conda activate x"], {".bashrc": CONDA}, "~/x/bin/python"),
+        (
+            ["if command -v mamba >/dev/null; then mamba activate base; else conda activate x; fi"],
+            {".bashrc": CONDA},
+            "~/x/bin/python",
+        ),
+        (["type conda &>/dev/null && conda activate x"], {".bashrc": CONDA}, "~/x/bin/python"),
+        (["type module || source ~/venv/bin/activate"], {}, "~/venv/bin/python"),
         (["conda activate no-python"], {".bashrc": CONDA}, sys.executable),
         (["module load cuda"], {".bashrc": "module() { :; }\nexport CONDA_PREFIX=~/base"}, sys.executable),
     ],
@@ -59,6 +71,8 @@ def test_an_environment_that_the_notebook_inherited_counts_only_if_it_is_activat
     inherited = {"CONDA_PREFIX": str(home / "x"), "VIRTUAL_ENV": str(home / "venv")}
     assert chosen(home, ["true"], {}, **inherited) == sys.executable
     assert chosen(home, ["conda activate x"], {".bashrc": CONDA}, **inherited) == "~/x/bin/python"
+    assert chosen(home, ["source ~/anaconda/activate x"], {}, **inherited) == "~/x/bin/python"
+    assert chosen(home, ["source ~/venv/bin/activate"], {}, **inherited) == "~/venv/bin/python"
 
 
 def test_a_named_python_wins(home):
@@ -71,6 +85,11 @@ def test_a_terminals_variables_are_added_and_replace_none(home):
         chosen(home, ["module load x"], files, "p", ' $OWN "$MODULEPATH" ${PATH%%:*}', OWN="ours")
         == "p ours /a b /usr/bin"
     )
+
+
+def test_the_shells_own_variables_are_as_in_any_script(home):
+    line = "[[ ab =~ (b) ]]; : last; found=$_; false; found=$found$?${BASH_REMATCH[1]}"
+    assert chosen(home, [line], {}, "p", " $found") == "p last1b"
 
 
 def test_a_command_that_no_shell_has_fails_its_line(home):

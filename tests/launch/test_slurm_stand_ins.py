@@ -59,7 +59,7 @@ def row(number=7, state="PENDING", partitions="gpu", reason="Priority"):
 
 @pytest.mark.parametrize(
     ("env", "options", "ending"),
-    [({"SLURM_CLUSTERS": "far,near"}, "", "stop"), ({"SLURM_CLUSTERS": "near"}, "-M far", "kill")],
+    [({"SLURM_CLUSTERS": "far,near"}, "", "stop"), ({"SLURM_CLUSTERS": "near"}, "--cluster far", "kill")],
 )
 def test_a_job_is_followed_and_cancelled_on_the_cluster_that_took_it(slurm, tmp_path, env, options, ending):
     slurm.say(sbatch="7;far", squeue="CLUSTER: far\n" + row(reason="InvalidAccount"))
@@ -101,9 +101,9 @@ def test_an_arrays_last_task_is_told_from_its_siblings(slurm):
 @pytest.mark.parametrize(
     ("flags", "gpus", "cpus"),
     [
-        ("--gres=gpu:2080ti", 1, "--cpus-per-task=1"),
-        ("--gres=gpu:3g.40gb", 1, "--cpus-per-task=1"),
-        ("--gres=gpu", 1, "--cpus-per-task=1"),
+        ("--gres=gpu:2080ti", 1, "--cpus-per-task=2"),
+        ("--gres=gpu:3g.40gb", 1, "--cpus-per-task=2"),
+        ("--gres=gpu", 1, "--cpus-per-task=2"),
         ("--gres=gpu:1g.10gb:3", 3, "--cpus-per-task=3"),
         ("--gres=gpumem:20,gres/gpu:a100:2,gpu:v100:1,scratch:500", 3, "--cpus-per-task=3"),
         ("--gres=gpu:1 --gres=gpu:4", 4, "--cpus-per-task=4"),
@@ -112,6 +112,11 @@ def test_an_arrays_last_task_is_told_from_its_siblings(slurm):
         ("-G 4", 0, "--cpus-per-task=4"),
         ("-G a100:16 -N 2", 0, "--cpus-per-task=8"),
         ("-G 4 -N 1", 4, "--cpus-per-task=4"),
+        ("-G 64", 0, "--cpus-per-task=8"),
+        ("--gpus-per-n=4", 4, "--cpus-per-task=4"),
+        ("--gpus-per-socket=2 --sockets-per-node=2", 4, "--cpus-per-task=4"),
+        ("--tres-per-task=gres/gpu=4,cpu=8", 4, None),
+        ("--gres=gpu:4 --cpus-per-t=6", 4, "--cpus-per-task=6"),
         ("--exclusive=user", 0, "--cpus-per-task=2"),
         ("--exclusive", 0, None),
         ("--gres=gpu:4 --cpus-per-gpu=3", 4, "--cpus-per-gpu=3"),
@@ -144,9 +149,34 @@ def test_only_the_ranks_go_into_a_container_which_sees_the_notebooks_folder(slur
     assert not any("container" in line for line in script.splitlines() if line.startswith("#SBATCH"))
     mounts = f"--container-mounts=/data:/data,{tmp_path}:{tmp_path}"
     assert {shlex.split(flags)[0], mounts, "--no-container-mount-home"} <= set(words[: words.index("sh")])
-    slurm.add("python3", "#!/bin/sh\necho the image: $1 $2")
-    in_image = [word.replace(sys.executable, "/not/in/the/image") for word in words[words.index("sh") :]]
-    assert subprocess.check_output(in_image, text=True) == "the image: -m nbddp.launch.agent\n"
+
+
+@pytest.mark.parametrize(
+    ("sees_the_notebooks", "has_nbddp", "runs"), [(1, 1, "image"), (0, 1, "image"), (0, 0, "image"), (1, 0, "notebook")]
+)
+def test_in_a_container_the_images_python_comes_first(slurm, monkeypatch, sees_the_notebooks, has_nbddp, runs):
+    options = Options(slurm=True, sbatch="--container-image=x")
+    step_of(slurm, options)
+    slurm.add("python3", f'#!/bin/sh\n[ "$1" != -c ] || exit {1 - has_nbddp}\necho image $2')
+    if sees_the_notebooks:
+        slurm.add("own python", "#!/bin/sh\necho notebook $2")
+    monkeypatch.setattr(sys, "executable", str(slurm.folder / "own python"))
+    words = eval(subprocess.check_output(["bash", "-c", dry_run(options)]))[0]
+    assert subprocess.check_output(words[words.index("sh") :], text=True) == f"{runs} nbddp.launch.agent\n"
+
+
+def test_set_up_lines_see_the_jobs_variables_after_a_prolog(slurm):
+    slurm.say(scontrol="Prolog                  = /etc/slurm/prolog")
+    slurm.add("srun", '#!/bin/sh\necho "step ${SLURM_CPUS_PER_TASK-none} ${THREADS-none}"')
+    script = dry_run(Options(slurm=True, setup="export THREADS=$SLURM_CPUS_PER_TASK"))
+    done = subprocess.run(["bash", "-c", script], env=os.environ | {"SLURM_CPUS_PER_TASK": "8"}, capture_output=True)
+    assert done.stdout == b"step none none\nstep none 8\n"
+
+
+@pytest.mark.parametrize("old", ["--mem-per-gpu=4G", "--mem-per-c 1G", "--mem=2G"])
+def test_more_memory_replaces_any_other_way_of_asking_for_it(old):
+    changed = Options(slurm=True, sbatch=f"--qos=high {old}").changed(mem="64G")
+    assert changed.sbatch_flags() == ("--mem=64G", "--qos=high")
 
 
 def test_one_ranks_lack_of_memory_does_not_end_the_step(slurm):

@@ -25,7 +25,9 @@ def test_a_line_of_100_mb_shows_its_ends_and_is_whole_in_the_log(notebook):
     assert cell.lines[0].startswith("[1] headx") and cell.lines[-1].endswith("xtail")
     assert floods.saved_bytes(cell) < 250_000  # it is read in pieces as it comes, and the last 20 are shown
     pattern = Path(re.search(r"The whole of it is in (\S+)", cell.text)[1])
-    assert any(0 <= log.stat().st_size - 100_000_009 < 100 for log in pattern.parent.glob(pattern.name))  # gloo may greet
+    assert any(
+        0 <= log.stat().st_size - 100_000_009 < 100 for log in pattern.parent.glob(pattern.name)
+    )  # gloo may greet
 
 
 def test_invalid_utf8_is_replaced_and_the_rest_is_kept(notebook):

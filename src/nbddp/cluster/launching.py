@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 
 from nbddp.cluster.options import Options
 from nbddp.cluster.placement import CPU_RANKS
@@ -44,7 +43,7 @@ def same_hosts(one: Options, other: Options) -> bool:
 def slurm_request(options: Options) -> Request:
     """With at least a CPU for each rank. Slurm's own default may be one for all a node's ranks."""
     request = request_as_given(options)
-    if any(re.match(r"--(cpus-per-|exclusive(=topo)?$)", option) for option in request.options):
+    if request.names_cpus():
         return request
     ranks, gpus = _ranks(options), request.gpus_on_a_node()
     # --cpus-per-task turns off the site's CPUs for each GPU, and with them the memory that comes with each CPU.
@@ -64,5 +63,5 @@ def request_as_given(options: Options) -> Request:
 
 
 def _ranks(options: Options) -> int:
-    """On a node."""
-    return options.nprocs or options.gpus_asked() or max(request_as_given(options).gpus_on_a_node(), CPU_RANKS)
+    """How many a node must have CPUs for."""
+    return options.nprocs or max(request_as_given(options).gpus_on_a_node(), CPU_RANKS)

@@ -164,6 +164,9 @@ class Options:
         )
 
     def changed(self, **changes: Any) -> "Options":
+        if changes.get("mem"):  # Slurm takes only one way of asking for memory
+            others = tuple(flag for flag in self.sbatch if not re.match("--mem(-per-[cg]pu)?=", flag))
+            changes = {"sbatch": others} | changes
         dropped = displaced(vars(self), changes)
         return dataclasses.replace(self, **{name: getattr(Options, name) for name in dropped} | changes)
 

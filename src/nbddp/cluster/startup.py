@@ -66,7 +66,7 @@ class Startup:
             self._raise_if_failed()
             self._began = time.monotonic()  # the deadline is for our own work
             self._run.status = (
-                f"{sentence(launcher.waiting)}\nWaited {clock(self._began - queued_at)}. Stop cancels the job."
+                f"{sentence(launcher.waiting)}\nWaited {clock(self._began - queued_at)}. {launcher.on_stop}"
             )
             self._ranks.pump(self._run, _QUEUE_POLL_S)
         return self._await(lambda: launcher.waiting, lambda: launcher.hosts)

@@ -106,7 +106,7 @@ class Agent:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        if notebook.executable == sys.executable:
+        if os.path.dirname(notebook.executable) == os.path.dirname(sys.executable):  # python or python3
             sys.path[:] = dict.fromkeys([*notebook.path, *sys.path])
         try:
             os.chdir(notebook.folder)

@@ -18,6 +18,10 @@ Slots = tuple[tuple[str, int | None], ...]
 _NAME = r"(?:\w[\w.-]*@)?\w[\w.-]*"
 _SEPARATOR = r"[,\s]+(?![^\[]*\])"
 _COUNT = r"(?i)(?<![:\s])\s+(?:(?:slots|cpus?|gpus?)\s*=\s*|(?=[0-9]+(?:\s|$)))"
+_SGE_LINE = re.compile(r"(([\w-]+)\S*\s+[0-9]+)\s+\S+@(?:\2(?:\.\S+)?|\S+\s+(?:UNDEFINED|<NULL>|[0-9]+,[0-9,:]+))")
+_NAMED_ADDRESS = re.compile(
+    r"((?:\S+@)?[0-9]+(?:\.[0-9]+){3})(?:\s+[A-Za-z][\w.-]*)+?((?:\s*:\s*|\s+(?:\w+\s*=\s*)?)[0-9]+)?"
+)
 _SSH_PORT = 22
 
 
@@ -87,9 +91,9 @@ def read(path: str | os.PathLike[str]) -> Slots:
     entries = []
     for number, line in enumerate(data.decode("utf-16" if is_wide else "utf-8-sig", "replace").splitlines(), 1):
         line = re.sub(r"(?i)\smax[-_]slots\s*=\s*[0-9]+", "", line.partition("#")[0]).strip()
-        if sge := re.fullmatch(r"(\S+\s+[0-9]+)\s+\S+@\S+(\s+(UNDEFINED|<NULL>|[0-9,:]+))?", line):
+        if sge := _SGE_LINE.fullmatch(line):
             line = sge[1]  # the rest are its queue and its cores
-        if named := re.fullmatch(r"([0-9]+(?:\.[0-9]+){3})(?:\s+[A-Za-z][\w.-]*)+?(\s+(?:\w+\s*=\s*)?[0-9]+)?", line):
+        if named := _NAMED_ADDRESS.fullmatch(line):
             line = named[1] + (named[2] or "")  # the rest are names for that address
         line = re.sub(r"\s*:\s*(?=[0-9])", ":", re.sub(_COUNT, ":0", line))
         entries += _entries(line, f"{path}, line {number}")

@@ -25,6 +25,8 @@ class Launcher(ABC):
         """What it is doing until then."""
         self.is_queued = False
         """The wait is a scheduler's, and so has no deadline."""
+        self.on_stop = ""
+        """What Stop does during that wait."""
         self.lost_nodes: dict[int, str] = {}
         """Those that are gone for good, and why."""
         self._running: set[tuple[int, str]] = set()

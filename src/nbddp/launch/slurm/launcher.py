@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 
@@ -27,7 +28,11 @@ _LEAST_PAUSE_S, _STALE_S = 0.5, 5.0
 _WARNING_S = 600
 _ENDING_S = 10.0
 _PREPARED = "prepared"
-_OR_THE_IMAGES_PYTHON = '[ -x "$0" ] && exec "$0" "$@"; exec python3 "$@"'
+# The image may see the notebook's interpreter too, in a folder that is mounted.
+_IN_AN_IMAGE = (
+    '[ -x "$0" ] && {{ [ "$0" != {notebooks} ] || ! python3 -c "import nbddp.errors" 2>/dev/null; }} && '
+    'exec "$0" "$@"; exec python3 "$@"'
+)
 
 
 def site_for(request: Request, step: allocation.Step | None) -> site.Site:
@@ -38,10 +43,10 @@ def script_for(request: Request, folder: str, step: allocation.Step | None, wher
     """``folder`` holds the agents' invitation and the job's log."""
     flags, first = step.options if step else [], []
     if where.has_prolog:  # a node runs it before its first step
-        first = [*step_settings(), f"{srun(flags)} true", f"touch {shlex.quote(f'{folder}/{_PREPARED}')}"]
+        first = ["(", *step_settings(), f"{srun(flags)} true", ")", f"touch {shlex.quote(f'{folder}/{_PREPARED}')}"]
     python = preamble.PYTHON
     if request.container and not request.python:
-        python = f"sh -c {shlex.quote(_OR_THE_IMAGES_PYTHON)} {python}"
+        python = f"sh -c {shlex.quote(_IN_AN_IMAGE.format(notebooks=shlex.quote(sys.executable)))} {python}"
     start = srun([*flags, *with_mount(request.container, os.path.dirname(folder))])
     body = [*step_settings(), f"exec {start} {python} -m {AGENT} {shlex.quote(f'{folder}/invitation')}"]
     return batch_script([] if step else _job_options(request, folder), request, body, first)
@@ -84,6 +89,7 @@ class SlurmLauncher(RemoteLauncher):
         self._polled_at, self._longest_limit_s = 0.0, 0
         self._worry = threading.Event()
         self.is_queued, self.waiting = self._is_ours or self._site.has_prolog, "asking Slurm"
+        self.on_stop = "Stop cancels the job." if self._is_ours else "Stop ends the wait, and the job stays."
         self._follower = threading.Thread(target=self._follow, name="nbddp-slurm", daemon=True)
         self._follower.start()
 

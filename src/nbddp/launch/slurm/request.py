@@ -25,6 +25,11 @@ _SHORT = {"n": "ntasks", "o": "output", "e": "error", "a": "array", "D": "chdir"
 _SHORT |= {"p": "partition", "A": "account", "t": "time", "N": "nodes", "c": "cpus-per-task", "J": "job-name"}
 _SHORT |= {"w": "nodelist", "x": "exclude", "q": "qos", "C": "constraint", "d": "dependency", "b": "begin"}
 _SHORT |= {"G": "gpus", "L": "licenses", "H": "hold", "s": "oversubscribe", "k": "no-kill"}
+# The options that are read here must be known under sbatch's abbreviations too.
+_READ = {"clusters", "partition", "nodes", "nodelist", "exclude", "exclusive", "export", "requeue", "no-requeue"}
+_READ |= {"job-name", "gres", "gpus", "gpus-per-node", "gpus-per-socket", "sockets-per-node", "tres-per-task"}
+_READ |= {"cpus-per-task", "cpus-per-gpu", "mem", "mem-per-cpu", "mem-per-gpu"}
+_MOST_GPUS_ON_A_NODE = 8
 _STEP_SETTINGS = (
     "SLURM_NTASKS SLURM_NPROCS SLURM_TASKS_PER_NODE SLURM_NTASKS_PER_GPU SLURM_CPUS_PER_TASK SLURM_GPUS_PER_TASK "
     "SLURM_GPUS SLURM_GPUS_PER_SOCKET SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND SLURM_DISTRIBUTION "
@@ -57,12 +62,17 @@ class Request:
         return self.clusters.partition(",")[0]
 
     def gpus_on_a_node(self) -> int:
-        """As the options or sbatch's variables have it. With one task a node, Slurm takes one node by default."""
+        """As the options or sbatch's variables have it. Without ``--nodes``, Slurm takes as few nodes as will do."""
         inherited = [f"--{name}={value}" for name, variable in _GPU_VARIABLES.items() if (value := os.getenv(variable))]
         options = (*inherited, *self.options)
         nodes = re.match("[1-9][0-9]*", self.value("nodes") or "")
         in_all = gpus.in_option(value_in(options, "gpus") or "")
-        return gpus_per_node(options) or math.ceil(in_all / (int(nodes[0]) if nodes else 1))
+        share = math.ceil(in_all / int(nodes[0])) if nodes else min(in_all, _MOST_GPUS_ON_A_NODE)
+        return gpus_per_node(options) or share
+
+    def names_cpus(self) -> bool:
+        own = r"--(cpus-per-|exclusive(=topo)?$|tres-per-task=(.*,)?cpu[=:])"
+        return any(re.match(own, option) for option in self.options)
 
     def with_defaults(self, *defaults: str) -> tuple[str, ...]:
         if not os.environ.get("SBATCH_EXPORT", "").upper().startswith("ALL"):
@@ -89,6 +99,10 @@ def gpus_per_node(options: Sequence[str]) -> int:
     """0 unless the options say how many each node gets."""
     if own := value_in(options, "gpus-per-node") or (value_in(options, "nodes") == "1" and value_in(options, "gpus")):
         return gpus.in_option(own)
+    if (each := value_in(options, "gpus-per-socket")) and (
+        n := value_in(options, "sockets-per-node") or ""
+    ).isdecimal():
+        return gpus.in_option(each) * int(n)
     return gpus.in_resources(value_in(options, "gres") or value_in(options, "tres-per-task") or "")
 
 
@@ -99,7 +113,7 @@ def normalized(words: Iterable[str]) -> tuple[str, ...]:
         if (short := re.fullmatch(r"-([A-Za-z])=?(.*)", word, re.DOTALL)) and short[1] in _SHORT:
             word = f"--{_SHORT[short[1]]}" + (f"={short[2].strip()}" if short[2] else "")
         if match := re.fullmatch(r"--([a-z][\w-]*)(?:(?:=|\s+)(.*))?", word, re.DOTALL):
-            options.append(f"--{match[1].replace('_', '-')}" + ("" if match[2] is None else f"={match[2]}"))
+            options.append(f"--{_in_full(match[1].replace('_', '-'))}" + ("" if match[2] is None else f"={match[2]}"))
         elif options and "=" not in options[-1] and not word.startswith("-"):
             options[-1] += f"={word}"
         else:
@@ -110,6 +124,11 @@ def normalized(words: Iterable[str]) -> tuple[str, ...]:
             instead = f"Use {_OURS[name]}." if _OURS[name] else "Leave it out."
             raise UsageError(f"--{name} cannot be passed to sbatch: nbddp starts one task on each node. {instead}")
     return tuple(options)
+
+
+def _in_full(name: str) -> str:
+    meant = [known for known in (*_READ, *_OURS) if known.startswith(name)]
+    return meant[0] if len(meant) == 1 else name
 
 
 def check_text(flag: str, value: str) -> None:
