@@ -139,6 +139,15 @@ def test_another_torch_is_named_before_anything_starts(kernel, tmp_path):
     assert f"node3: torch 1.9.0, in {sys.executable}, and the notebook has torch 2." in text and "node1" not in text
 
 
+def test_the_notebooks_python_under_another_name_keeps_its_import_path(kernel, tmp_path):
+    (tmp_path / "own_helper.py").write_text("ANSWER = 42")
+    kernel.ok(f"import sys\nsys.path.append({str(tmp_path)!r})")
+    kernel.ok(
+        f"%ddp_shutdown\n%ddp_init --hosts node1 --nprocs 1 --python {sys.prefix}/bin/python3.{sys.version_info[1]}"
+    )
+    assert kernel.gather("__import__('own_helper').ANSWER") == [42]
+
+
 def test_a_cut_link_is_named_with_address_and_port(testbed, kernel):
     with testbed.link_cut("node2", "node3"):
         text = kernel.run("%ddp_shutdown\n%ddp_init --hosts node[1-3]").traceback
