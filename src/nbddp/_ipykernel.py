@@ -20,6 +20,16 @@ def _kernel() -> Any:
     return getattr(get_ipython(), "kernel", None)
 
 
+def overlook_no_request() -> None:
+    """ipykernel 7.0 to 7.3 reply past the stream that reads their socket, and so now and then take its wake-up call.
+
+    The next cell then never starts (ipykernel's issue 1554). 7.4 replies through the stream, and has no such attribute.
+    """
+    manager = getattr(getattr(_kernel(), "shell_channel_thread", None), "manager", None)
+    if manager and hasattr(manager, "_shell_socket"):
+        manager._shell_socket = _kernel().shell_stream
+
+
 def is_hidden_request() -> bool:
     """Whether the code that runs is a front end's own. VS Code's is not silent, but is kept out of the history."""
     request = kernel.get_parent("shell").get("content", {}) if (kernel := _kernel()) else {}

@@ -23,3 +23,12 @@ def test_ranks_load_no_configuration_and_no_start_up_file_of_the_notebooks(tmp_p
         assert kernel.value(loaded) == ["from_extension", "from_lines", "from_pythonstartup", "from_startup"]
         assert kernel.gather(loaded) == [[]]
         assert kernel.gather("__import__('sys').executable") == [str(python)] != [sys.executable]
+
+
+def test_a_cell_that_is_sent_while_the_last_one_is_answered_still_runs(tmp_path):
+    """By themselves, ipykernel 7.0 to 7.3 overlook such a request now and then."""
+    with Kernel(tmp_path) as kernel:
+        kernel.ok("count = 0")
+        for _ in range(500):
+            kernel.ok("count += 1")
+        assert kernel.value("count") == 500

@@ -3,6 +3,7 @@
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import magics_class
 
+from nbddp import _ipykernel
 from nbddp.cluster.cluster import Cluster
 from nbddp.jupyter.auto import Router
 from nbddp.jupyter.check_magic import CheckMagic
@@ -26,6 +27,7 @@ def current_cluster() -> Cluster | None:
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
     if current_session() is None:  # %reload_ext must not lose the cluster
+        _ipykernel.overlook_no_request()
         session = DDPMagics(shell)
         shell.register_magics(session)
         shell.input_transformers_cleanup.append(Router(session))
