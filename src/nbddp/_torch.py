@@ -32,6 +32,14 @@ def require(feature: Feature) -> None:
     features.require(feature, without)
 
 
+def float32_products(device: torch.device) -> str:
+    """``tf32`` or ``bf16``, if the user lets them round as that does."""
+    if hasattr(torch.backends.mkldnn, "matmul"):
+        return str((torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn).matmul.fp32_precision)
+    coarser = {"high": "tf32", "medium": "tf32"} if device.type == "cuda" else {"medium": "bf16"}  # torch 2.8
+    return coarser.get(torch.get_float32_matmul_precision(), "ieee")
+
+
 # --- torch.compile
 
 _settled: set[CodeType] = set()

@@ -32,6 +32,17 @@ def test_rounding_stays_far_below_what_is_allowed():
             assert error < arithmetic.tolerance(getattr(torch, name), CPU) / 5
 
 
+@pytest.mark.parametrize(("device", "like"), [("cpu", torch.bfloat16), ("cuda", torch.float16)])
+def test_products_that_the_user_lets_round_coarsely_may(device, like):
+    device = torch.device(device)
+    assert arithmetic.tolerance(torch.float32, device) < arithmetic.tolerance(like, device)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert arithmetic.tolerance(torch.float32, device) == arithmetic.tolerance(like, device)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_the_reference_for_ddp_is_the_mean_of_the_members_gradients():
     network, steps = reference.training(seed=0, members=11)
     model = arithmetic.Model(network, torch.float64, CPU)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from nbddp import _torch
 from nbddp.health import reference
 from nbddp.health.findings import Fault
 from nbddp.health.probes.tensors import to_device, to_host
@@ -35,8 +36,7 @@ def loss(output: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 def tolerance(dtype: torch.dtype, device: torch.device) -> float:
     """The user may have let float32 products round more coarsely, and the check leaves that setting alone."""
     if dtype == torch.float32:
-        backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-        dtype = {"tf32": torch.float16, "bf16": torch.bfloat16}.get(backend.matmul.fp32_precision, dtype)
+        dtype = {"tf32": torch.float16, "bf16": torch.bfloat16}.get(_torch.float32_products(device), dtype)
     return _TOLERANCES[dtype]
 
 
