@@ -14,6 +14,7 @@ import threading
 import time
 import venv
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from jupyter_client.manager import KernelManager
 
 ROOT = Path(__file__).parent.parent
+SEES_REDUCE_OPS = not metadata.version("torch").startswith("2.8.")
 READS_SHELL_ASSIGNMENTS = "getoutput" in TransformerManager().transform_cell("a = !b")
 """IPython 7 does not, from Python 3.12 on."""
 

@@ -10,8 +10,7 @@ import torch
 
 from nbddp import _torch, _torch_needs
 from nbddp.features import Feature
-
-SEES_REDUCE_OPS = not torch.__version__.startswith("2.8.")
+from support import SEES_REDUCE_OPS
 
 OF_NCCL = {Feature.NCCL_RECOVERY, Feature.NCCL_SHORTCUTS, Feature.QUIET_ABORT}
 

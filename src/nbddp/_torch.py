@@ -8,6 +8,8 @@ import ctypes
 import functools
 import os
 import re
+import shutil
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -38,6 +40,14 @@ def float32_products(device: torch.device) -> str:
         return str((torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn).matmul.fp32_precision)
     coarser = {"high": "tf32", "medium": "tf32"} if device.type == "cuda" else {"medium": "bf16"}  # torch 2.8
     return coarser.get(torch.get_float32_matmul_precision(), "ieee")
+
+
+def move_templates(folder: str) -> None:
+    """torch 2.8 makes a temporary folder as it is imported, which only an orderly exit would remove."""
+    maker: Any = sys.modules.get("torch.distributed.nn.jit.instantiator")
+    old = getattr(maker, "INSTANTIATED_TEMPLATE_DIR_PATH", folder)
+    if old in sys.path and not old.startswith(folder):
+        maker.INSTANTIATED_TEMPLATE_DIR_PATH = sys.path[sys.path.index(old)] = shutil.move(old, folder)
 
 
 # --- torch.compile

@@ -11,7 +11,8 @@ def test_the_namespace_lasts_and_starts_with_the_promised_names(notebook):
 def test_ranks_are_ipyparallel_engines_with_the_notebooks_surroundings(notebook):
     notebook.ok("import os, sys\n%ddp import os, sys, ipyparallel.engine.kernel as engine")
     assert notebook.gather("isinstance(get_ipython().kernel, engine.IPythonParallelKernel)") == [True, True]
-    surroundings = "(os.getcwd(), sys.executable, [*dict.fromkeys(sys.path)], os.environ['IPYTHONDIR'])"
+    path = "[p for p in dict.fromkeys(sys.path) if not os.path.exists(p + '/_remote_module_non_scriptable.py')]"  # torch 2.8's
+    surroundings = f"(os.getcwd(), sys.executable, {path}, os.environ['IPYTHONDIR'])"
     assert notebook.gather(surroundings) == [notebook.value(surroundings)] * 2
     names = "('RANK', 'LOCAL_RANK', 'WORLD_SIZE', 'LOCAL_WORLD_SIZE', 'MASTER_ADDR')"
     assert notebook.gather(f"[os.environ[name] for name in {names}]")[1] == ["1", "1", "2", "2", "127.0.0.1"]

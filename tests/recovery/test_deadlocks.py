@@ -4,6 +4,7 @@ import signal
 import pytest
 
 import nbddp
+from support import SEES_REDUCE_OPS
 from training import DEFINITIONS
 
 CLEAN = "total = torch.tensor([1.0]); dist.all_reduce(total); assert total == world_size"
@@ -78,6 +79,7 @@ def test_an_operation_with_no_partner_is_caught_in_its_own_cell(cluster, code, w
     cluster.run("assert got == 7", ranks=2)
 
 
+@pytest.mark.skipif(not SEES_REDUCE_OPS, reason="torch 2.8 does not show a reduction's kind")
 def test_a_mismatch_that_does_not_hang_is_still_reported(cluster):
     assert "MAX" in deadlock(cluster, "dist.all_reduce(one * 1, dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)")
 

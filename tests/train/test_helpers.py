@@ -24,10 +24,8 @@ if torch.distributed.get_rank() == 0:
 def test_the_helpers_work_under_torchrun_and_in_one_process(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     assert torchrun("train.py", 2, tmp_path).splitlines()[-1] == "DistributedDataParallel [0, 1]"
-    assert (
-        subprocess.check_output([sys.executable, "train.py"], cwd=tmp_path, text=True)
-        == "DistributedDataParallel [0]\n"
-    )
+    alone = subprocess.check_output([sys.executable, "train.py"], cwd=tmp_path, text=True)
+    assert [line for line in alone.splitlines() if not line.startswith("[Gloo]")] == ["DistributedDataParallel [0]"]
 
 
 def gathered(cluster, expression, options=""):

@@ -90,7 +90,7 @@ class Keeper:
             surveyor = start(_SURVEYOR, roles.surveyor, path, False)
             from nbddp.rank.main import preload
 
-            preload()
+            preload(self._folder)
             moved = roles.moved_in_torch()  # here, where all that it looks at has been imported
             self._forks = not machine.has_started_cuda()
         else:

@@ -1,7 +1,9 @@
 """What the keeper's children do. Each imports only its own needs, and only in its own process."""
 
+import os
 import pickle
 import signal
+import tempfile
 import threading
 
 from nbddp.features import Moved
@@ -30,6 +32,7 @@ def moved_in_torch() -> Moved:
 
 def surveyor(path: str, checks_torch: bool) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
+    tempfile.tempdir = os.path.dirname(path)  # for what torch makes as it is imported
     with open(path, "wb") as file:
         pickle.dump(host_facts(checks_torch), file)
 

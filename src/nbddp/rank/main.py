@@ -18,9 +18,10 @@ from nbddp.rank.shell import RankShell
 from nbddp.rank.worker import Worker
 
 
-def preload() -> None:
+def preload(folder: str) -> None:
     """Import now what the user's first cell would, in a process that ranks will be forked from."""
     _torch.preload()
+    _torch.move_templates(folder)
     gc.freeze()  # the collector would write to, and so copy, the pages that the ranks share
 
 
@@ -57,6 +58,7 @@ def _set_up_torch(spec: RankSpec) -> None:
     torch.default_generator.seed()
     np.random.seed()
     _torch.preload()
+    _torch.move_templates(spec.folder)
     _torch.keep_operators_at_exit()
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.swa_utils import SWALR
 from torch.utils.data import DataLoader
 
 from nbddp import _torch
@@ -38,6 +39,8 @@ def entry_for(name: str, value: Any) -> "Entry | None":
         return _ParameterEntry(value)
     if isinstance(value, torch.amp.GradScaler):
         return _ScalerEntry(value)
+    if isinstance(value, SWALR):
+        return _AveragingRateEntry(value)
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return Entry(value)
     if isinstance(value, DataLoader):
@@ -218,6 +221,12 @@ class _ZeroEntry(Entry):
     def state(self) -> Any:
         self.target.consolidate_state_dict(to=0)
         return super().state() if own_rank() == 0 else None
+
+
+class _AveragingRateEntry(Entry):
+    def state(self) -> Any:
+        """In torch 2.8 it includes a function, which the scheduler has from its arguments anyway."""
+        return {key: value for key, value in super().state().items() if key != "anneal_func"}
 
 
 class _ScalerEntry(Entry):
