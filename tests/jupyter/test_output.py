@@ -70,7 +70,14 @@ def test_ipythons_own_magics_work_on_ranks(notebook):
     assert "Wall time" in notebook.ok("%%ddp\n%%time\ntimed = 1").text
     assert notebook.ok("%%ddp\n%%capture caught\nprint('quiet', rank)").text == ""
     ask = "!echo $$COLOUR {rank}" if READS_SHELL_ASSIGNMENTS else "%sx echo $$COLOUR {rank}"
-    notebook.ok(f"%%ddp\n%load_ext autoreload\n%autoreload 2\n%cd -q sub\n%env COLOUR=red\nsaid = {ask}\nimport helper")
-    (notebook.folder / "sub/helper.py").write_text("def f(): return 22")
-    assert notebook.gather("caught.stdout, said[0], helper.f()") == [(f"quiet {r}\n", f"red {r}", 22) for r in range(2)]
-    notebook.ok("%%ddp\n%autoreload 0\n%cd -q ..")
+    notebook.ok(f"%%ddp\n%cd -q sub\n%env COLOUR=red\nsaid = {ask}\nimport helper\n%cd -q ..")
+    assert notebook.gather("caught.stdout, said[0], helper.f()") == [(f"quiet {r}\n", f"red {r}", 1) for r in range(2)]
+
+
+def test_autoreload_works_on_ranks(notebook):
+    pytest.importorskip("IPython.extensions.autoreload", reason="IPython 7's needs imp, which Python 3.12 lacks")
+    (notebook.folder / "reloaded.py").write_text("def f(): return 1")
+    notebook.ok("%%ddp\n%load_ext autoreload\n%autoreload 2\nimport reloaded")
+    (notebook.folder / "reloaded.py").write_text("def f(): return 22")
+    assert notebook.gather("reloaded.f()") == [22, 22]
+    notebook.ok("%ddp %autoreload 0")
