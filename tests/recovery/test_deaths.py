@@ -9,6 +9,7 @@ from support import wait_until
 from training import DEFINITIONS
 
 CLEAN = "total = torch.ones(1); dist.all_reduce(total); assert total == world_size"
+CUDA_ERROR_IN_CPP = r"b'what(): CUDA error\n' + 64 * (b'frame #7: ' + 200 * b'f' + b'\n')"
 
 
 @pytest.mark.parametrize(
@@ -17,6 +18,7 @@ CLEAN = "total = torch.ones(1); dist.all_reduce(total); assert total == world_si
         ("ctypes.string_at(0)", ["SIGSEGV", "crash in compiled code", "in string_at"]),
         ("os.kill(os.getpid(), 9)", ["SIGKILL", "lack of memory"]),
         ("os._exit(3)", ["exited with code 3"]),
+        (f"os.write(2, {CUDA_ERROR_IN_CPP}); os.abort()", ["CUDA context is ruined", "what(): CUDA error"]),
     ],
 )
 def test_a_death_is_explained_and_the_rank_replaced(trio, code, words):

@@ -22,8 +22,11 @@ from nbddp.wording import cell_names
 NOTICES = (signal.SIGTERM, signal.SIGUSR1)
 """How schedulers say that the end is near."""
 _LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-_TAIL_BYTES = 4000
+_READ_BYTES = 100_000
+_TAIL_CHARACTERS = 4000
 _TAIL_LINES = 20
+_NOISE = re.compile(r"\s*$|frame #[0-9]+: |\[Gloo\] Rank [0-9]+ is connected to ")
+"""torch follows an error in C++ with up to 64 frames, which would leave no room for the error."""
 
 
 def python_command(module: str, function: str, *arguments: str) -> list[str]:
@@ -115,10 +118,10 @@ class Children:
 
 def tail(file: str | int) -> str:
     with contextlib.suppress(OSError), open(file, "rb", closefd=isinstance(file, str)) as log:
-        log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        log.seek(max(0, log.seek(0, os.SEEK_END) - _READ_BYTES))
         lines = log.read().decode(errors="replace").split("\n")
         lines = [line.rstrip("\r").rpartition("\r")[2] for line in lines]
-        return "\n".join([line for line in lines if line.strip()][-_TAIL_LINES:])
+        return "\n".join([line for line in lines if not _NOISE.match(line)][-_TAIL_LINES:])[-_TAIL_CHARACTERS:]
     return ""
 
 
