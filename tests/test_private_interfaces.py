@@ -49,7 +49,8 @@ def test_every_private_name_in_use_is_checked():
     private = {name for name in used if re.fullmatch(r"_[a-zA-Z]\w*", name) and not name.startswith("_nbddp")}
     checked = set(re.findall(r"\w+", Path(_torch_needs.__file__).read_text()))
     with_a_public_stand_in, prefixes, pythons = {"_disable_dynamo"}, {"_is_fsdp", "_fsdp"}, {"_registry"}
-    assert private - checked == with_a_public_stand_in | prefixes | pythons
+    on_past_releases_only = {"_cached_device_count", "_cuda_getDeviceCount"}
+    assert private - checked == with_a_public_stand_in | prefixes | pythons | on_past_releases_only
 
 
 @pytest.mark.parametrize(

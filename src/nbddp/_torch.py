@@ -42,6 +42,13 @@ def float32_products(device: torch.device) -> str:
     return coarser.get(torch.get_float32_matmul_precision(), "ieee")
 
 
+def start_cuda() -> None:
+    """Under MIG, NVML counts more GPUs than CUDA sees. An older torch goes by NVML, and fails on the extra ones."""
+    if torch.__version__ < "2.13":
+        vars(torch.cuda)["_cached_device_count"] = cast(Any, torch._C)._cuda_getDeviceCount()
+    torch.cuda.init()
+
+
 def move_templates(folder: str) -> None:
     """torch 2.8 makes a temporary folder as it is imported, which only an orderly exit would remove."""
     maker: Any = sys.modules.get("torch.distributed.nn.jit.instantiator")

@@ -18,7 +18,9 @@ def host_facts(checks_torch: bool) -> HostFacts:
 
     gpus = 0
     if torch.cuda.device_count() and torch.cuda.is_available():
-        torch.cuda.init()  # until then torch asks NVML, which under MIG counts more than CUDA sees
+        from nbddp import _torch
+
+        _torch.start_cuda()  # only then is the count CUDA's own
         gpus = torch.cuda.device_count()
     backends = frozenset(name for name in ("gloo", "nccl") if dist.is_backend_available(name))
     return HostFacts(gpus, backends, torch.version.hip is not None, moved_in_torch() if checks_torch else {})

@@ -52,6 +52,7 @@ def run_rank(spec: RankSpec) -> None:
 
 def _set_up_torch(spec: RankSpec) -> None:
     if spec.device != "cpu":
+        _torch.start_cuda()
         torch.cuda.set_device(spec.device)
     torch.set_num_threads(spec.threads)
     # Forked ranks would otherwise all draw the same numbers.
