@@ -153,7 +153,7 @@ def _left_apart(audits: Trainings, fault: Fault, repair: TrainingRepair) -> Iter
 def _of_schedule(audits: Trainings, fault: Fault, repair: TrainingRepair) -> Iterator[RunWarning]:
     """Where the ranks have made the same updates, but would make the next one differently."""
     now = in_run(audits, fault) | {rank: audits[copy.source] for copy in repair.copies for rank in copy.targets}
-    if not fault.is_coupled or len({audit.updates for audit in now.values()}) != 1:
+    if not fault.may_be_coupled or len({audit.updates for audit in now.values()}) != 1:
         return
     first, places = next(iter(now.values())), {rank: audit.schedule for rank, audit in now.items()}
     last, due = ({rank: a.settings.get(first.updates + n) for rank, a in now.items()} for n in (0, 1))

@@ -44,6 +44,11 @@ class Fault:
     aborted: Mapping[int, tuple[p.Op, ...]] = field(default_factory=dict)
     """For each rank whose GPU went on from an abort: those of its operations that may not have completed."""
 
+    @property
+    def may_be_coupled(self) -> bool:
+        """Stop can come before a loop's first collective. Enough to tidy each rank by itself, but not to copy."""
+        return self.is_coupled or (len(self.ran) > 1 and self.cut == self.ran and not self.raised)
+
 
 def by_key(audits: Mapping[int, RankAudit], own: Callable[[RankAudit], Mapping[str, T]]) -> dict[str, dict[int, T]]:
     found: dict[str, dict[int, T]] = defaultdict(dict)
@@ -116,8 +121,8 @@ def _plan_training(audits: Trainings, fault: Fault, mid_round: set[int]) -> Trai
     kept = [audit for rank, audit in audits.items() if rank not in targets]
     return TrainingRepair(
         copies,
-        clears_gradients=fault.is_coupled,
-        steps_schedulers=fault.is_coupled and all(audit.is_owed_schedule and not audit.spoilage for audit in kept),
+        clears_gradients=fault.may_be_coupled,
+        steps_schedulers=fault.may_be_coupled and all(audit.is_owed_schedule and not audit.spoilage for audit in kept),
         accepts_spoilage=not sound,
     )
 
