@@ -47,6 +47,12 @@ def test_stop_before_the_first_collective_names_a_schedule_that_it_left_apart(pa
     assert "The schedule of `optimizer` differs" in loop_faults.suspicions(pair)
 
 
+def test_stop_before_the_first_collective_steps_a_scheduler_that_every_rank_owed_a_step(pair, tmp_path):
+    update = f"{BACKWARD}; optimizer.step()"
+    stop_before_any_collective(pair, tmp_path, f"for _ in range(2): {update}; scheduler.step()\n{update}")
+    assert loop_faults.evaluate(pair, "scheduler.last_epoch", [0, 1]) == {0: 3, 1: 3}
+
+
 def test_a_typo_where_ranks_work_alone_keeps_their_gradients(pair):
     with pytest.raises(nbddp.RankError, match="NameError"):
         pair.run(f"{PLAIN}{BACKWARD}; optimiser.step()")
