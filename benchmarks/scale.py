@@ -16,16 +16,16 @@ from collections.abc import Callable
 from contenders import Nbddp
 from meters import cpu_s, memory_mb, number, run_rows
 
-from nbddp import protocol as p
 from nbddp.charts import figure
-from nbddp.cluster.driver import Driver
-from nbddp.cluster.metrics import Board
-from nbddp.cluster.options import Options
-from nbddp.cluster.ranks import Ranks
-from nbddp.cluster.run import Run
-from nbddp.cluster.textview import print_outputs
-from nbddp.launch import messages as m
+from nbddp.client.textview import print_outputs
 from nbddp.launch.launcher import Launcher
+from nbddp.launch.options import Options
+from nbddp.protocol import host as m
+from nbddp.protocol import rank as p
+from nbddp.results.metrics import Board
+from nbddp.supervisor.driver import Driver
+from nbddp.supervisor.membership import Ranks
+from nbddp.supervisor.runs.run import Run
 
 LOGGING = "import random, time\nfor _ in range(250): nbddp.log(loss=random.random()); time.sleep(0.02)"
 TICKS, POINTS_PER_TICK = 100, 10

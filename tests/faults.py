@@ -77,7 +77,7 @@ def environment(folder, by_rank):
     """For a command, whose ranks then have these faults from their start."""
     (folder / "sitecustomize.py").write_text(
         "import os, sys\n"
-        "if 'nbddp.launch.keeper' in str(sys.orig_argv):\n"
+        "if 'nbddp.launch.local.keeper' in str(sys.orig_argv):\n"
         f"    os.register_at_fork(after_in_child=lambda: __import__('faults').install({by_rank!r}))\n"
     )
     paths = [str(folder), os.path.dirname(__file__), os.environ.get("PYTHONPATH")]

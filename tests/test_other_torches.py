@@ -6,10 +6,10 @@ import pytest
 
 import nbddp
 from nbddp import features
-from nbddp.cluster import placement
-from nbddp.cluster.options import Options
 from nbddp.features import Feature
 from nbddp.launch import versions
+from nbddp.launch.options import Options
+from nbddp.supervisor import placement
 from support import ROOT, Kernel
 from training import DEFINITIONS
 

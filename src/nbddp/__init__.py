@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from nbddp.errors import CheckpointError, DeadlockError, LaunchError, NbddpError, RankDiedError, RankError, UsageError
 
 if TYPE_CHECKING:
-    from nbddp.cluster.cluster import Cluster
+    from nbddp.client.cluster import Cluster
     from nbddp.health.check import check
     from nbddp.jupyter.magics import current_cluster
     from nbddp.jupyter.magics import load_ipython_extension as load_ipython_extension
@@ -43,7 +43,7 @@ __all__ = [
 
 # Imported on first use: the notebook should not pay for torch, nor a training script for Jupyter.
 _HOMES = {
-    "Cluster": "cluster.cluster",
+    "Cluster": "client.cluster",
     "check": "health.check",
     "current_cluster": "jupyter.magics",
     "load_ipython_extension": "jupyter.magics",

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import zmq
 from traitlets.config import Config
 
-from nbddp.protocol import Batch, Command
+from nbddp.protocol.rank import Batch, Command
 
 
 @contextlib.contextmanager

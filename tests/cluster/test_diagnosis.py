@@ -7,8 +7,8 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbddp.cluster.diagnosis import diagnose, final_counts, waits
-from nbddp.protocol import Channel, Op, RankState, Tally
+from nbddp.protocol.rank import Channel, Op, RankState, Tally
+from nbddp.supervisor.recovery.diagnosis import diagnose, final_counts, waits
 
 A, B = (Channel("collective", name, range(3)) for name in "AB")
 

@@ -5,12 +5,12 @@ import dataclasses
 import pytest
 
 from nbddp import LaunchError, NbddpError
-from nbddp.cluster.launching import dry_run, same_hosts
-from nbddp.cluster.options import Options
-from nbddp.cluster.placement import Site, lay_out, rank_env
 from nbddp.jupyter.arguments import cluster_parser
 from nbddp.launch import machine
-from nbddp.launch.messages import HostFacts
+from nbddp.launch.choosing import dry_run, same_hosts
+from nbddp.launch.options import Options
+from nbddp.protocol.host import HostFacts
+from nbddp.supervisor.placement import Site, lay_out, rank_env
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,9 @@
 import pytest
 
 from nbddp import LaunchError, NbddpError
-from nbddp.cluster.options import Options
-from nbddp.cluster.placement import place, rank_env
-from nbddp.launch.messages import HostFacts
+from nbddp.launch.options import Options
+from nbddp.protocol.host import HostFacts
+from nbddp.supervisor.placement import place, rank_env
 
 MASTER = ("127.0.0.1", 1234)
 

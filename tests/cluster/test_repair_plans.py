@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbddp.audits import PartAudit, RankAudit, TrainingAudit
-from nbddp.cluster.repair_warnings import explain
-from nbddp.cluster.repairs import Fault, plan
+from nbddp.supervisor.recovery.repair_warnings import explain
+from nbddp.supervisor.recovery.repairs import Fault, plan
 
 
 def audit(history, spoilage="", now=None):

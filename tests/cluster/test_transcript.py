@@ -1,10 +1,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbddp.cluster.terminal import LONGEST_LINE, Screen
-from nbddp.cluster.textview import as_text
-from nbddp.cluster.transcript import HOLD_S, Transcript
-from nbddp.protocol import Text
+from nbddp.client.textview import as_text
+from nbddp.protocol.rank import Text
+from nbddp.supervisor.runs.terminal import LONGEST_LINE, Screen
+from nbddp.supervisor.runs.transcript import HOLD_S, Transcript
 from nbddp.wording import parse_ranges, ranges
 
 

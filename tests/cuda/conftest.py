@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from gpus import IS_SIMULATED, SET_UP, on_gpus, running
-from nbddp.protocol import STACK_SIGNAL
+from nbddp.protocol.rank import STACK_SIGNAL
 
 DEADLINE_S = 120
 MOST_VALUABLE_FIRST = ["stories", "step_boundary", "recovery", "aborted_results", "notebooks", "nccl", "devices"]

@@ -4,10 +4,10 @@ import pytest
 
 import nbddp
 from nbddp.cli.check import parse
-from nbddp.cluster.launching import slurm_request
 from nbddp.errors import UsageError
 from nbddp.health import check, nodes
 from nbddp.health.settings import Settings
+from nbddp.launch.choosing import slurm_request
 
 SINFO = """\
 gpu-64|gpu*|allocated|gpu:a100:8(S:0,1)|none

@@ -4,7 +4,7 @@ import pytest
 
 from nbddp.health import stragglers
 from nbddp.health.pace import Like, Pace
-from nbddp.protocol import Vitals
+from nbddp.protocol.rank import Vitals
 
 A100, T4 = Like("A100", 0.75), Like("T4", 0.75)
 

@@ -121,7 +121,7 @@ def test_a_vanished_notebook_and_its_nodes_give_each_other_up(testbed, kernel):
         cell = kernel.start("%ddp 1")
         kernel.until(lambda: "node1: unreachable for" in cell.shown)
         assert "node1 is lost: it has not answered for 60 s" in kernel.finish(cell).traceback
-        wait_until(lambda: not testbed.processes("nbddp.launch.agent"), pause_s=0.5)
+        wait_until(lambda: not testbed.processes("nbddp.launch.remote.agent"), pause_s=0.5)
         wait_until(lambda: testbed.queue("%T") in ([], ["COMPLETING"]), what="the notebook's scancel", pause_s=0.5)
     # Slurm's controller was unplugged too, and takes up to minutes to ask the node again. A reset settles it at once.
     with testbed.down("node1"):

@@ -114,7 +114,7 @@ def test_a_start_that_fails_names_the_host_and_the_cause(testbed, kernel, option
 def test_an_ssh_that_fails_before_it_is_sent_anything_is_reported_alike(testbed, kernel):
     kernel.ok(
         """%ddp_shutdown
-import os, subprocess, unittest.mock, nbddp.launch.ssh
+import os, subprocess, unittest.mock, nbddp.launch.remote.ssh
 def ended(*args, start=subprocess.Popen, **options):
     process = start(*args, **options)
     if "nowhere" in args[0]: os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)

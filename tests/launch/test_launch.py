@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 import nbddp
-from nbddp.launch import host, machine
+from nbddp.launch import machine
+from nbddp.launch.local import host
 from support import connections, has_ended, wait_until
 
 SUM = "total = torch.ones(1); dist.all_reduce(total); total = total.item()"

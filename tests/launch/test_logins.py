@@ -2,7 +2,7 @@
 
 import os
 
-from nbddp.launch.ssh import SshLauncher
+from nbddp.launch.remote.ssh import SshLauncher
 from support import wait_until
 
 # A login lasts until there is a file "go". What is sent after it never starts, so no host frees its turn by being ready.

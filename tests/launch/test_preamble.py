@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from nbddp.launch import preamble
+from nbddp.launch.remote import preamble
 from support import make_environment
 
 ONLY_IN_A_TERMINAL = "case $- in *i*) ;; *) return ;; esac\n"

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from nbddp.cluster.launching import dry_run
-from nbddp.cluster.options import Options
+from nbddp.launch.choosing import dry_run
+from nbddp.launch.options import Options
 from nbddp.launch.slurm import job
 from support import Kernel, wait_until
 
@@ -162,7 +162,7 @@ def test_in_a_container_the_images_python_comes_first(slurm, monkeypatch, sees_t
         slurm.add("own python", "#!/bin/sh\necho notebook $2")
     monkeypatch.setattr(sys, "executable", str(slurm.folder / "own python"))
     words = eval(subprocess.check_output(["bash", "-c", dry_run(options)]))[0]
-    assert subprocess.check_output(words[words.index("sh") :], text=True) == f"{runs} nbddp.launch.agent\n"
+    assert subprocess.check_output(words[words.index("sh") :], text=True) == f"{runs} nbddp.launch.remote.agent\n"
 
 
 def test_set_up_lines_see_the_jobs_variables_after_a_prolog(slurm):

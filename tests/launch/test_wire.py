@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbddp.launch import wire
+from nbddp.launch.remote import wire
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 1, 2**18 - 1, 2**18, 2**18 + 1]), max_size=3), max_size=3))

@@ -78,7 +78,7 @@ next(iter(loader))""")
 def test_stop_in_training_ends_where_an_unbroken_run_would(kernel, kind):
     # However slow the machine is, the ranks get to the agreed collective before a signal is sent.
     kernel.ok(
-        f"from nbddp.cluster.stopping import _GRACE_S as grace; usual = dict(grace); grace['gloo'] = 60\n%ddp build({kind!r})"
+        f"from nbddp.supervisor.runs.stopping import _GRACE_S as grace; usual = dict(grace); grace['gloo'] = 60\n%ddp build({kind!r})"
     )
     for _ in range(3):
         stopped(kernel, "while True: step(); ready()")

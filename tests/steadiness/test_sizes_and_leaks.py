@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import nbddp
-from nbddp.cluster.metrics import Board, Metrics
-from nbddp.cluster.status import RankStatus, Status
-from nbddp.protocol import Points
+from nbddp.client.status import RankStatus, Status
+from nbddp.protocol.rank import Points
+from nbddp.results.metrics import Board, Metrics
 from support import wait_until
 
 HOSTILE = ["<img src=x onerror=alert(1)>", "$\\frac{1}{$", "=cmd|' /C calc'!A0", 'a,"b"\nc']

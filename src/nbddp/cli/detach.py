@@ -11,11 +11,11 @@ from typing import Any
 from nbddp.cli import magic_lines
 from nbddp.cli.notebook_file import NotebookFile
 from nbddp.cli.statements import Statement
-from nbddp.cluster.launching import slurm_request
-from nbddp.cluster.options import Options
 from nbddp.errors import LaunchError, UsageError
 from nbddp.jupyter.arguments import cluster_parser
-from nbddp.launch import preamble
+from nbddp.launch.choosing import slurm_request
+from nbddp.launch.options import Options
+from nbddp.launch.remote import preamble
 from nbddp.launch.slurm import job
 from nbddp.launch.slurm.request import batch_script, output_option
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbddp.protocol import Payload
+from nbddp.protocol.rank import Payload
 from nbddp.rank.unwrapping import NeedsAllRanks, Unwrapper
 from nbddp.rank.variables import weights_of
 from nbddp.train import randomness, together

@@ -9,10 +9,10 @@ from typing import Any
 from nbddp.cli import attempts, check, detach, export
 from nbddp.cli.notebook_run import NotebookRun, merged
 from nbddp.cli.script_run import run_script
-from nbddp.cluster import launching
-from nbddp.cluster.options import REMOTE_ONLY, SLURM_ONLY, Options
 from nbddp.errors import NbddpError, UsageError
 from nbddp.jupyter.arguments import cluster_parser, pass_to_sbatch, with_sbatch_glued
+from nbddp.launch import choosing
+from nbddp.launch.options import REMOTE_ONLY, SLURM_ONLY, Options
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -79,7 +79,7 @@ def _run(file: Path, output: Path | None, arguments: list[str], options: dict[st
     words = [f"--max-restarts={max_restarts}", *[f"--output={output}"] * bool(output), str(file.absolute())]
     words += ["--", *arguments] * bool(arguments)
     if dry_run:
-        print(detach.script(checked, file.stem, words)[0] if detached else launching.dry_run(checked), end="")
+        print(detach.script(checked, file.stem, words)[0] if detached else choosing.dry_run(checked), end="")
     elif detached:
         detach.submit(checked, file.stem, words)
     else:

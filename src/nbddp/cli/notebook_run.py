@@ -10,11 +10,11 @@ from nbddp.cli.attempts import Signals
 from nbddp.cli.kernel import Kernel, KernelDiedError
 from nbddp.cli.notebook_file import CodeCell, NotebookFile
 from nbddp.cli.outputs import Outputs
-from nbddp.cluster.options import displaced
 from nbddp.errors import RankDiedError, UsageError
 from nbddp.jupyter.arguments import Parser
 from nbddp.jupyter.session import Session
-from nbddp.launch.children import NOTICES
+from nbddp.launch.local.children import NOTICES
+from nbddp.launch.options import displaced
 
 
 class NotebookRun:

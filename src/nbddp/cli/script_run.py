@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from nbddp.cluster.cluster import Cluster
+from nbddp.client.cluster import Cluster
 from nbddp.errors import RankDiedError, RankError
 
 _exit_code = 0

@@ -4,16 +4,16 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nbddp import protocol as p
-from nbddp.cluster import reports
-from nbddp.cluster.driver import Driver
-from nbddp.cluster.ranks import Rank, Ranks
-from nbddp.cluster.run import Run
-from nbddp.cluster.task import Task
 from nbddp.errors import NbddpError, RankDiedError, Stopped
 from nbddp.features import Feature
 from nbddp.health import requests
 from nbddp.health.findings import Fault, Seat
+from nbddp.protocol import rank as p
+from nbddp.supervisor import reports
+from nbddp.supervisor.driver import Driver
+from nbddp.supervisor.membership import Rank, Ranks
+from nbddp.supervisor.runs.run import Run
+from nbddp.supervisor.runs.task import Task
 from nbddp.transfer.pickling import pack, unpack
 from nbddp.wording import name_ranks
 

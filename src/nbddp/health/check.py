@@ -7,13 +7,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from nbddp import protocol as p
-from nbddp.cluster.cluster import Cluster
-from nbddp.cluster.driver import Driver
-from nbddp.cluster.metrics import Board
-from nbddp.cluster.options import Options
-from nbddp.cluster.run import Run
-from nbddp.cluster.textview import TextView
+from nbddp.client.cluster import Cluster
+from nbddp.client.textview import TextView
 from nbddp.errors import Stopped, UsageError
 from nbddp.health import blame
 from nbddp.health.bench import Bench
@@ -25,6 +20,11 @@ from nbddp.health.report import Report
 from nbddp.health.settings import Settings, prepare_folder
 from nbddp.health.survey import Survey
 from nbddp.launch import machine
+from nbddp.launch.options import Options
+from nbddp.protocol import rank as p
+from nbddp.results.metrics import Board
+from nbddp.supervisor.driver import Driver
+from nbddp.supervisor.runs.run import Run
 
 _MEMORY_SHARE = 0.5  # of what is free beside the user's own tensors
 _GPU_TESTERS_NAMES = {"gpu_per_node": "gpus_per_node", "job_comment": "comment", "job_account": "account"}

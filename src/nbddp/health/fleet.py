@@ -7,13 +7,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbddp.cluster.launching import request_as_given
-from nbddp.cluster.options import SLURM_ONLY, Options
 from nbddp.errors import UsageError
 from nbddp.health import nodes
 from nbddp.health.planner import Group
 from nbddp.health.settings import Settings
 from nbddp.launch import hostlist
+from nbddp.launch.choosing import request_as_given
+from nbddp.launch.options import SLURM_ONLY, Options
 from nbddp.launch.slurm import allocation
 from nbddp.wording import count
 

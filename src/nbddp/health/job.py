@@ -2,16 +2,16 @@
 
 import time
 
-from nbddp.cluster import launching
-from nbddp.cluster.driver import Driver
-from nbddp.cluster.metrics import Board
-from nbddp.cluster.options import Options
-from nbddp.cluster.ranks import Ranks
-from nbddp.cluster.run import Run
-from nbddp.cluster.startup import Startup, greet
 from nbddp.errors import LaunchError, Stopped
 from nbddp.health.bench import Bench
 from nbddp.health.exam import Exam
+from nbddp.launch import choosing
+from nbddp.launch.options import Options
+from nbddp.results.metrics import Board
+from nbddp.supervisor.driver import Driver
+from nbddp.supervisor.membership import Ranks
+from nbddp.supervisor.runs.run import Run
+from nbddp.supervisor.startup import Startup, greet
 
 _POLL_S = 0.05
 
@@ -41,7 +41,7 @@ class Job:
         """Raises ``LaunchError`` if no rank was started, and another ``NbddpError`` if it was cut short."""
         if self._is_stopped:
             raise Stopped
-        ranks = self._ranks = Ranks(launching.open_launcher(self._options))
+        ranks = self._ranks = Ranks(choosing.open_launcher(self._options))
         try:
             run = self._run = Run((), Board(0, []), ranks)
             if self._is_stopped:

@@ -7,7 +7,7 @@ import math
 import statistics
 from collections.abc import Mapping
 
-from nbddp.protocol import Vitals
+from nbddp.protocol.rank import Vitals
 from nbddp.wording import name_ranks
 
 _LEAST_GAP = 0.25

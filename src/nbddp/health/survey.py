@@ -3,7 +3,6 @@
 import contextlib
 from concurrent import futures
 
-from nbddp.cluster.run import Run
 from nbddp.errors import LaunchError, NbddpError, Stopped, UnreachableError, UsageError
 from nbddp.health import blame
 from nbddp.health.exam import Exam, Paces
@@ -13,6 +12,7 @@ from nbddp.health.job import Job, NeverScheduled
 from nbddp.health.planner import Group, Outcome, Planner
 from nbddp.health.settings import MOST_PARALLEL_TESTS, Settings
 from nbddp.launch.hostlist import compress
+from nbddp.supervisor.runs.run import Run
 from nbddp.wording import count
 
 _MEMORY_SHARE = 0.9

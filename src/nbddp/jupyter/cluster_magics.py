@@ -5,11 +5,11 @@ import dataclasses
 from IPython.core.magic import line_magic, no_var_expand
 from IPython.display import display
 
-from nbddp.cluster import launching
-from nbddp.cluster.options import Options
 from nbddp.errors import UsageError
 from nbddp.jupyter.arguments import Parser, cluster_parser
 from nbddp.jupyter.session import NotebookCluster, Session
+from nbddp.launch import choosing
+from nbddp.launch.options import Options
 
 
 class ClusterMagics(Session):
@@ -52,7 +52,7 @@ class ClusterMagics(Session):
         given = self._parse(parser, line)
         dry_run, options = given.pop("dry_run", False), Options(**given)
         if dry_run:
-            print(launching.dry_run(options), end="")
+            print(choosing.dry_run(options), end="")
             return
         cluster = self.live_cluster()
         if cluster is None:

@@ -8,8 +8,8 @@ import ipywidgets
 from nbddp import _ipykernel, _ipywidgets
 from nbddp.charts.data import Look
 from nbddp.charts.panels import ALARM, MOST_LINES, rank_colour
-from nbddp.cluster.run import Run
 from nbddp.errors import UsageError
+from nbddp.supervisor.runs.run import Run
 from nbddp.wording import parse_ranges, size
 
 _MOST_IN_STRIP = 16

@@ -14,10 +14,10 @@ from nbddp import _ipykernel, _ipywidgets
 from nbddp.charts import figure
 from nbddp.charts.caption import with_caption
 from nbddp.charts.data import Curves, Look
-from nbddp.cluster.run import Run
 from nbddp.health import stragglers
 from nbddp.jupyter.controls import Controls, strip
 from nbddp.jupyter.slot import Slot
+from nbddp.supervisor.runs.run import Run
 
 MOST_PANELS = 12
 _FRAME_S = 0.4

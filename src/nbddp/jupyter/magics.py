@@ -4,7 +4,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import magics_class
 
 from nbddp import _ipykernel
-from nbddp.cluster.cluster import Cluster
+from nbddp.client.cluster import Cluster
 from nbddp.jupyter.auto import Router
 from nbddp.jupyter.check_magic import CheckMagic
 from nbddp.jupyter.cluster_magics import ClusterMagics

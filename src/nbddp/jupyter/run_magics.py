@@ -7,7 +7,7 @@ from nbddp.errors import UsageError
 from nbddp.jupyter import auto
 from nbddp.jupyter.arguments import Parser, split_names, split_statement
 from nbddp.jupyter.session import Session
-from nbddp.protocol import Execute
+from nbddp.protocol.rank import Execute
 
 
 def _cell_parser() -> Parser:

@@ -8,12 +8,12 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics
 from traitlets import Bool, default
 
-from nbddp.cluster.cluster import Cluster
-from nbddp.cluster.run import View
-from nbddp.cluster.textview import TextView
+from nbddp.client.cluster import Cluster
+from nbddp.client.textview import TextView
 from nbddp.errors import UsageError
 from nbddp.jupyter.arguments import Parser
 from nbddp.jupyter.view import BackgroundView, NotebookView
+from nbddp.supervisor.runs.run import View
 
 
 class NotebookCluster(Cluster):

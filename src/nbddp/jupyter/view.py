@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from IPython.display import clear_output, publish_display_data
 
-from nbddp.cluster.run import Run
-from nbddp.cluster.textview import as_text, label, print_outputs, stream_of
-from nbddp.cluster.transcript import Line, Output, Shown, sent_bytes
+from nbddp.client.textview import as_text, label, print_outputs, stream_of
 from nbddp.jupyter.slot import Slot
-from nbddp.protocol import Clear
+from nbddp.protocol.rank import Clear
+from nbddp.supervisor.runs.run import Run
+from nbddp.supervisor.runs.transcript import Line, Output, Shown, sent_bytes
 
 if TYPE_CHECKING:
     from nbddp.jupyter.dashboard import Dashboard

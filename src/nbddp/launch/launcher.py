@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from nbddp.errors import LaunchError
-from nbddp.launch import messages as m
-from nbddp.launch.host import Host
+from nbddp.launch.local.host import Host
+from nbddp.protocol import host as m
 
 
 class Launcher(ABC):

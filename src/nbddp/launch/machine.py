@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from nbddp.errors import LaunchError
-from nbddp.launch import messages as m
+from nbddp.protocol import host as m
 
 _BYTES_PER_RANK = 150_000_000
 MOST_RANKS = 256

@@ -9,9 +9,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from nbddp import features, protocol
+from nbddp import features
 from nbddp.errors import LaunchError
-from nbddp.launch import hostlist, messages
+from nbddp.launch import hostlist
+from nbddp.protocol import host as messages
+from nbddp.protocol import rank as protocol
 
 Hello = dict[str, Any]
 

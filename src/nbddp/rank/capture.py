@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from nbddp import _torch
-from nbddp.protocol import RankSpec, Text
+from nbddp.protocol.rank import RankSpec, Text
 
 BURST_BYTES = 2_000_000
 BYTES_PER_S = 100_000

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from nbddp import _torch
-from nbddp.protocol import ANY_SOURCE, Channel, OnStream, Op
+from nbddp.protocol.rank import ANY_SOURCE, Channel, OnStream, Op
 from nbddp.rank import frames
 from nbddp.rank.failures import Released
 from nbddp.rank.groups import Group, Groups

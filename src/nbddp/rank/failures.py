@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from IPython.core.error import UsageError as MagicUsageError
 
-from nbddp.protocol import Failure
+from nbddp.protocol.rank import Failure
 from nbddp.rank import frames
 from nbddp.wording import cell_names
 

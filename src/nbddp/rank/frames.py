@@ -15,7 +15,7 @@ import torch
 
 import nbddp
 from nbddp import _torch
-from nbddp.protocol import IN_BACKWARD
+from nbddp.protocol.rank import IN_BACKWARD
 from nbddp.wording import cell_names
 
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from nbddp import _torch
-from nbddp.protocol import NO_DEADLINE_S, Channel, GroupSpec, RankSpec, Reform
+from nbddp.protocol.rank import NO_DEADLINE_S, Channel, GroupSpec, RankSpec, Reform
 from nbddp.rank import frames, sockets
 from nbddp.rank.failures import Released
 from nbddp.rank.ledger import Ledger

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from nbddp import protocol as p
+from nbddp.protocol import rank as p
 from nbddp.rank import failures
 
 _SENDING_S = 0.02

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nbddp import _torch
-from nbddp.protocol import Channel, OnStream, Op, RankState, Tally
+from nbddp.protocol.rank import Channel, OnStream, Op, RankState, Tally
 from nbddp.rank import frames
 
 _RECENT_OPS = 32

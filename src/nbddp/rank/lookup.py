@@ -11,7 +11,7 @@ from IPython.core.completer import provisionalcompleter
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.tokenutil import token_at_cursor
 
-from nbddp.protocol import Found, LookUp
+from nbddp.protocol.rank import Found, LookUp
 
 _MOST_COMPLETIONS = 500
 

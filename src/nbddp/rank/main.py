@@ -13,7 +13,7 @@ import torch
 
 from nbddp import _torch
 from nbddp._ipyparallel import Engine
-from nbddp.protocol import STACK_SIGNAL, RankSpec
+from nbddp.protocol.rank import STACK_SIGNAL, RankSpec
 from nbddp.rank.shell import RankShell
 from nbddp.rank.worker import Worker
 

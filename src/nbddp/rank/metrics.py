@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nbddp.protocol import Gathered, Points
+from nbddp.protocol.rank import Gathered, Points
 from nbddp.train.snapshots import Snapshot
 
 MOST_SHOWN_ELEMENTS = 256

@@ -3,7 +3,7 @@
 import queue
 from collections.abc import Callable
 
-from nbddp import protocol as p
+from nbddp.protocol import rank as p
 
 _POLL_S = 0.005
 

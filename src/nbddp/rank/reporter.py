@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from nbddp.protocol import Batch, Clear, Display, Event, RankSpec
+from nbddp.protocol.rank import Batch, Clear, Display, Event, RankSpec
 from nbddp.rank.capture import Capture
 from nbddp.rank.metrics import MetricBuffer
 

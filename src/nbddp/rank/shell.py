@@ -16,7 +16,7 @@ from IPython.core.compilerop import CachingCompiler
 from traitlets import Type
 
 from nbddp import _ipython
-from nbddp.protocol import Clear, Display, Execute
+from nbddp.protocol.rank import Clear, Display, Execute
 from nbddp.rank.failures import describe
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"

@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 
 from nbddp import _torch
 from nbddp.features import Feature
-from nbddp.protocol import Channel
+from nbddp.protocol.rank import Channel
 from nbddp.rank import frames, safe_points
 
 _LONGEST_HOLD_S = 2.0

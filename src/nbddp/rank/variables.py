@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbddp.errors import UsageError
-from nbddp.protocol import Committed, Fetch, Payload, Stage
+from nbddp.protocol.rank import Committed, Fetch, Payload, Stage
 from nbddp.rank.models import followers
 from nbddp.rank.models.copying import ForRank
 from nbddp.rank.models.registry import Models, parameters_of

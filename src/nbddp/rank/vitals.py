@@ -7,7 +7,7 @@ from collections import deque
 import psutil
 import torch
 
-from nbddp.protocol import Op, Vitals
+from nbddp.protocol.rank import Op, Vitals
 from nbddp.rank.nccl.stalls import Stalls
 
 _EVERY_S = 1.0

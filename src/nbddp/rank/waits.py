@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nbddp.protocol import Op
+from nbddp.protocol.rank import Op
 from nbddp.rank.errands import Errands
 from nbddp.rank.groups import Groups
 from nbddp.rank.ledger import Ledger, runs_in_its_wait

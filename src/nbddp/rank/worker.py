@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 import nbddp
 from nbddp import _torch
-from nbddp import protocol as p
 from nbddp._ipyparallel import Engine
 from nbddp.errors import UsageError
+from nbddp.protocol import rank as p
 from nbddp.rank import failures
 from nbddp.rank.boundary import StepBoundary
 from nbddp.rank.collectives import Interceptor

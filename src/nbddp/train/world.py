@@ -7,7 +7,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from nbddp.protocol import loopback_interface
+from nbddp.protocol.rank import loopback_interface
 
 _GLOO_RELEASE_S = 0.1
 

@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 
 from nbddp.errors import UsageError
-from nbddp.protocol import Payload
+from nbddp.protocol.rank import Payload
 from nbddp.transfer.classes import main_namespace, recognisable
 
 Reducer = Callable[[Any], Any]

@@ -14,13 +14,14 @@ import threading
 import time
 
 from nbddp.errors import LaunchError, NbddpError
-from nbddp.launch import hostlist, network, preamble
-from nbddp.launch import messages as m
-from nbddp.launch.children import kill_tree, python_command, tail
-from nbddp.launch.curve import Switchboard
-from nbddp.launch.remote import AGENT, Line, RemoteLauncher
+from nbddp.launch import hostlist
+from nbddp.launch.local.children import kill_tree, python_command, tail
+from nbddp.launch.remote import network, preamble
+from nbddp.launch.remote.curve import Switchboard
+from nbddp.launch.remote.launcher import AGENT, Line, RemoteLauncher
 from nbddp.launch.slurm import allocation, commands, job, site
 from nbddp.launch.slurm.request import Request, batch_script, output_option, srun, step_settings, with_mount
+from nbddp.protocol import host as m
 from nbddp.wording import clock
 
 _FIRST_POLL_S, _SLOWEST_QUEUE_POLL_S, _RUNNING_POLL_S, _WORRIED_POLL_S = 0.5, 8.0, 60.0, 3.0

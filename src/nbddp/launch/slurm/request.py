@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from nbddp.errors import UsageError
-from nbddp.launch import preamble
+from nbddp.launch.remote import preamble
 from nbddp.launch.slurm import gpus
 
 # Slurm would give the one task on each node a part of what the node's ranks need, or put the log out of our sight.

@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from nbddp import _torch
-from nbddp import protocol as p
 from nbddp.audits import FollowerAudit, ModelKind, PartAudit, Position, RankAudit, TrainingAudit, WrapperAudit
+from nbddp.protocol import rank as p
 from nbddp.rank.models import followers, samples
 from nbddp.rank.models.registry import Activity, Model, Models, gradient_marks, gradients_differ, parameters_of
 from nbddp.rank.models.trainings import Training, crc, name_of, trainings

@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbddp import _torch
-from nbddp import protocol as p
 from nbddp.audits import Holding, Holdings
 from nbddp.errors import UsageError
+from nbddp.protocol import rank as p
 from nbddp.rank.models import followers
 from nbddp.rank.models.broadcasting import broadcast
 from nbddp.rank.models.registry import Models, parameters_of

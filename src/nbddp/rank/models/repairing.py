@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from nbddp import protocol as p
 from nbddp.audits import StateCopy, TrainingRepair, WrapperRepair
+from nbddp.protocol import rank as p
 from nbddp.rank.models.broadcasting import broadcast
 from nbddp.rank.models.registry import Model, Models
 from nbddp.rank.models.trainings import Training, trainings

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from nbddp import _torch
-from nbddp.protocol import Op
+from nbddp.protocol.rank import Op
 from nbddp.rank.groups import Groups
 from nbddp.rank.ledger import Ledger
 from nbddp.rank.nccl.backlog import Backlog

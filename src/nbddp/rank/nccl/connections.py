@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nbddp.protocol import Op
+from nbddp.protocol.rank import Op
 from nbddp.rank.groups import Group, Groups
 from nbddp.rank.ledger import Ledger
 from nbddp.rank.waits import Waits, in_this_threads_modes

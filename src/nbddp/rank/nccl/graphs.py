@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from nbddp.errors import UsageError
-from nbddp.protocol import Op
+from nbddp.protocol.rank import Op
 
 
 @dataclass

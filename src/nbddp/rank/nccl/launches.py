@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from nbddp import _torch
-from nbddp.protocol import Op
+from nbddp.protocol.rank import Op
 from nbddp.rank.boundary import StepBoundary
 from nbddp.rank.groups import Group, Groups
 from nbddp.rank.ledger import Ledger

@@ -13,7 +13,7 @@ from nbddp import _torch, gpu_settings
 from nbddp.decentralized.exchange import Exchange
 from nbddp.decentralized.network import Network
 from nbddp.features import Feature
-from nbddp.protocol import RankSpec
+from nbddp.protocol.rank import RankSpec
 from nbddp.rank.nccl.backlog import Backlog
 from nbddp.rank.nccl.launches import Launches
 from nbddp.rank.nccl.release import Releaser

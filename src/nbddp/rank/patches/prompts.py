@@ -10,7 +10,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from nbddp.errors import UsageError
-from nbddp.protocol import Answer, Ask
+from nbddp.protocol.rank import Answer, Ask
 from nbddp.rank import frames
 from nbddp.rank.patches.wrapping import around
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from nbddp.errors import UsageError
-from nbddp.protocol import RankSpec
+from nbddp.protocol.rank import RankSpec
 from nbddp.rank.groups import NO_DEADLINE, Groups
 from nbddp.rank.patches.wrapping import around
 

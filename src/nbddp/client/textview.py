@@ -1,0 +1,88 @@
+"""Showing a run as plain text, in a script, a test or a terminal."""
+
+import functools
+import shutil
+import sys
+import time
+from collections.abc import Iterable
+from itertools import groupby
+
+from nbddp.protocol.rank import Clear
+from nbddp.supervisor.runs.run import Run
+from nbddp.supervisor.runs.transcript import Line, Output
+from nbddp.wording import ranges
+
+_REPORT_EVERY_S = 10.0
+_MOST_SUMMARIES = 12
+
+
+@functools.lru_cache(maxsize=256)
+def label(ranks: tuple[int, ...]) -> str:
+    return f"[{text}] " if (text := ranges(ranks)) else ""
+
+
+def as_text(output: Output) -> str:
+    item = output.item
+    assert not isinstance(item, Clear)
+    text = item.text if isinstance(item, Line) else item.display.data.get("text/plain", "<rich output>")
+    prefix = label(output.ranks)
+    return prefix + text.replace("\n", "\n" + prefix)
+
+
+def stream_of(output: Output) -> str:
+    return output.item.stream if isinstance(output.item, Line) else "stdout"
+
+
+def print_outputs(outputs: Iterable[Output]) -> None:
+    outputs = (output for output in outputs if not isinstance(output.item, Clear))
+    for stream, group in groupby(outputs, stream_of):
+        print("\n".join(map(as_text, group)), file=getattr(sys, stream), flush=True)
+
+
+def summaries(run: Run) -> list[str]:
+    return [run.board.data(key).summary() for key in list(run.board.versions())[:_MOST_SUMMARIES]]
+
+
+class TextView:
+    """On a terminal, bars and metrics are redrawn in place. Elsewhere they are printed now and then."""
+
+    def __init__(self, redraws: bool = True) -> None:
+        self._redraws = redraws
+        self._live_rows = 0
+        self._status = ""
+        self._reported_at = time.monotonic()
+
+    def update(self, run: Run) -> None:
+        final, changing = run.take_output()
+        self._erase()
+        print_outputs(final)
+        due = time.monotonic() - self._reported_at >= _REPORT_EVERY_S
+        if self._redraws and sys.stderr.isatty() and not run.prompts.next():
+            self._draw([*map(as_text, changing), *summaries(run), *run.status.splitlines()])
+        elif due or _gist(run.status) not in ("", _gist(self._status)):
+            progress = [*map(as_text, changing), *summaries(run)] if due else []
+            self._reported_at, self._status = time.monotonic(), run.status
+            for line in filter(None, [*progress, run.status]):
+                print(line, file=sys.stderr, flush=True)
+
+    def close(self, run: Run) -> None:
+        self._erase()
+        print_outputs(run.take_output()[0])
+        for line in summaries(run):
+            print(line)
+
+    def _draw(self, lines: list[str]) -> None:
+        columns, rows = shutil.get_terminal_size()
+        lines = lines[-(rows - 1) :]
+        print("".join(line[: columns - 1] + "\x1b[0m\n" for line in lines), end="", file=sys.stderr, flush=True)
+        self._live_rows = len(lines)
+
+    def _erase(self) -> None:
+        if self._live_rows:
+            print(f"\x1b[{self._live_rows}A\x1b[J", end="", file=sys.stderr, flush=True)
+            self._live_rows = 0
+
+
+def _gist(status: str) -> str:
+    """A status less its numbers, so that a ticking clock is not news."""
+    return "".join(character for character in status if not character.isdigit())

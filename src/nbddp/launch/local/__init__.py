@@ -1,0 +1,1 @@
+"""The processes of one machine: a keeper, and under it a controller and the ranks."""

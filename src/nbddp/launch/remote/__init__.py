@@ -1,0 +1,1 @@
+"""Other machines: an agent on each, and the links to them."""

@@ -1,0 +1,163 @@
+"""What the launchers for other machines share: a line to an agent on each host, and a watch on its silence."""
+
+import json
+import os
+import re
+import sys
+import threading
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from nbddp.errors import LaunchError
+from nbddp.launch import hostlist, versions
+from nbddp.launch.launcher import Launcher
+from nbddp.launch.remote import wire
+from nbddp.launch.remote.curve import LOST_AFTER_S
+from nbddp.protocol import host as m
+
+UNREACHABLE_AFTER_S = 6
+AGENT = "nbddp.launch.remote.agent"
+_LEAVING_S = 8.0
+_HOST_BOUND = re.compile(
+    r"(PATH|HOME|USER|LOGNAME|SHELL|SHLVL|(OLD)?PWD|TMP(DIR)?|TEMP|HOSTNAME|DISPLAY|LANG|MAIL|KRB5CCNAME|VIRTUAL_ENV|_"
+    r"|PYTHON(HOME|PATH)|CUDA_(HOME|PATH)|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|LOADEDMODULES|SLURM.*|MODULE.*"
+    r"|(LD|DYLD|LC|SSH|XDG|DBUS|NVIDIA|CONDA|JPY|LMOD|BASH|_)_.*)"
+)
+_INSTALLED = re.compile(
+    r"CC|CXX|CPP|FC|CUDAHOSTCXX|(C|CPP|CXX|LD)FLAGS|CPATH|(LIBRARY|C_INCLUDE|CPLUS_INCLUDE|PKG_CONFIG|HIP|ROCM)_PATH"
+    r"|ROCM_HOME|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE"
+)
+"""These name what a machine has installed. A cluster's nodes have the same, but a laptop and a server do not."""
+
+
+@dataclass(eq=False)
+class Line:
+    """To one agent."""
+
+    send: wire.Send
+    node: int = -1
+    host: str = ""
+    hello: versions.Hello | None = None
+    decoder: wire.Decoder = field(default_factory=wire.Decoder)
+    silent_s: int = 0
+    unanswered_begins: int = 0
+    closed: threading.Event = field(default_factory=threading.Event)
+
+
+class RemoteLauncher(Launcher):
+    is_remote = True
+    exports_env = False
+    """Whether the agents start with the notebook's environment."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: dict[int, Line] = {}
+        self._first_env = dict(os.environ)
+        self._closing = threading.Event()
+        self._closing_once = threading.Lock()
+        threading.Thread(target=self._watch, name="nbddp-watch", daemon=True).start()
+
+    @abstractmethod
+    def _on_closed(self, line: Line) -> None:
+        """The agent has gone, and not because we asked it to."""
+
+    @abstractmethod
+    def _release(self) -> None:
+        """Undo the start, now that the agents have had their chance to leave."""
+
+    def _on_signal(self, line: Line, number: int) -> None:
+        """An agent had one of a scheduler's signals."""
+
+    def _is_suspended(self) -> bool:
+        """Whether a scheduler holds the hosts' processes still, so that their silence means nothing."""
+        return False
+
+    def ask(self, node: int, request: m.Request) -> None:
+        line = self._lines[node]
+        if isinstance(request, m.Begin):
+            line.unanswered_begins += 1
+            self._forget_processes(node)
+            line.send(wire.encode(self._surroundings()))
+        if not line.closed.is_set():
+            line.send(wire.encode(request))
+
+    def close(self) -> None:
+        with self._closing_once:
+            if self._closing.is_set():
+                return
+            self._closing.set()
+            heard = [line for line in list(self._lines.values()) if line.silent_s < UNREACHABLE_AFTER_S]
+            for line in heard:
+                line.send(wire.encode(m.Leave()))
+            for line in heard:
+                if not line.closed.wait(_LEAVING_S):
+                    break
+            self._release()
+            self._running.clear()
+
+    def silent_nodes(self) -> dict[int, int]:
+        lines = (line for line in list(self._lines.values()) if not line.closed.is_set())
+        return {line.node: line.silent_s for line in lines if line.silent_s >= UNREACHABLE_AFTER_S}
+
+    def alert(self) -> str:
+        if not (silent := self.silent_nodes()):
+            return "\n".join(self.lost_nodes.values())
+        names = hostlist.compress(self._lines[node].host for node in silent)
+        return (
+            f"{names}: unreachable for {max(silent.values())} s. Nothing is lost if that ends within {LOST_AFTER_S} s."
+        )
+
+    def _take(self, line: Line, chunk: bytes | None, nodes: int | None = None) -> None:
+        """``None`` is the end of the line. Without ``nodes``, an agent says where it stands."""
+        line.silent_s = 0
+        if line.closed.is_set():
+            return
+        if chunk is None:
+            line.closed.set()
+            if not self._closing.is_set():
+                self._on_closed(line)
+        elif line.hello is None:
+            line.hello = hello = json.loads(chunk)
+            line.node, line.host = hello.get("node", line.node), hello.get("host", line.host)
+            self._lines[line.node] = line
+            if len(self._lines) == (nodes or hello["nodes"]):
+                self._admit([self._lines[node] for node in sorted(self._lines)])
+        elif self.hosts and (news := line.decoder.feed(chunk)) is not None:
+            if isinstance(news, m.Signalled):
+                self._on_signal(line, news.signal)
+            elif isinstance(news, m.Begun):
+                line.unanswered_begins -= 1
+            elif not line.unanswered_begins or isinstance(news, m.Remark):
+                self._tell(line.node, news)
+
+    def _admit(self, lines: Sequence[Line]) -> None:
+        self.failure = self.failure or versions.mismatch({line.host: line.hello or {} for line in lines})
+        if not self.failure:
+            self.hosts = tuple(line.host for line in lines)
+
+    def _lose(self, line: Line, cause: str) -> None:
+        """Its ranks count as dead. Those of the other hosts keep their variables."""
+        line.closed.set()
+        if not self.hosts:
+            self.failure = self.failure or LaunchError(cause, [line.host])
+        self.lost_nodes[line.node] = cause
+        for name in set(self._forget_processes(line.node)) - {m.CONTROLLER, m.STORE}:
+            self._tell(line.node, m.Exited(name, 1, "", cause))
+        if len(self.lost_nodes) == len(self.hosts):
+            self._tell(line.node, m.Exited(m.KEEPER, 1, "", cause))
+
+    def _watch(self) -> None:
+        # Seconds are counted, not read off a clock: while this process is held up, no host can be heard.
+        while not self._closing.wait(1):
+            for line in list(self._lines.values()):
+                line.silent_s = min(line.silent_s + 1, UNREACHABLE_AFTER_S if self._is_suspended() else sys.maxsize)
+                if line.silent_s > LOST_AFTER_S and not line.closed.is_set():
+                    self._lose(line, f"{line.host} is lost: it has not answered for {LOST_AFTER_S} s.")
+
+    def _surroundings(self) -> m.Adopt:
+        names = [name for name in os.environ.keys() | self._first_env.keys() if not _HOST_BOUND.fullmatch(name)]
+        names = [name for name in names if self.exports_env or not _INSTALLED.fullmatch(name)]
+        changes = {name: os.environ.get(name) for name in names if os.environ.get(name) != self._first_env.get(name)}
+        defaults = {} if self.exports_env else {name: os.environ[name] for name in names if name in os.environ}
+        return m.Adopt(os.getcwd(), sys.executable, tuple(map(str, sys.path)), defaults, changes)

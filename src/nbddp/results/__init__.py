@@ -1,0 +1,1 @@
+"""What a run leaves behind, in the forms that the supervisor and its clients share."""

@@ -1,0 +1,1 @@
+"""The one process that owns a cluster: its ranks, runs, Stop and recovery."""

@@ -1,0 +1,1 @@
+"""Finding what cannot complete, cutting it, forming the groups again, and repairing the models."""

@@ -1,0 +1,1 @@
+"""A run while it lasts: its tasks, output, prompts and Stop."""

@@ -1,0 +1,318 @@
+"""Watching one piece of the user's work on the ranks until it ends, and saying how it ended."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nbddp.errors import DeadlockError, NbddpError, RankDiedError, RankError, Stopped, UsageError
+from nbddp.protocol import host as m
+from nbddp.protocol import rank as p
+from nbddp.supervisor import reports
+from nbddp.supervisor.membership import Rank, Ranks
+from nbddp.supervisor.recovery import deadlocks, diagnosis
+from nbddp.supervisor.recovery.cutting import Cutter
+from nbddp.supervisor.recovery.repairs import Fault
+from nbddp.supervisor.runs.run import Run
+from nbddp.supervisor.runs.stopping import Stopping
+from nbddp.wording import name_ranks, sentence
+
+WAITING_NOTE_S = 10.0
+_SURVIVORS_S = 1.5
+_CONFIRM_S = 0.3
+_TESTIFY_S = 2.0
+_ERROR_SHOWS_S = 0.2
+_ALERT_S = 1.0
+_ALERT_POLL_S = 0.01
+_IDLE_POLL_S = 0.25
+
+
+class Task:
+    def __init__(
+        self, ranks: Ranks, work: Mapping[int, p.UserWork], check_collectives: bool = False, run_ahead: bool = False
+    ) -> None:
+        self._ranks = ranks
+        self._everyone = list(ranks.all)  # these incarnations, even after one is replaced
+        self.chosen = {number: ranks.all[number] for number in work}
+        self.id = ranks.assign(work, check_collectives, run_ahead)
+        self._results: dict[int, p.Finished] = {}
+        self._unprovoked: set[int] = set()
+        """Ranks whose error sounded like a broken group's, though we had cut none."""
+        self._stopping: Stopping | None = None
+        self._deadlock: DeadlockError | None = None
+        self._judged_changes = -1
+        self._trouble_at: float | None = None
+        self._death_at: float | None = None
+        self._waits_since: dict[tuple[int, p.Op], float] = {}
+        self._probed_at, self._began = 0.0, time.monotonic()
+        self._already_dead = {rank.spec.rank for rank in ranks.all if rank.exit}
+        self._cutter = Cutter(ranks, self.busy)
+        self._timeout: RankError | None = None
+
+    @property
+    def released(self) -> set[str]:
+        return self._cutter.released
+
+    def busy(self) -> list[Rank]:
+        return [rank for number, rank in self.chosen.items() if number not in self._results and rank.exit is None]
+
+    def dead(self) -> list[Rank]:
+        return [rank for rank in self._everyone if rank.exit and rank.spec.rank not in self._already_dead]
+
+    def values(self) -> dict[int, Any]:
+        return {number: self._results[number].value for number in self.chosen}
+
+    def fault(self) -> Fault:
+        living = {number for number, rank in self.chosen.items() if rank.exit is None}
+        states = {rank.spec.rank: rank.state for rank in self._everyone}
+        states |= {number: result.state for number, result in self._results.items()}
+        return Fault(
+            run=self.id,
+            ran=frozenset(living),
+            cut=frozenset(living - (self._results.keys() - self._failures().keys())),
+            raised=frozenset(self._own_errors()),
+            is_coupled=bool(self.released) or any(states[number].recent for number in living),
+            is_regrouped=bool(self.released),
+            aborted={number: diagnosis.unmatched(states, number) for number in living if states[number].spoiled},
+        )
+
+    def unsound(self) -> dict[int, str]:
+        return {number: failure.unsound for number, failure in self._failures().items() if failure.unsound}
+
+    def wait(self, run: Run, recover: Callable[[Run, "Task"], None] | None) -> None:
+        """Until all ranks are done; or the user gives up on one; or survivors of a death have had their moment."""
+        while self.advance(run):
+            if run.stop_times:
+                self._stopping = self._stopping or Stopping(self._ranks, self.id, self._cutter.release, bool(recover))
+                if recover and self._death_at is None and all(rank.is_parked for rank in self.busy()):
+                    self._recover_under_handlers(run, recover)
+                elif self._stopping.advance(run, self.busy()):
+                    break
+            elif self._death_at is not None and time.monotonic() > self._death_at + _SURVIVORS_S:
+                break
+            elif deaf := self._cutter.deaf():
+                run.notify(reports.deaf([rank.spec.rank for rank in deaf]))
+                break
+            else:
+                self._enforce_timeouts(run)
+                run.status = self._ranks.launcher.alert() or self._status() or self._progress(run)
+            self.pause(run)
+        run.status = ""
+
+    def _recover_under_handlers(self, run: Run, recover: Callable[[Run, "Task"], None]) -> None:
+        """Every rank has ended, or is in a handler of Stop that needs the others."""
+        parked = self.busy()
+        self._cutter.release(diagnosis.unequal_groups(self._ranks.states()))
+        try:
+            recover(run, self)
+            self._cutter.forget()
+        finally:
+            for rank in parked:
+                rank.resumed = max(rank.resumed, rank.state.parking)
+        self._ranks.send(self._ranks.alive(), p.Resume())
+
+    def advance(self, run: Run) -> bool:
+        """Act on the news so far. Returns whether any rank is still at work."""
+        for number, rank in self.chosen.items():
+            if rank.finished and rank.has_finished(self.id) and number not in self._results:
+                self._results[number], rank.finished = rank.finished, None
+                failure = self._results[number].failure
+                if failure and failure.is_guess and not self.released:
+                    self._unprovoked.add(number)
+                run.endings[number] = "done" if not failure else "failed" if failure.kind == "error" else "stopped"
+                if failure:
+                    self._trouble_at = time.monotonic()
+                    if failure.ruined_device:
+                        self._end_ruined(run, rank)
+        if self._death_at is None and self.dead():
+            self._death_at = self._trouble_at = time.monotonic()
+            self._cutter.release_all()
+        if self._judged_changes != self._ranks.changes and self._death_at is None:
+            self._judged_changes = self._ranks.changes
+            self._judge(run)
+        return bool(self.busy()) and not self._ranks.lost
+
+    def pause(self, run: Run) -> None:
+        now = time.monotonic()
+        alert = self._trouble_at is not None and now < self._trouble_at + _ALERT_S
+        if alert and now > self._probed_at + _ALERT_POLL_S:
+            self._probe()  # ranks report a stall by themselves, but only after a tick or two
+        if self._judged_changes == self._ranks.changes or self._death_at is not None:
+            self._ranks.pump(run, _ALERT_POLL_S if alert or self._stopping else _IDLE_POLL_S)
+
+    def _probe(self) -> None:
+        self._probed_at = time.monotonic()
+        self._ranks.question(self._ranks.alive(), p.Probe())
+
+    def _end_ruined(self, run: Run, rank: Rank) -> None:
+        self._ranks.ask(m.Kill(rank.spec))
+        self._ranks.pump_until(run, lambda: rank.exit, timeout_s=30)
+
+    # --- Deadlocks
+
+    def _failures(self, *kinds: str) -> dict[int, p.Failure]:
+        return {n: r.failure for n, r in self._results.items() if r.failure and (not kinds or r.failure.kind in kinds)}
+
+    def _diagnose(self) -> diagnosis.Finding | None:
+        states = self._ranks.states()
+        gone = states.keys() - {rank.spec.rank for rank in self.busy() if not rank.is_parked}
+        finding = diagnosis.diagnose(states, gone, self._failures().keys())
+        # Once a group is cut its counts mean nothing, but what was issued in it before still does.
+        is_news = finding and (finding.groups - self.released or finding.cause == "mismatch")
+        return finding if is_news else None
+
+    def _judge(self, run: Run) -> None:
+        finding = self._diagnose()
+        unexplained = not self._failures("error", "refusal", "interrupt") and not self._stopping
+        unexplained = unexplained and not self._unprovoked
+        if finding and finding.ops and unexplained and not self._deadlock and not self._timeout:
+            # Fresh states, both for the report and because a thread may have moved an idle rank on.
+            self._probe()
+            self._ranks.pump_until(run, lambda: all(r.has_answered for r in self._ranks.alive()), _TESTIFY_S)
+            finding = None if self.dead() else self._diagnose()
+            if finding and finding.ops and not self._had_given_up(finding):
+                done = [n for n, r in self.chosen.items() if n in self._results or r.has_finished(self.id)]
+                done = [n for n in done if n not in self._failures("group")]
+                text = deadlocks.report(finding, self._ranks.states(), self.chosen, done)
+                self._deadlock, self._trouble_at = DeadlockError(text, finding.ops), time.monotonic()
+        if finding:
+            self._cutter.release(finding.groups)
+
+    def _had_given_up(self, finding: diagnosis.Finding) -> bool:
+        """The operations had raised already, as on the user's own timeout. That error is still on its way."""
+        states = self._ranks.states()
+        failed = (states[rank].failed_groups - self.released for rank in finding.ops)
+        return finding.cause == "absent" and all(groups & finding.groups for groups in failed)
+
+    # --- Timeouts
+
+    def _enforce_timeouts(self, run: Run) -> None:
+        """A ``timeout=`` that the user gave an NCCL group. gloo enforces its own."""
+        if self._timeout or self.released or not self._overdue():
+            return
+        self._probe()
+        self._ranks.pump_until(run, lambda: all(rank.has_answered for rank in self._ranks.alive()), _TESTIFY_S)
+        if overdue := self._overdue():
+            self._timeout = RankError(reports.timed_out(self._ranks.states(), overdue), overdue)
+            self._trouble_at = time.monotonic()
+            self._cutter.release(frozenset(op.channel.group for op, _ in overdue.values()))
+
+    def _overdue(self) -> dict[int, tuple[p.Op, set[int]]]:
+        states, now = self._ranks.states(), time.monotonic()
+        if not any(state.timeouts_s for state in states.values()):
+            return {}
+        return {
+            rank: (op, late)
+            for rank, (op, late) in diagnosis.waits(states).items()
+            if now - self._waits_since.get((rank, op), now) > states[rank].timeouts_s.get(op.channel.group, math.inf)
+        }
+
+    # --- What to tell the user
+
+    def _progress(self, run: Run) -> str:
+        done = f"{len(self._results)} of {len(self.chosen)} ranks done, " * (len(self.chosen) > 1)
+        return run.activity and f"{run.activity} ({done}{time.monotonic() - self._began:.0f} s)"
+
+    def _status(self) -> str:
+        now = time.monotonic()
+        if self._trouble_at is not None and (error := self._fault(certain_only=True)):
+            if now < self._trouble_at + _ERROR_SHOWS_S and len(self._failures()) < 2:
+                return ""
+            rest = sentence(name_ranks(rank.spec.rank for rank in self.busy()))
+            return f"{type(error).__name__}: {error}\n\n{rest} will finish first. Stop interrupts them."
+        if now < self._began + _CONFIRM_S:  # most cells are over by then
+            return ""
+        waits = diagnosis.waits(self._ranks.states())
+        self._waits_since = {(r, op): self._waits_since.get((r, op), now) for r, (op, _) in waits.items()}
+        for_s = now - min(self._waits_since.values(), default=now)
+        silent = [r.spec.rank for r in self._ranks.alive() if not r.has_answered and now > self._probed_at + _CONFIRM_S]
+        if for_s > WAITING_NOTE_S - 1 and now > self._probed_at + 1 and not silent:
+            self._probe()
+        return reports.waiting(self._ranks.states(), waits, silent, for_s) if for_s >= WAITING_NOTE_S else ""
+
+    def error(self, run: Run) -> BaseException | None:
+        """How it ended, if not well."""
+        if self.dead() or self._failures():
+            self._ranks.end_if_taken_away(suspected=bool(self.dead()))
+        if self._ranks.lost:
+            return NbddpError(reports.lost(self._ranks.lost))
+        is_unexplained = self._failures("group") and not self._fault(certain_only=True) and not self._stopping
+        if (is_unexplained or self._unprovoked) and not self.dead():
+            # A dying rank's sockets close a moment before its death is reported.
+            self._ranks.pump_until(run, self.dead, _CONFIRM_S)
+            self.advance(run)
+        fault = self._fault(certain_only=self._stopping is not None)
+        if isinstance(fault, RankDiedError) or not (self._stopping or self._failures("interrupt")):
+            return fault
+        text = reports.stopped(self._failures())
+        if self._stopping and (busy := self.busy()):
+            text = self.still_busy(busy)
+        elif not self._stopping and fault:
+            return fault
+        return Stopped(f"{text}\n\nAlso, {type(fault).__name__}: {fault}" if fault else text)
+
+    def still_busy(self, busy: list[Rank]) -> str:
+        numbers = [rank.spec.rank for rank in busy]
+        doing = self._stopping.description if self._stopping else ""
+        doing = doing or f"An earlier cell is still running on {name_ranks(numbers)}."
+        return f"{doing}\n{reports.offer_to_replace(numbers, busy[0].spec.recovery)}"
+
+    @property
+    def was_stopped(self) -> bool:
+        """Or given up on, so that the next cell should not wait for it."""
+        return self._stopping is not None or bool(self._cutter.deaf())
+
+    def _own_errors(self) -> dict[int, p.Failure]:
+        """A dying rank's sockets close a moment before its death is known, and that is no error of its peers'."""
+        errors = {n: f for n, f in self._failures("error").items() if not f.ruined_device}
+        unprovoked = {n: f for n, f in self._failures("group").items() if n in self._unprovoked}
+        return errors if self.dead() or errors else unprovoked
+
+    def _handled_errors(self) -> dict[int, p.Failure]:
+        """Those in whose handler a rank was released, stopped or killed. Its code might have dealt with them."""
+        handled = {number: failure.handled for number, failure in self._failures().items() if failure.handled}
+        return handled | {rank.spec.rank: rank.handling for rank in self.dead() if rank.handling}
+
+    def _fault(self, certain_only: bool) -> NbddpError | None:
+        errors, handled = self._own_errors(), self._handled_errors()
+        if dead := self.dead():
+            death = death_error(dead, self._failures(), len(self._everyone))
+            if errors or handled:
+                death.args = (f"{death}\n\nAlso, {reports.rank_error(handled | errors)}",)
+            return death
+        if refusals := self._failures("refusal"):
+            grouped = reports.by_ranks({number: failure.message for number, failure in refusals.items()})
+            return UsageError("\n".join(f"On {name_ranks(ranks)}: {text}" for text, ranks in grouped.items()))
+        if handled and not errors:
+            then = self._timeout or self._deadlock
+            return RankError(reports.rank_error(handled) + reports.in_handler(then), handled)
+        if errors:
+            others = {number: failure for number, failure in handled.items() if number not in errors}
+            error = RankError(reports.rank_error(errors) + reports.also_handling(others), errors)
+            error._missing_names = sorted({failure.missing_name or "" for failure in errors.values()} - {""})
+            return error
+        if self._timeout or self._deadlock or certain_only:
+            return self._timeout or self._deadlock
+        # With no other cause in sight, a collective's own failure is the error: a timeout that the user set, say.
+        failures = self._failures("group")
+        return (
+            RankError(reports.rank_error(failures), failures) if failures and not self._failures("interrupt") else None
+        )
+
+
+def death_error(dead: list[Rank], failures: Mapping[int, p.Failure], world_size: int) -> RankDiedError:
+    texts = []
+    for rank in dead:
+        number, failure = rank.spec.rank, failures.get(rank.spec.rank)
+        assert rank.exit is not None
+        texts.append(
+            reports.ruin(number, failure) if failure and failure.ruined_device else reports.death(number, rank.exit)
+        )
+    numbers = [rank.spec.rank for rank in dead]
+    if any(rank.exit and rank.exit.cause for rank in dead):
+        after = reports.after_lost_host(numbers)
+    else:
+        after = reports.after_death(numbers, world_size, dead[0].spec.recovery)
+    error = RankDiedError("\n".join([*dict.fromkeys(texts), "", after]), numbers)
+    error._advice = f"\n\n{after}"
+    return error

@@ -1,0 +1,51 @@
+"""Moving variables between the notebook and the ranks. Each function is the job of one run."""
+
+from collections.abc import Collection, Mapping
+
+from nbddp.errors import UsageError
+from nbddp.protocol import rank as p
+from nbddp.results.warnings import RunWarning
+from nbddp.supervisor.driver import Driver
+from nbddp.supervisor.runs.run import Run
+from nbddp.wording import name_ranks, ranges, size
+
+
+def check_names(names: Collection[str]) -> None:
+    for name in names:
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise UsageError(f"{name!r} is not the name of a variable. Assign it to one first, and use that name.")
+
+
+def deliver(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> dict[int, p.Committed]:
+    """All ranks take their values, or none does."""
+    most_bytes = max(stage.payload.nbytes for stage in work.values())
+    if most_bytes >= p.LARGE_BYTES:
+        run.activity = f"Sending {size(most_bytes)} to {name_ranks(work)}"
+    try:
+        driver.perform(run, work)
+    except BaseException:
+        if not driver.ranks.lost:
+            driver.ranks.assign(dict.fromkeys(work, p.Commit(keep=False)))
+        raise
+    return driver.recovery.perform(run, [driver.ranks.all[rank] for rank in work], p.Commit(keep=True))
+
+
+def push(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> None:
+    results = deliver(run, driver, work)
+    if names := list(dict.fromkeys(name for result in results.values() for name in result.displaced)):
+        ranks = [rank for rank, result in results.items() if result.displaced]
+        text = (
+            f"A push put a copy in place of {' and '.join(f'`{name}`' for name in names)} on {name_ranks(ranks)}. "
+            "A copy is not tied to the wrapper, model and optimizer that were in training there, so training would go "
+            f"wrong. To tie things as they were, with the pushed state in them: %ddp_push {' '.join(names)} --weights"
+        )
+        text += f" --ranks {ranges(work)}" if len(work) < len(driver.ranks.all) else ""
+        run.warn(RunWarning("suspect-state", ranks, text))
+
+
+def fetch(run: Run, driver: Driver, names: tuple[str, ...], ranks: Collection[int]) -> list[p.Payload]:
+    payloads = driver.perform(run, dict.fromkeys(ranks, p.Fetch(names)))
+    if None in payloads.values():  # they hold shards
+        everyone = range(len(driver.ranks.all))
+        payloads = driver.perform(run, {r: p.Fetch(names, together=True, keep=r in ranks) for r in everyone})
+    return [payloads[rank] for rank in ranks]
