@@ -22,6 +22,7 @@ from nbddp.decentralized.engine import living
 from nbddp.rank.models.registry import Models
 from nbddp.rank.nccl.backlog import Backlog
 from nbddp.rank.nccl.graphs import Graphs
+from nbddp.rank.safe_points import inner_function_calls_users_code
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -96,6 +97,7 @@ class StepBoundary:
         self._backlog.mark()
         self._tell_after(optimizer)
 
+    @inner_function_calls_users_code
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         if captured := self._graphs.capturing():
             captured.optimizers.append(weakref.ref(optimizer))

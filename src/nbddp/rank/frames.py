@@ -7,26 +7,27 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 
 import ipykernel
 import IPython
 import torch
 
 import nbddp
-from nbddp import _torch
+from nbddp import _torch, rank
 from nbddp.protocol.rank import IN_BACKWARD
 from nbddp.wording import cell_names
 
 
-def _folders(*files: str | None) -> tuple[str, ...]:
-    return tuple(os.path.dirname(str(file)) + os.sep for file in files)
+def folders_of(*modules: ModuleType) -> tuple[str, ...]:
+    """For ``str.startswith``: each package's own folder, or the one that a plain module is in."""
+    return tuple(os.path.dirname(str(module.__file__)) + os.sep for module in modules)
 
 
-_MACHINERY = _folders(nbddp.__file__, IPython.__file__, ipykernel.__file__)
-_LIBRARIES = (*_MACHINERY, *_folders(torch.__file__, os.__file__), sysconfig.get_path("purelib"), "<frozen", "<string>")
+_MACHINERY = folders_of(nbddp, IPython, ipykernel)
+_LIBRARIES = (*_MACHINERY, *folders_of(torch, os), sysconfig.get_path("purelib"), "<frozen", "<string>")
 _PLUMBING = (
-    os.path.dirname(__file__) + os.sep,
+    *folders_of(rank),
     os.path.join(os.path.dirname(os.__file__), "contextlib"),
     *(
         os.path.join(os.path.dirname(torch.__file__), part)
@@ -106,7 +107,7 @@ def _is_plumbing(filename: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _library_site(filename: str, line_number: int | None, function: str) -> str:
-    path = filename.rpartition("site-packages" + os.sep)[2].removeprefix(os.path.dirname(_MACHINERY[0][:-1]) + os.sep)
+    path = filename.rpartition("site-packages" + os.sep)[2].removeprefix(os.path.dirname(nbddp.__path__[0]) + os.sep)
     return f"\n      in {function} ({path}, line {line_number})"
 
 

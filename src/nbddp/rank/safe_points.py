@@ -1,20 +1,39 @@
 """Reading from the stack whether an exception may be raised there from outside, as Stop and a release do."""
 
 import linecache
-import os
-from types import FrameType
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader
 
-from nbddp import _torch
-from nbddp.rank import frames
+from nbddp import _torch, rank
+from nbddp.rank import frames, patches
 
-_OWN_FOLDER = os.path.dirname(__file__) + os.sep
-_ENTRY_POINTS = frozenset({"_attempt", "execute", "call", "stage", "fetch", "_run_user_work", "evaluate_and_wait"})
-"""Functions of ours that call the user's code."""
-_PATCHES_FOLDER = _OWN_FOLDER + "patches"
+F = TypeVar("F", bound=Callable[..., Any])
+
+_BOOKKEEPING, _PATCHES = frames.folders_of(rank), frames.folders_of(patches)
 _TIDYING = ("__enter__", "__exit__", "__del__")
+_callers_of_users_code: set[tuple[str, str]] = set()
+
+
+def calls_users_code(function: F) -> F:
+    """Mark a function whose callees are not our bookkeeping, so that Stop may land in them. It wraps nothing."""
+    _callers_of_users_code.add(_identity(function.__code__))
+    return function
+
+
+def inner_function_calls_users_code(function: F) -> F:
+    """``calls_users_code`` for the one function that this one defines, where a decorator would run at every call."""
+    (inner,) = (constant for constant in function.__code__.co_consts if isinstance(constant, CodeType))
+    _callers_of_users_code.add(_identity(inner))
+    return function
+
+
+def _identity(code: CodeType) -> tuple[str, str]:
+    """Not the code object itself, since Dynamo runs a rewritten copy of a function that it compiles."""
+    return code.co_filename, code.co_qualname
 
 
 def is_updating(innermost: FrameType) -> bool:
@@ -36,8 +55,8 @@ def is_bookkeeping(innermost: FrameType) -> bool:
         filename = frame.f_code.co_filename
         if frames.is_users(filename):
             return False
-        if filename.startswith(_OWN_FOLDER) and not filename.startswith(_PATCHES_FOLDER):
-            return frame is innermost or frame.f_code.co_name not in _ENTRY_POINTS
+        if filename.startswith(_BOOKKEEPING) and not filename.startswith(_PATCHES):
+            return frame is innermost or _identity(frame.f_code) not in _callers_of_users_code
     return False
 
 

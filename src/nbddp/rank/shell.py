@@ -18,6 +18,7 @@ from traitlets import Type
 from nbddp import _ipython
 from nbddp.protocol.rank import Clear, Display, Execute
 from nbddp.rank.failures import describe
+from nbddp.rank.safe_points import calls_users_code
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _REMEMBERED_CELLS = 100
@@ -99,6 +100,7 @@ class RankShell(_ipython.Shell, ZMQInteractiveShell):
         super().init_user_ns()
         self.user_ns.update(getattr(self, "_provided", {}))
 
+    @calls_users_code
     def execute(self, cell: Execute) -> None:
         """Run a cell, and raise what it raised."""
         self.execution_count, self._lines_above, self._error = cell.cell_number, cell.first_line - 1, None

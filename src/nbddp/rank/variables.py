@@ -17,6 +17,7 @@ from nbddp.protocol.rank import Committed, Fetch, Payload, Stage
 from nbddp.rank.models import followers
 from nbddp.rank.models.copying import ForRank
 from nbddp.rank.models.registry import Models, parameters_of
+from nbddp.rank.safe_points import calls_users_code
 from nbddp.rank.unwrapping import NeedsAllRanks, Unwrapper
 from nbddp.train.adapters import adapters_in
 from nbddp.train.entries import Entry, entry_for
@@ -37,6 +38,7 @@ class Variables:
         self._constants: dict[str, Any] = {}
         """What has been pushed and cannot have changed since."""
 
+    @calls_users_code
     def call(self, payload: Payload) -> Payload:
         values, _ = unpack(payload)
         function = values["function"]
@@ -49,6 +51,7 @@ class Variables:
     def begin(self) -> None:
         self._displaced = {name: kept for name, kept in self._displaced.items() if self._is_still_displaced(name)}
 
+    @calls_users_code
     def stage(self, order: Stage) -> None:
         self._staged, self._as_weights = unpack(order.payload), order.as_weights
         for name, value in self._staged[0].items() if order.as_weights else ():
@@ -115,6 +118,7 @@ class Variables:
             )
         return entry
 
+    @calls_users_code
     def fetch(self, order: Fetch) -> Payload | None:
         values = {name: self._look_up(name) for name in order.names}
         if not order.for_rank:

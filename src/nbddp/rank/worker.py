@@ -41,6 +41,7 @@ from nbddp.rank.patches.frameworks import Frameworks
 from nbddp.rank.patches.prompts import Prompter, post_mortem
 from nbddp.rank.patches.watch import watching
 from nbddp.rank.reporter import Reporter
+from nbddp.rank.safe_points import calls_users_code
 from nbddp.rank.shell import RankShell
 from nbddp.rank.stop import Stopper
 from nbddp.rank.variables import Variables
@@ -248,6 +249,7 @@ class Worker:
         self._reporter.end(p.Finished(task.id, self._state(), failure, value, data.epochs()))
         return True
 
+    @calls_users_code
     def _attempt(self, task: p.Task) -> tuple[Any, p.Failure | None, bool]:
         try:
             if not isinstance(task.work, p.UserWork):
@@ -295,6 +297,7 @@ class Worker:
             return True
         return self._backlog.is_spoiled and failure.kind == "error" and not failure.ruined_device
 
+    @calls_users_code
     def _run_user_work(self, work: p.UserWork) -> Any:
         match work:
             case p.Execute():

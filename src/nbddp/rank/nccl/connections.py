@@ -12,6 +12,7 @@ import torch
 from nbddp.protocol.rank import Op
 from nbddp.rank.groups import Group, Groups
 from nbddp.rank.ledger import Ledger
+from nbddp.rank.safe_points import calls_users_code
 from nbddp.rank.waits import Waits, in_this_threads_modes
 
 WHOLE_GROUP = "all"
@@ -22,6 +23,7 @@ class Connections:
     def __init__(self, groups: Groups, ledger: Ledger, waits: Waits) -> None:
         self._groups, self._ledger, self._waits = groups, ledger, waits
 
+    @calls_users_code
     def call(self, group: Group, op: Op, call: Callable[[], Any], in_batch: bool) -> Any:
         """Make a call into NCCL that may be the first of its kind."""
         is_pair = op.channel.kind == "message" and not in_batch
