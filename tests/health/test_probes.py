@@ -15,8 +15,8 @@ import torch.distributed as dist
 from nbddp.health import counters, reference, requests
 from nbddp.health.probes import arithmetic, dispatch, hardware, memory
 from nbddp.health.probes.tensors import to_device
-from nbddp.rank import vitals
 from nbddp.rank.nccl.stalls import Stalls
+from nbddp.rank.reporting import vitals
 from nbddp.train.world import own_device
 
 CPU = torch.device("cpu")

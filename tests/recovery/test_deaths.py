@@ -107,7 +107,9 @@ dist.barrier()
 def test_a_group_that_cannot_be_mended_leaves_the_variables_readable(capsys):
     with nbddp.Cluster(2, device="cpu") as cluster:
         cluster.run("kept = rank; import nbddp._torch\nif rank: nbddp._torch.create_unlisted_group = None")
-        cluster.run("import nbddp.rank.groups as g, datetime; g._FORMING_TIMEOUT = datetime.timedelta(seconds=1)")
+        cluster.run(
+            "import nbddp.rank.collectives.groups as g, datetime; g._FORMING_TIMEOUT = datetime.timedelta(seconds=1)"
+        )
         with pytest.raises(nbddp.DeadlockError):
             cluster.run("rank or dist.barrier()")
         assert "could not be mended" in capsys.readouterr().out

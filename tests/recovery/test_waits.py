@@ -10,7 +10,7 @@ DEFINITIONS = """
 import datetime, os, psutil, socket, threading, time, warnings
 import torch.distributed._functional_collectives as functional
 from torch.multiprocessing.reductions import StorageWeakRef
-from nbddp.rank import sockets
+from nbddp.rank.collectives import sockets
 warnings.simplefilter("ignore", FutureWarning)
 dist.all_gather_object(pids := [0, 0], os.getpid())
 

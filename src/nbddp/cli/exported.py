@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from nbddp.protocol.rank import Payload
-from nbddp.rank.unwrapping import NeedsAllRanks, Unwrapper
-from nbddp.rank.variables import weights_of
+from nbddp.rank.shell.unwrapping import NeedsAllRanks, Unwrapper
+from nbddp.rank.shell.variables import weights_of
 from nbddp.train import randomness, together
 from nbddp.train.entries import ModelEntry
 from nbddp.train.world import ensure_group, own_device, own_rank, world_size

@@ -14,7 +14,7 @@ import torch
 from nbddp import _torch
 from nbddp._ipyparallel import Engine
 from nbddp.protocol.rank import STACK_SIGNAL, RankSpec
-from nbddp.rank.shell import RankShell
+from nbddp.rank.shell.shell import RankShell
 from nbddp.rank.worker import Worker
 
 

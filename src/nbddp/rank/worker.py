@@ -16,13 +16,11 @@ from nbddp import _torch
 from nbddp._ipyparallel import Engine
 from nbddp.errors import UsageError
 from nbddp.protocol import rank as p
-from nbddp.rank import failures
 from nbddp.rank.boundary import StepBoundary
-from nbddp.rank.collectives import Interceptor
-from nbddp.rank.groups import Groups
-from nbddp.rank.handling import HandledErrors
-from nbddp.rank.ledger import Ledger
-from nbddp.rank.lookup import Lookups
+from nbddp.rank.collectives.groups import Groups
+from nbddp.rank.collectives.interceptor import Interceptor
+from nbddp.rank.collectives.ledger import Ledger
+from nbddp.rank.collectives.waits import Waits
 from nbddp.rank.models.auditing import Auditor
 from nbddp.rank.models.copying import Copier
 from nbddp.rank.models.refilling import Refilling, SetUpEnded
@@ -40,13 +38,15 @@ from nbddp.rank.patches import batchnorm, cells, gpus, recovery, scripts
 from nbddp.rank.patches.frameworks import Frameworks
 from nbddp.rank.patches.prompts import Prompter, post_mortem
 from nbddp.rank.patches.watch import watching
-from nbddp.rank.reporter import Reporter
+from nbddp.rank.reporting import failures
+from nbddp.rank.reporting.handled_errors import HandledErrors
+from nbddp.rank.reporting.reporter import Reporter
+from nbddp.rank.reporting.vitals import VitalsMeter
 from nbddp.rank.safe_points import calls_users_code
-from nbddp.rank.shell import RankShell
+from nbddp.rank.shell.lookup import Lookups
+from nbddp.rank.shell.shell import RankShell
+from nbddp.rank.shell.variables import Variables
 from nbddp.rank.stop import Stopper
-from nbddp.rank.variables import Variables
-from nbddp.rank.vitals import VitalsMeter
-from nbddp.rank.waits import Waits
 from nbddp.train import aborts, data, sink
 from nbddp.wording import size
 

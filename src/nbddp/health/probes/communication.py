@@ -15,7 +15,7 @@ from nbddp.health.probes import arithmetic, hardware
 from nbddp.health.probes.meeting import group_of
 from nbddp.health.probes.tensors import brief, seconds, to_device, to_host
 from nbddp.health.requests import Communicate, Talk
-from nbddp.rank.failures import is_out_of_memory
+from nbddp.rank.reporting.failures import is_out_of_memory
 
 _CHECKED_VALUES = 1 << 17
 _TIMED_BYTES = {"cpu": 2 << 20, "cuda": 64 << 20}

@@ -8,7 +8,7 @@ from nbddp.health import requests as r
 from nbddp.health.findings import Fault
 from nbddp.health.probes import arithmetic, communication, hardware, memory, stores, throughput
 from nbddp.health.probes.tensors import brief
-from nbddp.rank.failures import is_out_of_memory
+from nbddp.rank.reporting.failures import is_out_of_memory
 
 
 def answer(request: r.Request, rank: int, device_name: str) -> object:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from nbddp import _torch
 from nbddp.health.requests import Meeting
-from nbddp.rank.errands import Errands
+from nbddp.rank.collectives.waiter_threads import Errands
 from nbddp.train.world import own_device
 from nbddp.wording import name_ranks
 

@@ -1,5 +1,5 @@
 """The models and optimizers on a rank: what each run does to them, and their audit, repair and copy.
 
 ``registry`` follows the wrappers and ``updates`` the optimizers. After a fault, ``auditing`` reports the evidence,
-the notebook decides (``cluster/repairs.py``), and ``repairing`` does what it is told.
+the supervisor decides (``supervisor/recovery/repairs.py``), and ``repairing`` does what it is told.
 """

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from nbddp.rank.errands import Errands
-from nbddp.rank.failures import Released
+from nbddp.rank.collectives.waiter_threads import Errands
+from nbddp.rank.reporting.failures import Released
 from nbddp.train import aborts
 
 _POLL_S = 0.002

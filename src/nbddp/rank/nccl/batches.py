@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from nbddp import _torch
 from nbddp.protocol.rank import Op
-from nbddp.rank.groups import Groups
-from nbddp.rank.ledger import Ledger
+from nbddp.rank.collectives.groups import Groups
+from nbddp.rank.collectives.ledger import Ledger
 from nbddp.rank.nccl.backlog import Backlog
 
 

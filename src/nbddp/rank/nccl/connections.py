@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from nbddp.protocol.rank import Op
-from nbddp.rank.groups import Group, Groups
-from nbddp.rank.ledger import Ledger
+from nbddp.rank.collectives.groups import Group, Groups
+from nbddp.rank.collectives.ledger import Ledger
+from nbddp.rank.collectives.waits import Waits, in_this_threads_modes
 from nbddp.rank.safe_points import calls_users_code
-from nbddp.rank.waits import Waits, in_this_threads_modes
 
 WHOLE_GROUP = "all"
 _ROOM_BYTES = 1 << 30

@@ -10,16 +10,16 @@ import torch.distributed as dist
 from nbddp import _torch
 from nbddp.protocol.rank import Op
 from nbddp.rank.boundary import StepBoundary
-from nbddp.rank.groups import Group, Groups
-from nbddp.rank.ledger import Ledger
+from nbddp.rank.collectives.groups import Group, Groups
+from nbddp.rank.collectives.ledger import Ledger
+from nbddp.rank.collectives.signatures import Reader
+from nbddp.rank.collectives.waits import Waits
 from nbddp.rank.nccl.backlog import Backlog
 from nbddp.rank.nccl.batches import Batches
 from nbddp.rank.nccl.connections import WHOLE_GROUP, Connections
 from nbddp.rank.nccl.graphs import Graphs
-from nbddp.rank.signatures import Reader
+from nbddp.rank.reporting.vitals import VitalsMeter
 from nbddp.rank.stop import Stopper
-from nbddp.rank.vitals import VitalsMeter
-from nbddp.rank.waits import Waits
 from nbddp.train import aborts
 
 

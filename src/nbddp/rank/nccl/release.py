@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from nbddp.rank import safe_points
-from nbddp.rank.failures import Released
+from nbddp.rank.reporting.failures import Released
 
 _REPEAT_S = 0.002
 

@@ -15,12 +15,12 @@ import torch.distributed as dist
 
 from nbddp import _torch
 from nbddp.rank import frames
-from nbddp.rank.collectives import Interceptor
-from nbddp.rank.groups import Group, Groups
-from nbddp.rank.ledger import Ledger
+from nbddp.rank.collectives.groups import Group, Groups
+from nbddp.rank.collectives.interceptor import Interceptor
+from nbddp.rank.collectives.ledger import Ledger
+from nbddp.rank.collectives.signatures import plain_signature
 from nbddp.rank.nccl.connections import WHOLE_GROUP
 from nbddp.rank.nccl.launches import Launches
-from nbddp.rank.signatures import plain_signature
 
 
 class Shortcuts:

@@ -13,14 +13,14 @@ from nbddp import _torch
 from nbddp.decentralized import DecentralizedDataParallel
 from nbddp.features import Feature
 from nbddp.rank.boundary import StepBoundary
-from nbddp.rank.collectives import Interceptor
-from nbddp.rank.groups import NO_DEADLINE, Groups
+from nbddp.rank.collectives.groups import NO_DEADLINE, Groups
+from nbddp.rank.collectives.interceptor import Interceptor
+from nbddp.rank.collectives.waits import Waits
 from nbddp.rank.models.refilling import Refilling
 from nbddp.rank.models.registry import Models
 from nbddp.rank.models.updates import Updates
 from nbddp.rank.patches.wrapping import after, around, before
 from nbddp.rank.stop import Stopper
-from nbddp.rank.waits import Waits
 
 # The last three do not call their base's __init__.
 _SCHEDULERS = ("LRScheduler", "ReduceLROnPlateau", "SequentialLR", "ChainedScheduler")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from nbddp.errors import UsageError
 from nbddp.protocol.rank import RankSpec
-from nbddp.rank.groups import NO_DEADLINE, Groups
+from nbddp.rank.collectives.groups import NO_DEADLINE, Groups
 from nbddp.rank.patches.wrapping import around
 
 

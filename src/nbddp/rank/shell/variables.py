@@ -18,7 +18,7 @@ from nbddp.rank.models import followers
 from nbddp.rank.models.copying import ForRank
 from nbddp.rank.models.registry import Models, parameters_of
 from nbddp.rank.safe_points import calls_users_code
-from nbddp.rank.unwrapping import NeedsAllRanks, Unwrapper
+from nbddp.rank.shell.unwrapping import NeedsAllRanks, Unwrapper
 from nbddp.train.adapters import adapters_in
 from nbddp.train.entries import Entry, entry_for
 from nbddp.transfer.pickling import pack, unpack

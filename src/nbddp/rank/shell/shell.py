@@ -17,7 +17,7 @@ from traitlets import Type
 
 from nbddp import _ipython
 from nbddp.protocol.rank import Clear, Display, Execute
-from nbddp.rank.failures import describe
+from nbddp.rank.reporting.failures import describe
 from nbddp.rank.safe_points import calls_users_code
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 import torch
 
 from nbddp.protocol.rank import Batch, Clear, Display, Event, RankSpec
-from nbddp.rank.capture import Capture
-from nbddp.rank.metrics import MetricBuffer
+from nbddp.rank.reporting.capture import Capture
+from nbddp.rank.reporting.metrics import MetricBuffer
 
 TICK_S = 0.1
 MOST_NAMES_PER_TICK = 200

@@ -12,13 +12,13 @@ import torch.distributed as dist
 from nbddp import _torch
 from nbddp.protocol.rank import ANY_SOURCE, Channel, OnStream, Op
 from nbddp.rank import frames
-from nbddp.rank.failures import Released
-from nbddp.rank.groups import Group, Groups
-from nbddp.rank.ledger import Ledger
+from nbddp.rank.collectives.groups import Group, Groups
+from nbddp.rank.collectives.ledger import Ledger
+from nbddp.rank.collectives.signatures import Reader
+from nbddp.rank.collectives.waits import Waits
 from nbddp.rank.nccl.launches import Launches
-from nbddp.rank.signatures import Reader
+from nbddp.rank.reporting.failures import Released
 from nbddp.rank.stop import Stopper
-from nbddp.rank.waits import Waits
 from nbddp.train.world import own_device
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from nbddp.protocol import rank as p
-from nbddp.rank import failures
+from nbddp.rank.reporting import failures
 
 _SENDING_S = 0.02
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from nbddp.protocol.rank import Op
-from nbddp.rank.errands import Errands
-from nbddp.rank.groups import Groups
-from nbddp.rank.ledger import Ledger, runs_in_its_wait
+from nbddp.rank.collectives.groups import Groups
+from nbddp.rank.collectives.ledger import Ledger, runs_in_its_wait
+from nbddp.rank.collectives.waiter_threads import Errands
 from nbddp.rank.nccl.backlog import Backlog
 
 _CUT_CHECK_S = 0.05

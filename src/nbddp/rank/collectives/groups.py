@@ -16,10 +16,11 @@ import torch.distributed as dist
 
 from nbddp import _torch
 from nbddp.protocol.rank import NO_DEADLINE_S, Channel, GroupSpec, RankSpec, Reform
-from nbddp.rank import frames, sockets
-from nbddp.rank.failures import Released
-from nbddp.rank.ledger import Ledger
+from nbddp.rank import frames
+from nbddp.rank.collectives import sockets
+from nbddp.rank.collectives.ledger import Ledger
 from nbddp.rank.nccl.aborting import Aborter
+from nbddp.rank.reporting.failures import Released
 from nbddp.train import aborts
 
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""What a rank sends to the supervisor: output, metrics, vitals and failures."""

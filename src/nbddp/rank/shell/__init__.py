@@ -1,0 +1,1 @@
+"""The IPython shell that runs a rank's cells, and access to its variables."""
