@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from nbddp.health.check import check
     from nbddp.jupyter.magics import current_cluster
     from nbddp.jupyter.magics import load_ipython_extension as load_ipython_extension
-    from nbddp.train.checkpoint import load, save
+    from nbddp.train.checkpoint.checkpoint import load, save
     from nbddp.train.data import loader
     from nbddp.train.gather import all_gather
-    from nbddp.train.job import Job
+    from nbddp.train.job.job import Job
     from nbddp.train.logging import log
     from nbddp.train.parallel import parallelize
     from nbddp.train.reduce import mean
@@ -53,9 +53,9 @@ _HOMES = {
     "log": "train.logging",
     "parallelize": "train.parallel",
     "check_replicas": "train.replicas",
-    "save": "train.checkpoint",
-    "load": "train.checkpoint",
-    "Job": "train.job",
+    "save": "train.checkpoint.checkpoint",
+    "load": "train.checkpoint.checkpoint",
+    "Job": "train.job.job",
 }
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from nbddp.protocol.rank import Payload
 from nbddp.rank.shell.unwrapping import NeedsAllRanks, Unwrapper
 from nbddp.rank.shell.variables import weights_of
-from nbddp.train import randomness, together
+from nbddp.train import coordination, randomness
 from nbddp.train.entries import ModelEntry
 from nbddp.train.world import ensure_group, own_device, own_rank, world_size
 from nbddp.transfer.pickling import pack, unpack
@@ -76,9 +76,9 @@ class Notebook:
             payload = _packed(self._own(names), reducer=Unwrapper(together=False)) if sends else None
         except NeedsAllRanks:
             has_shards = True
-        if any(together.from_each(has_shards)):
+        if any(coordination.from_each(has_shards)):
             payload = _packed(self._own(names), reducer=Unwrapper(together=True, keep=sends))
-        payloads = together.to_first(payload if sends else None)
+        payloads = coordination.to_first(payload if sends else None)
         by_rank = [_unpacked(payload)[0] for payload in payloads if payload is not None]
         for name in names if own_rank() == 0 else ():
             self._variables[name] = [values[name] for values in by_rank] if rank is None else by_rank[0][name]

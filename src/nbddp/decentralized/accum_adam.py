@@ -18,7 +18,7 @@ import torch
 
 from nbddp._torch import foreach
 from nbddp.errors import UsageError
-from nbddp.train.policy import check_positive
+from nbddp.train.arguments import check_positive
 
 _SLOTS = ("exp_avg", "exp_avg_sq", "accum_grad")
 

@@ -10,9 +10,9 @@ from torch import nn
 from nbddp.decentralized.exchange import dense_strides
 from nbddp.decentralized.topology import Topology, own_node_size
 from nbddp.errors import UsageError
-from nbddp.train import together
+from nbddp.train import coordination
+from nbddp.train.checkpoint.values import has_shards
 from nbddp.train.entries import wrappers
-from nbddp.train.evaluation import has_shards
 from nbddp.train.world import collective_device, world_size
 from nbddp.wording import count
 
@@ -28,7 +28,7 @@ def check_module(module: nn.Module) -> None:
 
 def choose_topology(given: Any, node_size: int | None) -> Topology:
     size = world_size()
-    by_rank, nodes = together.from_each(own_node_size() if node_size is None else node_size), list[int]()
+    by_rank, nodes = coordination.from_each(own_node_size() if node_size is None else node_size), list[int]()
     while sum(nodes) < size:  # nodes may differ in size, and each rank knows only its own
         nodes.append(by_rank[sum(nodes)])
     if isinstance(given, type) and issubclass(given, Topology):
@@ -50,7 +50,7 @@ def check_ranks_agree(module: nn.Module, topology: Topology, bucket_size_in_mb: 
     for place, (name, tensor) in enumerate([*module.named_parameters(), *module.named_buffers()]):
         layout = f"trained, with strides {dense_strides(tensor)}" if tensor.requires_grad else "not trained"
         own[name] = f"tensor {place}, {tensor.dtype}{list(tensor.shape)}, {layout}"
-    first, *others = together.from_each(own)
+    first, *others = coordination.from_each(own)
     for rank, other in enumerate(others, 1):
         for name in first | other:
             if first.get(name) != other.get(name):

@@ -10,7 +10,7 @@ from nbddp import _torch
 from nbddp.decentralized.mixing import Matrix
 from nbddp.decentralized.topology import Topology
 from nbddp.errors import UsageError
-from nbddp.train import together
+from nbddp.train import coordination
 from nbddp.train.world import ensure_group, own_device, own_rank
 
 Members = tuple[int, ...]
@@ -112,7 +112,7 @@ def _cliques(matrix: Matrix) -> list[Members]:
 def _groups_for(wanted: list[Members]) -> dict[Members, str]:
     """The name of a group for each set of ranks. A rank that has been replaced learns the names from the others."""
     held = {name: tuple(dist.get_process_group_ranks(group)) for name, group in _torch.listed_groups().items()}
-    reports = together.from_each((_made, held))
+    reports = coordination.from_each((_made, held))
     usable = {
         members: name
         for made, _ in reports
@@ -124,5 +124,5 @@ def _groups_for(wanted: list[Members]) -> dict[Members, str]:
             group = dist.new_group(list(members))
             if own_rank() in members:
                 usable[members] = group.group_name
-    _made.update(pair for names in together.from_each(usable) for pair in names.items())
+    _made.update(pair for names in coordination.from_each(usable) for pair in names.items())
     return {members: _made[members] for members in wanted}

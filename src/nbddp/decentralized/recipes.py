@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from nbddp.decentralized.accum_adam import AccumAdam, AccumAdamW
 from nbddp.decentralized.exchange import dense_strides
 from nbddp.errors import UsageError
-from nbddp.train.policy import check_positive
+from nbddp.train.arguments import check_positive
 
 Named = list[tuple[str, torch.Tensor]]
 OPTIM_FN_TYPE = Callable[[Named], Optimizer]

@@ -14,7 +14,7 @@ from nbddp.decentralized import mixing, picture
 from nbddp.decentralized.mixing import Matrix
 from nbddp.errors import UsageError
 from nbddp.train import world
-from nbddp.train.policy import check_positive
+from nbddp.train.arguments import check_positive
 from nbddp.wording import count
 
 T = TypeVar("T", bound="type[Topology]")

@@ -20,7 +20,7 @@ from nbddp.decentralized.recipes import LR_SCHEDULER_FN_TYPE, OPTIM_FN_TYPE
 from nbddp.decentralized.topology import Topology
 from nbddp.errors import CheckpointError, UsageError
 from nbddp.features import Feature
-from nbddp.train.policy import check_positive
+from nbddp.train.arguments import check_positive
 from nbddp.train.self_stepping import SelfStepping
 from nbddp.train.world import own_device
 

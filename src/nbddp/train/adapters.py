@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from nbddp import _torch
 from nbddp.audits import ModelKind, WrapperReset, WrapperState
 from nbddp.features import Feature
+from nbddp.train.checkpoint.values import is_sharded
 from nbddp.train.self_stepping import SelfStepping
-from nbddp.train.values import is_sharded
 
 _HOOKS_OF_LOCAL_SGD = {"post_localSGD_hook", "noop_hook"}
 

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from nbddp.errors import UsageError
-from nbddp.train import solo
+from nbddp.train import uneven_evaluation
 from nbddp.train.fetching import Fetcher, Order
 from nbddp.train.world import own_rank, world_size
 
@@ -169,7 +169,7 @@ class EvaluationLoader(_SeededLoader):
         return self.fetcher.fetch_here(self._order(range(1)))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        solo.end()
+        uneven_evaluation.end()
         sampler = self.sampler
         batches: Iterator[Any]
         if isinstance(sampler, _EvaluationSampler):
@@ -178,7 +178,7 @@ class EvaluationLoader(_SeededLoader):
         else:
             batches = super().__iter__()
         for batch in batches:
-            with solo.ddp_forward_alone():
+            with uneven_evaluation.ddp_forward_alone():
                 yield batch
 
     def _order(self, indices: range) -> Order:

@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader
 
 from nbddp import _torch
 from nbddp.errors import UsageError
-from nbddp.train import shards
 from nbddp.train.adapters import adapter_for
+from nbddp.train.checkpoint import shards
+from nbddp.train.checkpoint.values import laid_out_like
 from nbddp.train.data import EvaluationLoader, Place, TrainingLoader
-from nbddp.train.values import laid_out_like
 from nbddp.train.world import own_rank
 
 _MOST_NAMED = 5

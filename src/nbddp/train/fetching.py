@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
-from nbddp.train import randomness, signals
+from nbddp.train import randomness
+from nbddp.train.job import signals
 
 _WORKER_OPTIONS = (
     "num_workers",

@@ -14,9 +14,9 @@ from nbddp.rank.models import followers, samples
 from nbddp.rank.models.registry import Activity, Model, Models, gradient_marks, gradients_differ, parameters_of
 from nbddp.rank.models.trainings import Training, crc, name_of, trainings
 from nbddp.rank.models.updates import Part, Record, Updates, schedulers_owed_a_step, settings_of, versions_of
+from nbddp.train.checkpoint.values import is_sharded
 from nbddp.train.entries import is_sharded_optimizer
 from nbddp.train.replicas import checksum
-from nbddp.train.values import is_sharded
 
 
 class Auditor:

@@ -25,8 +25,8 @@ from nbddp.rank.models.registry import Models, parameters_of
 from nbddp.rank.models.trainings import crc
 from nbddp.rank.models.updates import Updates
 from nbddp.train.adapters import adapters_in
+from nbddp.train.checkpoint.values import is_sharded
 from nbddp.train.entries import entry_for, is_sharded_optimizer
-from nbddp.train.values import is_sharded
 from nbddp.train.world import own_device
 from nbddp.transfer.classes import main_namespace
 

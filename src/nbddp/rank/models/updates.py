@@ -18,7 +18,7 @@ from nbddp import _torch
 from nbddp.audits import Spoilage
 from nbddp.rank.models.registry import GradientMarks, Model, Models, gradient_marks, parameters_of
 from nbddp.rank.models.samples import Sample, Sampler
-from nbddp.train.values import is_sharded
+from nbddp.train.checkpoint.values import is_sharded
 
 Samples = dict[str, Sample]
 """By the key of each part."""

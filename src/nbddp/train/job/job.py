@@ -13,16 +13,19 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from nbddp.errors import CheckpointError, DamagedCheckpointError, UsageError
-from nbddp.train import evaluation, history, hosts, signals, stepping, together
-from nbddp.train.checkpoint import Checkpoint, PathLike
+from nbddp.train import coordination
+from nbddp.train.arguments import check_choice, check_positive
+from nbddp.train.checkpoint import hosts
+from nbddp.train.checkpoint.checkpoint import Checkpoint, PathLike
+from nbddp.train.checkpoint.values import has_shards, is_sharded
 from nbddp.train.data import EvaluationLoader, Place, TrainingLoader
 from nbddp.train.entries import ModelEntry, entry_for
-from nbddp.train.folder import Folder, Saved
-from nbddp.train.loop import Loop, Plan, Position
-from nbddp.train.policy import Policy, check_choice, check_positive
+from nbddp.train.job import evaluation, history, signals, stepping
+from nbddp.train.job.folder import Folder, Saved
+from nbddp.train.job.loop import Loop, Plan, Position
+from nbddp.train.job.policy import Policy
+from nbddp.train.job.stepping import Step
 from nbddp.train.self_stepping import self_stepping
-from nbddp.train.stepping import Step
-from nbddp.train.values import is_sharded
 from nbddp.train.world import own_rank
 
 Which = int | PathLike | None
@@ -104,7 +107,7 @@ class Job:
     def start(self, epochs: int, *, overwrite: bool = False) -> None:
         """Train the model as it is now, from epoch 1. ``overwrite`` deletes the checkpoints that the folder has."""
         with self._writing(epochs) as request:
-            together.on_first(lambda: self._clear(epochs, overwrite))
+            coordination.on_first(lambda: self._clear(epochs, overwrite))
             self._run(self._beginning(), epochs, request)
 
     def resume(self, ckpt: Which = None, *, epochs: int) -> None:
@@ -138,9 +141,9 @@ class Job:
                 held.callback(self._folder.unlock)
                 self._folder.sweep()
 
-            together.on_first(take_folder)
-            if evaluation.has_shards(self._model):  # now, and not an epoch later
-                together.on_first(hosts.new_shared_folder(self._folder.path / Saved(0).name).rmdir)
+            coordination.on_first(take_folder)
+            if has_shards(self._model):  # now, and not an epoch later
+                coordination.on_first(hosts.new_shared_folder(self._folder.path / Saved(0).name).rmdir)
             yield request
 
     def _run(self, position: Position, epochs: int, request: signals.Request) -> None:
@@ -168,9 +171,9 @@ class Job:
         checkpoint.resume(entries)
         position = Position(**checkpoint.plain_values()["position"])
         done = ", so there is nothing left to train" if position.epoch >= epochs else ""
-        together.say(f"Resumed from {self._folder.path / saved.name}{done}.")
-        if aside := together.on_first(lambda: self._folder.set_aside_after(saved)):
-            together.say(f"The later checkpoints are now in {aside}.")
+        coordination.say(f"Resumed from {self._folder.path / saved.name}{done}.")
+        if aside := coordination.on_first(lambda: self._folder.set_aside_after(saved)):
+            coordination.say(f"The later checkpoints are now in {aside}.")
         return position
 
     # --- Finding checkpoints
@@ -178,14 +181,14 @@ class Job:
     def _open(self, ckpt: Which) -> tuple[Saved, Checkpoint] | None:
         """The newest of those that ``ckpt`` can mean that is whole."""
         self._check_other_hosts()
-        candidates = together.on_first(lambda: self._candidates(ckpt))
+        candidates = coordination.on_first(lambda: self._candidates(ckpt))
         for saved in reversed(candidates):
             try:
                 return saved, Checkpoint(self._folder.path / saved.name)
             except DamagedCheckpointError as error:
                 if saved == candidates[0]:
                     raise
-                together.say(f"{str(error).rpartition('. ')[0]}. Falling back to the checkpoint before it.")
+                coordination.say(f"{str(error).rpartition('. ')[0]}. Falling back to the checkpoint before it.")
         return None
 
     def _check_other_hosts(self) -> None:
@@ -193,9 +196,9 @@ class Job:
         with contextlib.suppress(OSError):  # only rank 0 needs to be able to read the folder
             own = self._folder.checkpoints()[-1:]
         if hosts.is_on_first(f"The run in {self._folder.path}", bool(own)):
-            latest = together.from_each(own)
+            latest = coordination.from_each(own)
             if (rank := latest.index(max(latest))) != 0:
-                together.say(
+                coordination.say(
                     f"On rank {rank}, {self._folder.path} is another folder, with the later {latest[rank][0].name}. "
                     "Only rank 0's counts."
                 )

@@ -1,26 +1,12 @@
 """When a job saves, and which checkpoints it keeps."""
 
 import math
-import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
-from nbddp.errors import UsageError
-from nbddp.train.folder import Saved
-from nbddp.train.history import Row
-
-
-def check_positive(name: str, value: Any, *, whole: bool = True, optional: bool = True) -> None:
-    if value is None and optional:
-        return
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral if whole else numbers.Real) or not value > 0:  # type: ignore[operator,unused-ignore]
-        raise UsageError(f"{name}={value!r}: expected a {'whole ' * whole}number above 0. Try {name}=2")
-
-
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise UsageError(f"{name}={value!r}: expected one of {', '.join(map(repr, choices))}.")
+from nbddp.train.arguments import check_choice, check_positive
+from nbddp.train.job.folder import Saved
+from nbddp.train.job.history import Row
 
 
 @dataclass(frozen=True)

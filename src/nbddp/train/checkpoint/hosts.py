@@ -7,7 +7,8 @@ import os
 from pathlib import Path
 
 from nbddp.errors import CheckpointError
-from nbddp.train import storage, together
+from nbddp.train import coordination
+from nbddp.train.checkpoint import storage
 from nbddp.train.world import own_rank
 from nbddp.wording import name_ranks
 
@@ -15,7 +16,7 @@ _CHUNK_BYTES = 1 << 26
 
 
 def _ranks_where(condition: bool) -> list[int]:
-    return [rank for rank, holds in enumerate(together.from_each(condition)) if holds]
+    return [rank for rank, holds in enumerate(coordination.from_each(condition)) if holds]
 
 
 def is_on_first(what: str, has_it: bool) -> bool:
@@ -31,7 +32,7 @@ def is_on_first(what: str, has_it: bool) -> bool:
 
 def fetch(path: Path) -> io.BytesIO | None:
     """Rank 0's file, for a rank that does not see that very file: it may have none, or one of an earlier run."""
-    (first_path, first), *others = views = together.from_each((path, _identity(path)))
+    (first_path, first), *others = views = coordination.from_each((path, _identity(path)))
     for rank, (own_path, own) in enumerate(others, 1):
         if own_path != first_path and own not in (None, first):
             raise CheckpointError(
@@ -42,7 +43,7 @@ def fetch(path: Path) -> io.BytesIO | None:
         return None
     copy = None if views[own_rank()][1] == first else io.BytesIO()
     for offset in range(0, first[0], _CHUNK_BYTES):
-        chunk = together.from_first(functools.partial(_read, path, offset))
+        chunk = coordination.from_first(functools.partial(_read, path, offset))
         if copy is not None:
             copy.write(chunk)
     return copy
@@ -71,9 +72,9 @@ def new_shared_folder(path: Path) -> Path:
         (folder := storage.new_companion(path, "shards")).mkdir()
         return folder
 
-    folder = together.on_first(make)
+    folder = coordination.on_first(make)
     if blind := _ranks_where(not _is_folder(folder)):
-        together.on_first(folder.rmdir)
+        coordination.on_first(folder.rmdir)
         raise CheckpointError(
             f"Each rank writes its own shards, and {folder.parent} is not the same folder on {name_ranks(blind)} "
             f"as on rank 0. Nothing was written. Choose a folder on a file system that all hosts share."

@@ -11,13 +11,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from nbddp.train import checkpoint, signals, together
+from nbddp.train import coordination
+from nbddp.train.checkpoint import checkpoint
 from nbddp.train.data import Place, TrainingLoader
-from nbddp.train.folder import Folder, Saved
-from nbddp.train.history import History, Row
-from nbddp.train.policy import Policy
-from nbddp.train.progress import Progress
-from nbddp.train.stepping import Stepper
+from nbddp.train.job import signals
+from nbddp.train.job.folder import Folder, Saved
+from nbddp.train.job.history import History, Row
+from nbddp.train.job.policy import Policy
+from nbddp.train.job.progress import Progress
+from nbddp.train.job.stepping import Stepper
 from nbddp.train.world import collective_device, own_rank, world_size
 
 Validate = Callable[[Callable[[], bool]], dict[str, float] | None]
@@ -64,7 +66,7 @@ class Loop:
 
     def run(self) -> None:
         try:
-            together.on_first(self._open_history)
+            coordination.on_first(self._open_history)
             self._plan.model.train()
             while self._at.epoch < self._epochs:
                 self._train_epoch()
@@ -137,15 +139,15 @@ class Loop:
         saved = f" and saved {self._save(within_epoch)}" if within_epoch else ""
         cause = "Stopped" if ending == signal.SIGINT else f"Ended by {signal.Signals(ending).name}"
         self._progress.note(f"{cause} at step {self._at.step}{saved}. To go on: job.resume(epochs={self._epochs})")
-        together.from_each(None)  # a launcher may kill the rest as soon as one rank has left
+        coordination.from_each(None)  # a launcher may kill the rest as soon as one rank has left
         raise signals.outcome(ending)
 
     def _save(self, within_epoch: bool) -> str:
         at = self._at
         path = self._plan.folder.path / (Saved(at.epoch + 1, at.step) if within_epoch else Saved(at.epoch)).name
-        together.on_first(lambda: self._history.flush() if self._history else None)
+        coordination.on_first(lambda: self._history.flush() if self._history else None)
         checkpoint.save(path, {**self._plan.state, "position": vars(at)})
-        together.on_first(self._prune)
+        coordination.on_first(self._prune)
         self._saved_at, self._save_is_due = time.monotonic(), False
         return str(path)
 

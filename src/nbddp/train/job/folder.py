@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbddp.errors import CheckpointError
-from nbddp.train import storage
+from nbddp.train.checkpoint import storage
 from nbddp.wording import ranges
 
 HISTORY = "history.jsonl"

@@ -9,17 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from nbddp.train import randomness, reduce, together
+from nbddp.train import coordination, randomness, reduce
+from nbddp.train.checkpoint.values import has_shards, is_sharded
 from nbddp.train.data import EvaluationLoader
 from nbddp.train.entries import wrappers
 from nbddp.train.self_stepping import self_stepping
-from nbddp.train.values import is_sharded
 from nbddp.train.world import own_rank, world_size
-
-
-def has_shards(model: nn.Module) -> bool:
-    # After a forward pass FSDP holds whole parameters, so they alone do not tell.
-    return any(hasattr(module, "reshard") for module in model.modules()) or any(map(is_sharded, model.parameters()))
 
 
 def evaluate(
@@ -39,7 +34,7 @@ def evaluate(
                 break
         if sharded and len(sizes) < len(batches.sizes(0)):
             measure(batches.first_sample())  # the others' forward pass needs this rank's shards
-    reports = together.from_each((is_called_off(), {name: list(map(float, own)) for name, own in sums.items()}))
+    reports = coordination.from_each((is_called_off(), {name: list(map(float, own)) for name, own in sums.items()}))
     if any(called_off for called_off, _ in reports):
         return None
     samples = len(batches.sampler.dataset)

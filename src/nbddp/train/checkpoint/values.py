@@ -21,6 +21,11 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(value, "placements")
 
 
+def has_shards(model: torch.nn.Module) -> bool:
+    # After a forward pass FSDP holds whole parameters, so they alone do not tell.
+    return any(hasattr(module, "reshard") for module in model.modules()) or any(map(is_sharded, model.parameters()))
+
+
 def laid_out_like(value: Any, parameter: torch.Tensor) -> Any:
     """Fused optimizers need their state laid out as the parameter is, channels-last for one."""
     if torch.is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():

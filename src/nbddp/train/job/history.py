@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from nbddp.errors import CheckpointError, UsageError
-from nbddp.train import sink, storage
-from nbddp.train.folder import HISTORY
+from nbddp.train import sink
+from nbddp.train.checkpoint import storage
+from nbddp.train.job.folder import HISTORY
 from nbddp.train.logging import log
 
 _FORMAT = 1

@@ -11,8 +11,8 @@ from torch import nn
 from nbddp import _torch
 from nbddp.errors import UsageError
 from nbddp.train.batchnorm import CPUSyncBatchNorm
+from nbddp.train.checkpoint.values import has_shards
 from nbddp.train.entries import wrappers
-from nbddp.train.evaluation import has_shards
 from nbddp.train.parallel import parallelize
 from nbddp.train.self_stepping import SelfStepping, self_stepping
 from nbddp.train.world import own_device, world_size

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 from nbddp.errors import CheckpointError
-from nbddp.train import hosts, storage, together
-from nbddp.train.values import is_sharded
+from nbddp.train import coordination
+from nbddp.train.checkpoint import hosts, storage
+from nbddp.train.checkpoint.values import is_sharded
 
 
 def write(path: Path, tensors: dict[str, torch.Tensor]) -> Path:
@@ -21,7 +22,7 @@ def write(path: Path, tensors: dict[str, torch.Tensor]) -> Path:
     try:
         save(tensors, checkpoint_id=folder)
     except CheckpointException as error:
-        together.on_first(lambda: storage.remove(folder))
+        coordination.on_first(lambda: storage.remove(folder))
         raise storage.not_written(path, next(iter(error.failures.values()))[0]) from None
     return folder
 

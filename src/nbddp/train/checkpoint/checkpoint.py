@@ -10,10 +10,11 @@ import torch
 
 from nbddp.audits import ModelKind
 from nbddp.errors import CheckpointError, DamagedCheckpointError, UsageError
-from nbddp.train import hosts, randomness, shards, storage, together, values
+from nbddp.train import coordination, randomness
 from nbddp.train.adapters import Adapter, adapters_in
+from nbddp.train.checkpoint import hosts, shards, storage, values
+from nbddp.train.checkpoint.storage import HEADER
 from nbddp.train.entries import Entry, ModelEntry, entry_for
-from nbddp.train.storage import HEADER
 from nbddp.train.world import own_device, own_rank, world_size
 from nbddp.wording import count
 
@@ -26,15 +27,15 @@ def save(path: PathLike, state: Mapping[str, Any]) -> None:
     Each rank's random state goes along. The file appears whole or not at all, and is there when any rank returns.
     """
     file, entries = _path("save", path), _entries("save", state)
-    together.from_each(None)  # in a handler of Stop, the ranks are repaired here, and so before their state is read
+    coordination.from_each(None)  # in a handler of Stop, the ranks are repaired here, and so before their state is read
     sharded: dict[str, torch.Tensor] = {}
     live = {name: entries[name].state() if name in entries else value for name, value in state.items()}
-    encoded = together.on_each(lambda: {name: values.encode(value, name, sharded) for name, value in live.items()})
+    encoded = coordination.on_each(lambda: {name: values.encode(value, name, sharded) for name, value in live.items()})
     own = _own_part(encoded, entries)
-    together.on_first(lambda: _make_room(file))
+    coordination.on_first(lambda: _make_room(file))
     folder = shards.write(file, sharded) if sharded else None
-    parts = together.to_first(_as_bytes(own))
-    together.on_first(lambda: storage.write(file, values.on_cpu(encoded, {}) | _header(entries, parts), folder))
+    parts = coordination.to_first(_as_bytes(own))
+    coordination.on_first(lambda: storage.write(file, values.on_cpu(encoded, {}) | _header(entries, parts), folder))
 
 
 def load(path: PathLike, state: Mapping[str, Any], *, missing_ok: bool = False) -> dict[str, Any]:
@@ -97,14 +98,14 @@ def _own_part(encoded: dict[str, Any], entries: Mapping[str, Entry]) -> dict[str
         elif name not in entries or not entries[name].is_shared:
             pieces[name, None] = value
     digests = {where: values.digest(value) for where, value in pieces.items()} if world_size() > 1 else {}
-    first = together.on_first(lambda: digests)
+    first = coordination.on_first(lambda: digests)
     part = {
         "random": values.encode(randomness.capture(), "the random state", {}),
         "differs": [(*where, pieces[where]) for where in digests if digests[where] != first.get(where)],
         "ddp": {name: [ddp.state() for ddp in models] for name, models in _wrappers(entries, "replicated").items()},
     }
     if training := {name: [m.state() for m in ms] for name, ms in _decentralized(entries).items()}:
-        part["decentralized"] = together.on_each(lambda: values.encode(training, "training_state_dict()", {}))
+        part["decentralized"] = coordination.on_each(lambda: values.encode(training, "training_state_dict()", {}))
     return part
 
 
@@ -121,13 +122,13 @@ class Checkpoint:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        together.on_first(lambda: storage.verify_file(path))
+        coordination.on_first(lambda: storage.verify_file(path))
         copy = hosts.fetch(path)
-        self._contents = together.on_each(lambda: storage.read(path, copy))
+        self._contents = coordination.on_each(lambda: storage.read(path, copy))
         self._header = self._contents.pop(HEADER)
         if "shards" in self._header:
-            together.on_first(lambda: storage.verify_shards(path, self._header["shards"]))
-            together.on_each(lambda: None if copy is None else self._verify_own_hosts_shards())
+            coordination.on_first(lambda: storage.verify_shards(path, self._header["shards"]))
+            coordination.on_each(lambda: None if copy is None else self._verify_own_hosts_shards())
         self._same_ranks = len(self._header["ranks"]) == world_size()
         for name, key, value in self._header["ranks"][own_rank()]["differs"] if self._same_ranks else ():
             holder = self._contents if key is None else self._contents[name]
@@ -155,7 +156,7 @@ class Checkpoint:
                 f"{self._path} has no {', '.join(missing)}. It has {', '.join(self._contents)}. Nothing was loaded."
             )
         saved = self._decode(list(entries), {k: v for name, e in entries.items() for k, v in e.layouts(name).items()})
-        together.on_each(lambda: self._check_fit(entries, saved))
+        coordination.on_each(lambda: self._check_fit(entries, saved))
         for name, entry in entries.items():
             entry.restore(saved[name])
 
@@ -168,13 +169,13 @@ class Checkpoint:
             if name in own
         }
         if training:
-            together.on_each(lambda: self._check_training_fits(training))
+            coordination.on_each(lambda: self._check_training_fits(training))
         self.restore(entries)
         for pairs in training.values():
             for model, saved in pairs:
                 model.restore(saved)
         for name in sorted(_decentralized(entries).keys() - training.keys()):
-            together.say(
+            coordination.say(
                 f"{self._path} has only the weights of {name}, so its optimizers and schedule are as they were."
             )
         self._restore_run(entries)
@@ -190,7 +191,7 @@ class Checkpoint:
             for model, saved in zip(models, ranks[own_rank()]["ddp"].get(name, ()), strict=False):
                 model.restore(saved)
         for difference in self._differences():
-            together.say(f"{self._path} was saved {difference}")
+            coordination.say(f"{self._path} was saved {difference}")
 
     def _differences(self) -> list[str]:
         header, found = self._header, []
