@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from nbddp.cli.attempts import Signals
+from nbddp.cli.run.attempts import Signals
 from nbddp.errors import NbddpError
 from nbddp.health.check import check
 from nbddp.health.report import COULD_NOT_TEST

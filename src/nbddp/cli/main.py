@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nbddp.cli import attempts, check, detach, export
-from nbddp.cli.notebook_run import NotebookRun, merged
-from nbddp.cli.script_run import run_script
+from nbddp.cli import check
+from nbddp.cli.export import export
+from nbddp.cli.run import attempts, detach
+from nbddp.cli.run.notebook_run import NotebookRun, merged
+from nbddp.cli.run.script_run import run_script
 from nbddp.errors import NbddpError, UsageError
 from nbddp.jupyter.arguments import cluster_parser, pass_to_sbatch, with_sbatch_glued
 from nbddp.launch import choosing

@@ -6,10 +6,10 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from nbddp.cli.export.steps import InNotebook, LeftOut, OnRanks, Program, Pull, Push, Ranks, Step
+from nbddp.cli.export.translation import translate
 from nbddp.cli.notebook_file import NotebookFile
 from nbddp.cli.statements import Statement, commented, indented
-from nbddp.cli.steps import InNotebook, LeftOut, OnRanks, Program, Pull, Push, Ranks, Step
-from nbddp.cli.translation import translate
 from nbddp.errors import UsageError
 from nbddp.wording import parse_ranges
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from nbddp.cli import magic_lines
-from nbddp.cli.attempts import Signals
-from nbddp.cli.kernel import Kernel, KernelDiedError
 from nbddp.cli.notebook_file import CodeCell, NotebookFile
-from nbddp.cli.outputs import Outputs
+from nbddp.cli.run.attempts import Signals
+from nbddp.cli.run.kernel import Kernel, KernelDiedError
+from nbddp.cli.run.outputs import Outputs
 from nbddp.errors import RankDiedError, UsageError
 from nbddp.jupyter.arguments import Parser
 from nbddp.jupyter.session import Session

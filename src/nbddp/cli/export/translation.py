@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from nbddp.cli import statements
+from nbddp.cli.export.steps import InNotebook, LeftOut, OnRanks, Program, Pull, Push, Ranks, Step
 from nbddp.cli.magic_lines import Magic, as_python, magic_of
 from nbddp.cli.notebook_file import CodeCell
 from nbddp.cli.statements import Statement
-from nbddp.cli.steps import InNotebook, LeftOut, OnRanks, Program, Pull, Push, Ranks, Step
 from nbddp.errors import UsageError
 from nbddp.jupyter import auto
 from nbddp.jupyter.arguments import Parser, cluster_parser, names_parser, split_names, split_statement

@@ -1,0 +1,1 @@
+"""``nbddp export``: turning a notebook into a script for torchrun."""

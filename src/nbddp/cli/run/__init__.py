@@ -1,0 +1,1 @@
+"""``nbddp run``: running a script or a notebook with no browser."""
