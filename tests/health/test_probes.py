@@ -45,7 +45,7 @@ def test_products_that_the_user_lets_round_coarsely_may(device, like):
 
 def test_the_reference_for_ddp_is_the_mean_of_the_members_gradients():
     network, steps = reference.training(seed=0, members=11)
-    model = arithmetic.Model(network, torch.float64, CPU)
+    model = arithmetic.ProbeModel(network, torch.float64, CPU)
     inputs, targets = (
         to_device(a, torch.float64, CPU).chunk(reference.SHARDS) for a in (network.inputs, network.targets)
     )

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from nbddp import _torch
-from nbddp.decentralized import leftovers
-from nbddp.decentralized.leftovers import Pending
+from nbddp.decentralized import pending_exchanges
 from nbddp.decentralized.network import Network, Route
+from nbddp.decentralized.pending_exchanges import Pending
 from nbddp.train import aborts
 
 _ALIGNMENT = 16
@@ -48,8 +48,8 @@ class Exchange:
         self._pending: list[Pending] = []
         self.may_be_replaced = False
         """Other weights may have been loaded since the start, and what is in flight would not concern those."""
-        weakref.finalize(self, leftovers.see_out, self._pending).atexit = False
-        leftovers.finish_at_exit(self, self._pending)
+        weakref.finalize(self, pending_exchanges.finish_in_background, self._pending).atexit = False
+        pending_exchanges.finish_at_exit(self, self._pending)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Exchange, (self._parameters, self._network)
@@ -103,5 +103,5 @@ class Exchange:
     def abandon(self, cut_groups: Collection[str]) -> None:
         """Give up what is in flight, and the buffers that it may yet write to."""
         self._pending[:] = [pending for pending in self._pending if pending.group.group_name not in cut_groups]
-        leftovers.see_out(self._pending)
+        pending_exchanges.finish_in_background(self._pending)
         self._sent, self._received, self._rooms, self._route = None, [], {}, None

@@ -19,7 +19,7 @@ _PRODUCT_SIZE = 128  # bfloat16 counts exactly to 256
 
 
 @dataclass(frozen=True)
-class Network:
+class ReferenceNetwork:
     """``tanh(inputs @ first.T) @ second``, with half the mean over rows of the squared error as its loss."""
 
     inputs: Array
@@ -43,7 +43,7 @@ class Product:
     result: Array
 
 
-def forward_and_backward(seed: int) -> tuple[Network, Pass]:
+def forward_and_backward(seed: int) -> tuple[ReferenceNetwork, Pass]:
     network = _network(seed, rows=64, width=256)
     return network, _solve(network, network.first, network.second, np.full(64, 1 / 64))
 
@@ -54,7 +54,7 @@ def product(seed: int) -> Product:
 
 
 @functools.lru_cache(maxsize=8)
-def training(seed: int, members: int) -> tuple[Network, tuple[Pass, ...]]:
+def training(seed: int, members: int) -> tuple[ReferenceNetwork, tuple[Pass, ...]]:
     """Steps of SGD on the mean of the members' gradients."""
     rows = 4
     network = _network(seed, rows * SHARDS, width=64)
@@ -73,17 +73,17 @@ def error(result: Array, expected: Array) -> float:
     return float(np.abs(result - expected).max() / np.abs(expected).max())
 
 
-def _network(seed: int, rows: int, width: int) -> Network:
+def _network(seed: int, rows: int, width: int) -> ReferenceNetwork:
     generator = np.random.default_rng(seed)
 
     def draw(*shape: int) -> Array:
         return generator.integers(-64, 65, shape) / 64
 
     inputs, outputs = width // 2, width // 4
-    return Network(draw(rows, inputs), draw(rows, outputs), draw(width, inputs) / 4, draw(width, outputs) / 8)
+    return ReferenceNetwork(draw(rows, inputs), draw(rows, outputs), draw(width, inputs) / 4, draw(width, outputs) / 8)
 
 
-def _solve(network: Network, first: Array, second: Array, row_weights: Array) -> Pass:
+def _solve(network: ReferenceNetwork, first: Array, second: Array, row_weights: Array) -> Pass:
     hidden = np.tanh(network.inputs @ first.T)
     output = hidden @ second
     at_output = (output - network.targets) * row_weights[:, None]

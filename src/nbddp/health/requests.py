@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nbddp.health.findings import Fault, LinkSpeed
-from nbddp.health.reference import Network, Pass, Product
+from nbddp.health.reference import Pass, Product, ReferenceNetwork
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Compute:
     """Answered with the error in each precision."""
 
     product: Product
-    network: Network
+    network: ReferenceNetwork
     expected: Pass
 
 
@@ -86,7 +86,7 @@ class Communicate:
     """Answered with ``Talk``. The collectives and DDP are checked if there is a ``training``."""
 
     meeting: Meeting
-    training: tuple[Network, tuple[Pass, ...]] | None
+    training: tuple[ReferenceNetwork, tuple[Pass, ...]] | None
     timing_window_s: float | None
 
 

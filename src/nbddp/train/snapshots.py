@@ -20,7 +20,7 @@ _NOT_YET = {
 """A NaN that no arithmetic gives."""
 
 
-class _Slot(NamedTuple):
+class _PinnedSlot(NamedTuple):
     tensor: torch.Tensor
     memory: memoryview
     not_yet: bytes
@@ -31,7 +31,7 @@ class _Slot(NamedTuple):
         return all(memory[at : at + width] != mark for at in range(0, len(memory), width))
 
 
-_free: defaultdict[tuple[torch.dtype, int], deque[_Slot]] = defaultdict(deque)
+_free: defaultdict[tuple[torch.dtype, int], deque[_PinnedSlot]] = defaultdict(deque)
 
 
 class Snapshot:
@@ -40,7 +40,7 @@ class Snapshot:
     __slots__ = ("_free", "_slot", "_values")
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._slot: _Slot | None = None
+        self._slot: _PinnedSlot | None = None
         if tensor.requires_grad:
             tensor = tensor.detach()
         if not tensor.is_cuda:
@@ -73,16 +73,16 @@ class Snapshot:
         return self._values or []
 
 
-_unread: deque[tuple[_Slot, deque[_Slot]]] = deque()
+_unread: deque[tuple[_PinnedSlot, deque[_PinnedSlot]]] = deque()
 """Slots whose snapshot went before the GPU had written to them."""
 
 
-def _give_back(slot: _Slot, free: deque[_Slot]) -> None:
+def _give_back(slot: _PinnedSlot, free: deque[_PinnedSlot]) -> None:
     slot.memory[:] = slot.not_yet
     free.append(slot)
 
 
-def _new_slots(dtype: torch.dtype, length: int) -> list[_Slot]:
+def _new_slots(dtype: torch.dtype, length: int) -> list[_PinnedSlot]:
     while _unread and _unread[0][0].has_arrived():
         _give_back(*_unread.popleft())
     if _free[dtype, length]:
@@ -93,4 +93,4 @@ def _new_slots(dtype: torch.dtype, length: int) -> list[_Slot]:
         memory, tensors = block.view(-1).view(torch.uint8).numpy().data, block.unbind()
     memory[:] = not_yet * _SLOTS_AT_ONCE
     width = len(not_yet)
-    return [_Slot(tensor, memory[n * width : (n + 1) * width], not_yet) for n, tensor in enumerate(tensors)]
+    return [_PinnedSlot(tensor, memory[n * width : (n + 1) * width], not_yet) for n, tensor in enumerate(tensors)]

@@ -15,8 +15,8 @@ _TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 1.5e-2,
 _GPU_TILES = 16  # enough blocks to reach every multiprocessor
 
 
-class Model(nn.Module):
-    def __init__(self, network: reference.Network, dtype: torch.dtype, device: torch.device) -> None:
+class ProbeModel(nn.Module):
+    def __init__(self, network: reference.ReferenceNetwork, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.first = nn.Parameter(to_device(network.first, dtype, device))
         self.second = nn.Parameter(to_device(network.second, dtype, device))
@@ -73,7 +73,7 @@ def _wrong_product(product: reference.Product, dtype: torch.dtype, device: torch
 
 
 def _pass_errors(request: Compute, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
-    model = Model(request.network, dtype, device)
+    model = ProbeModel(request.network, dtype, device)
     output = model(to_device(request.network.inputs, dtype, device))
     loss(output, to_device(request.network.targets, dtype, device)).backward()
     return {

@@ -69,9 +69,12 @@ def _check_collectives(group: dist.ProcessGroup, device: torch.device) -> Iterat
 
 
 def _check_ddp(
-    network: reference.Network, steps: tuple[reference.Pass, ...], group: dist.ProcessGroup, device: torch.device
+    network: reference.ReferenceNetwork,
+    steps: tuple[reference.Pass, ...],
+    group: dist.ProcessGroup,
+    device: torch.device,
 ) -> Iterator[str]:
-    module = arithmetic.Model(network, torch.float32, device)
+    module = arithmetic.ProbeModel(network, torch.float32, device)
     model = DistributedDataParallel(module, [device] if device.type == "cuda" else None, process_group=group)
     inputs, targets = (
         to_device(np.split(array, reference.SHARDS)[group.rank() % reference.SHARDS], torch.float32, device)

@@ -14,12 +14,12 @@ import torch.distributed as dist
 
 from nbddp import _torch
 from nbddp.health.requests import Meeting
-from nbddp.rank.collectives.waiter_threads import Errands
+from nbddp.rank.collectives.waiter_threads import WaiterThreads
 from nbddp.train.world import own_device
 from nbddp.wording import name_ranks
 
 _POLL_S = 0.005
-_errands = Errands()
+_waiter_threads = WaiterThreads()
 
 
 @contextlib.contextmanager
@@ -65,11 +65,11 @@ def _connect_nccl(timeout_s: float, group: dist.ProcessGroup) -> None:
             dist.all_reduce(torch.zeros(1, device=device), group=group)
 
     device = own_device()
-    errand = _errands.start(first_use)
-    if not errand.is_done(timeout_s):
+    blocking_call = _waiter_threads.start(first_use)
+    if not blocking_call.is_done(timeout_s):
         threading.Thread(target=group.abort, name="nbddp-abort", daemon=True).start()
         raise dist.DistNetworkError(f"NCCL did not connect in {timeout_s:g} s")
-    errand.result()
+    blocking_call.result()
 
 
 @contextlib.contextmanager

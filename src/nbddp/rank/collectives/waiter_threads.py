@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Errand:
+class BlockingCall:
     def __init__(self, call: Callable[[], Any]) -> None:
         self._call: Callable[[], Any] | None = call
         self._outcome: tuple[Any, Exception | None] = None, None
@@ -38,22 +38,22 @@ class Errand:
         self._running.release()
 
 
-class Errands:
+class WaiterThreads:
     """Not a ``ThreadPoolExecutor``, which has a fixed number of threads and waits for them at exit."""
 
     def __init__(self) -> None:
-        self._idle: list[queue.SimpleQueue[Errand]] = []
+        self._idle: list[queue.SimpleQueue[BlockingCall]] = []
         os.register_at_fork(after_in_child=self._idle.clear)
 
-    def start(self, call: Callable[[], Any]) -> Errand:
+    def start(self, call: Callable[[], Any]) -> BlockingCall:
         try:
             inbox = self._idle.pop()
         except IndexError:
             inbox = queue.SimpleQueue()
             threading.Thread(target=self._serve, args=(inbox,), name="nbddp-wait", daemon=True).start()
-        inbox.put(errand := Errand(call))
-        return errand
+        inbox.put(blocking_call := BlockingCall(call))
+        return blocking_call
 
-    def _serve(self, inbox: queue.SimpleQueue[Errand]) -> None:
+    def _serve(self, inbox: queue.SimpleQueue[BlockingCall]) -> None:
         while True:
             inbox.get()._run(lambda: self._idle.append(inbox))

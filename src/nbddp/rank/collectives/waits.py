@@ -14,7 +14,7 @@ import torch
 from nbddp.protocol.rank import Op
 from nbddp.rank.collectives.groups import Groups
 from nbddp.rank.collectives.ledger import Ledger, runs_in_its_wait
-from nbddp.rank.collectives.waiter_threads import Errands
+from nbddp.rank.collectives.waiter_threads import WaiterThreads
 from nbddp.rank.nccl.backlog import Backlog
 
 _CUT_CHECK_S = 0.05
@@ -24,7 +24,7 @@ _CUT_CHECK = timedelta(seconds=_CUT_CHECK_S)
 class Waits:
     def __init__(self, groups: Groups, ledger: Ledger, backlog: Backlog) -> None:
         self._groups, self._ledger, self._backlog = groups, ledger, backlog
-        self._errands = Errands()
+        self._waiter_threads = WaiterThreads()
 
     def wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Stands around ``Work.wait``."""
@@ -60,10 +60,10 @@ class Waits:
 
     def aside(self, op: Op, wait: Callable[[], Any]) -> Any:
         """Another thread waits, and after a cut the wait is left to it."""
-        errand = self._errands.start(wait)
-        while not errand.is_done(_CUT_CHECK_S):
+        blocking_call = self._waiter_threads.start(wait)
+        while not blocking_call.is_done(_CUT_CHECK_S):
             self._groups.refuse_if_cut(op.channel.group)
-        return errand.result()
+        return blocking_call.result()
 
     def _in_turns(self, op: Op, wait: Callable[..., Any], work: Any) -> Any:
         try:

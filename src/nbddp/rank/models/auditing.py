@@ -11,7 +11,7 @@ from nbddp import _torch
 from nbddp.audits import FollowerAudit, ModelKind, PartAudit, Position, RankAudit, TrainingAudit, WrapperAudit
 from nbddp.protocol import rank as p
 from nbddp.rank.models import followers, samples
-from nbddp.rank.models.registry import Activity, Model, Models, gradient_marks, gradients_differ, parameters_of
+from nbddp.rank.models.registry import Model, ModelActivity, Models, gradient_marks, gradients_differ, parameters_of
 from nbddp.rank.models.trainings import Training, crc, name_of, trainings
 from nbddp.rank.models.updates import Part, Record, Updates, schedulers_owed_a_step, settings_of, versions_of
 from nbddp.train.checkpoint.values import is_sharded
@@ -46,7 +46,7 @@ class Auditor:
     # --- Wrappers
 
     def _audit_wrapper(self, model: Model, took_part: bool, is_tainted: bool) -> WrapperAudit:
-        activity, adapter = model.activity if took_part else Activity(), model.adapter
+        activity, adapter = model.activity if took_part else ModelActivity(), model.adapter
         state, before, now = adapter.condition(), activity.gradients_before, gradient_marks(model.parameters())
         changed = before is not None and gradients_differ(before, now)
         # The forward pass may have been in an earlier cell.

@@ -38,7 +38,7 @@ class Progress(ABC):
 
 
 @dataclass
-class Activity:
+class ModelActivity:
     """What one run has done to a model."""
 
     forwards_begun: int = 0
@@ -61,7 +61,7 @@ class Model:
     key: str
     """The same on every rank that has this model."""
     ref: Callable[[], Any]
-    activity: Activity = field(default_factory=Activity)
+    activity: ModelActivity = field(default_factory=ModelActivity)
     mid_step: bool = False
     synced: bool | None = None
     """Whether any forward pass since the last step was outside ``no_sync``, or ``None`` if there was none."""
@@ -107,7 +107,9 @@ class Models:
         self.backward_passes = 0
         for model in self.all():
             # Its backward pass may come in this run, with no forward pass to tell us.
-            model.activity = Activity(gradients_before=gradient_marks(model.parameters()) if model.mid_step else None)
+            model.activity = ModelActivity(
+                gradients_before=gradient_marks(model.parameters()) if model.mid_step else None
+            )
 
     def end(self) -> None:
         for model in self.all():

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nbddp.rank.collectives.waiter_threads import Errands
+from nbddp.rank.collectives.waiter_threads import WaiterThreads
 from nbddp.rank.reporting.failures import Released
 from nbddp.train import aborts
 
@@ -18,7 +18,7 @@ class Backlog:
     """The threads that issue collectives count them here, and the command thread seals it."""
 
     def __init__(self, device: str) -> None:
-        self._device, self._errands = device, Errands()
+        self._device, self._waiter_threads = device, WaiterThreads()
         self.queued = 0
         """Goes up whenever a collective is queued or awaited on a stream."""
         self._waited = self._marked = 0
@@ -85,9 +85,9 @@ class Backlog:
                 return False
             time.sleep(_POLL_S)
         # Polling would keep the GIL while it waits for the driver, which the main thread may hold.
-        errand = self._errands.start(lambda: torch.cuda.synchronize(self._device))
+        blocking_call = self._waiter_threads.start(lambda: torch.cuda.synchronize(self._device))
         with contextlib.suppress(RuntimeError):
-            return errand.is_done(max(0, deadline - time.monotonic())) and errand.result() is None
+            return blocking_call.is_done(max(0, deadline - time.monotonic())) and blocking_call.result() is None
         return False
 
     def spoil(self, is_late: bool) -> None:

@@ -20,7 +20,7 @@ from nbddp.rank.nccl.backlog import Backlog
 
 
 @dataclass
-class Batch:
+class OpenBatch:
     group: dist.ProcessGroup
     device: Any
     ops: list[Op] = field(default_factory=list)
@@ -28,7 +28,7 @@ class Batch:
 
 class _OfThread(threading.local):
     def __init__(self) -> None:
-        self.batches: list[Batch] = []
+        self.batches: list[OpenBatch] = []
 
 
 class Batches:
@@ -42,7 +42,7 @@ class Batches:
         self.before_start()
         self._groups.refuse_if_cut(group.group_name)
         start(self._groups.working(group), device)
-        self.open.batches.append(Batch(group, device))
+        self.open.batches.append(OpenBatch(group, device))
         self._backlog.calls.append(None)
 
     def end(self, end: Callable[..., Any], group: dist.ProcessGroup, device: Any) -> Any:

@@ -18,7 +18,7 @@ _FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Row:
+class HistoryRow:
     step: int
     epoch: int | None
     """Set in the row that ends an epoch."""
@@ -29,7 +29,7 @@ class Row:
         return json.dumps({"step": self.step, "epoch": self.epoch, "values": values}).encode() + b"\n"
 
 
-def read(folder: Path) -> Iterator[Row]:
+def read(folder: Path) -> Iterator[HistoryRow]:
     if not (folder / HISTORY).exists():
         return
     with open(folder / HISTORY, "rb") as file:
@@ -38,7 +38,7 @@ def read(folder: Path) -> Iterator[Row]:
                 row = json.loads(line)
                 if row.get("format", _FORMAT) != _FORMAT:
                     raise CheckpointError(f"{file.name} has format {row['format']}, not {_FORMAT}. Upgrade nbddp.")
-                yield Row(int(row["step"]), row["epoch"], {name: float(v) for name, v in row["values"].items()})
+                yield HistoryRow(int(row["step"]), row["epoch"], {name: float(v) for name, v in row["values"].items()})
             except (ValueError, KeyError, TypeError, AttributeError):
                 continue  # the first line, or one that a kill cut short
 
@@ -60,13 +60,13 @@ class History:
         storage.replace_file(folder / HISTORY, lambda file: file.writelines([header, *(row.line() for row in rows)]))
         self.epochs = [row for row in rows if row.epoch is not None]
         self._path = folder / HISTORY
-        self._unwritten: list[Row] = []
+        self._unwritten: list[HistoryRow] = []
         self._shown: set[str] = set()
         self._board = summary_writer()(str(folder / "tensorboard"), purge_step=step + 1) if tensorboard else None
         for row in rows:
             self._show(row)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: HistoryRow) -> None:
         self._unwritten.append(row)
         self._show(row)
         if row.epoch is not None:
@@ -88,7 +88,7 @@ class History:
         if self._board:
             self._board.close()
 
-    def _show(self, row: Row) -> None:
+    def _show(self, row: HistoryRow) -> None:
         for name in row.values.keys() - self._shown:
             self._shown.add(name)
             # An earlier start or resume in this cell has drawn some of the same steps.

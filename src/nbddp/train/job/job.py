@@ -22,7 +22,7 @@ from nbddp.train.data import EvaluationLoader, Place, TrainingLoader
 from nbddp.train.entries import ModelEntry, entry_for
 from nbddp.train.job import evaluation, history, signals, stepping
 from nbddp.train.job.folder import Folder, Saved
-from nbddp.train.job.loop import Loop, Plan, Position
+from nbddp.train.job.loop import JobPosition, Loop, Plan
 from nbddp.train.job.policy import Policy
 from nbddp.train.job.stepping import Step
 from nbddp.train.self_stepping import self_stepping
@@ -132,7 +132,7 @@ class Job:
     # --- Training
 
     @contextlib.contextmanager
-    def _writing(self, epochs: int) -> Iterator[signals.Request]:
+    def _writing(self, epochs: int) -> Iterator[signals.EndRequest]:
         check_positive("epochs", epochs, optional=False)
         with signals.deferred() as request, contextlib.ExitStack() as held:
 
@@ -146,7 +146,7 @@ class Job:
                 coordination.on_first(hosts.new_shared_folder(self._folder.path / Saved(0).name).rmdir)
             yield request
 
-    def _run(self, position: Position, epochs: int, request: signals.Request) -> None:
+    def _run(self, position: JobPosition, epochs: int, request: signals.EndRequest) -> None:
         Loop(self._plan, self._validate, position, epochs, request).run()
 
     def _clear(self, epochs: int, overwrite: bool) -> None:
@@ -157,11 +157,11 @@ class Job:
             )
         self._folder.delete(self._folder.checkpoints())
 
-    def _beginning(self) -> Position:
+    def _beginning(self) -> JobPosition:
         self._plan.train.go_to(Place(0))
-        return Position()
+        return JobPosition()
 
-    def _restore(self, saved: Saved, checkpoint: Checkpoint, epochs: int, asked: Which) -> Position:
+    def _restore(self, saved: Saved, checkpoint: Checkpoint, epochs: int, asked: Which) -> JobPosition:
         if asked not in (None, "latest") and saved.epoch > epochs:
             raise UsageError(
                 f"resume(ckpt={asked!r}, epochs={epochs}): epochs counts from the start of the run, and this "
@@ -169,7 +169,7 @@ class Job:
             )
         entries = {name: entry for name, value in self._plan.state.items() if (entry := entry_for(name, value))}
         checkpoint.resume(entries)
-        position = Position(**checkpoint.plain_values()["position"])
+        position = JobPosition(**checkpoint.plain_values()["position"])
         done = ", so there is nothing left to train" if position.epoch >= epochs else ""
         coordination.say(f"Resumed from {self._folder.path / saved.name}{done}.")
         if aside := coordination.on_first(lambda: self._folder.set_aside_after(saved)):

@@ -16,9 +16,9 @@ from nbddp.train.checkpoint import checkpoint
 from nbddp.train.data import Place, TrainingLoader
 from nbddp.train.job import signals
 from nbddp.train.job.folder import Folder, Saved
-from nbddp.train.job.history import History, Row
+from nbddp.train.job.history import History, HistoryRow
 from nbddp.train.job.policy import Policy
-from nbddp.train.job.progress import Progress
+from nbddp.train.job.progress import ProgressLine
 from nbddp.train.job.stepping import Stepper
 from nbddp.train.world import collective_device, own_rank, world_size
 
@@ -42,7 +42,7 @@ class Plan:
 
 
 @dataclass
-class Position:
+class JobPosition:
     epoch: int = 0
     """How many are complete."""
     step: int = 0
@@ -53,7 +53,7 @@ class Position:
 
 class Loop:
     def __init__(
-        self, plan: Plan, validate: Validate, position: Position, epochs: int, request: signals.Request
+        self, plan: Plan, validate: Validate, position: JobPosition, epochs: int, request: signals.EndRequest
     ) -> None:
         self._plan, self._at, self._epochs, self._request = plan, position, epochs, request
         self._validate = validate
@@ -62,7 +62,7 @@ class Loop:
         self._history: History | None = None
         self._steps_per_epoch = -(-len(plan.train) // plan.accumulate)
         steps_left = len(self._coming_steps()) + (epochs - position.epoch - 1) * self._steps_per_epoch
-        self._progress = Progress(epochs, steps_left, visible=own_rank() == 0)
+        self._progress = ProgressLine(epochs, steps_left, visible=own_rank() == 0)
 
     def run(self) -> None:
         try:
@@ -93,7 +93,7 @@ class Loop:
                 at.step += 1
                 at.samples += sum(sizes) * world_size()
                 at.loss_sum += sum(sizes) * world_size() * loss
-                self._record(Row(at.step, None, {"loss": loss}))
+                self._record(HistoryRow(at.step, None, {"loss": loss}))
                 self._progress.step(at.epoch + 1, 1 - (len(steps) - number) / self._steps_per_epoch, loss)
                 self._end_if(ending, within_epoch=True)
                 self._save_is_due |= plan.policy.is_step(at.step)
@@ -117,7 +117,7 @@ class Loop:
             plan.scheduler.step(*watched)
         at.epoch, at.loss_sum, at.samples = at.epoch + 1, 0.0, 0
         values = {f"val/{name}": score for name, score in scores.items()}
-        self._record(Row(at.step, at.epoch, values))
+        self._record(HistoryRow(at.step, at.epoch, values))
         self._progress.epoch(at.epoch, {"loss": loss, **values})
         if self._save_is_due or plan.policy.is_epoch(at.epoch) or at.epoch == self._epochs:
             self._save(within_epoch=False)
@@ -158,6 +158,6 @@ class Loop:
     def _open_history(self) -> None:
         self._history = History(self._plan.folder.path, self._at.step, self._at.epoch, self._plan.tensorboard)
 
-    def _record(self, row: Row) -> None:
+    def _record(self, row: HistoryRow) -> None:
         if self._history:
             self._history.add(row)

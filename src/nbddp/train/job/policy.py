@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nbddp.train.arguments import check_choice, check_positive
 from nbddp.train.job.folder import Saved
-from nbddp.train.job.history import Row
+from nbddp.train.job.history import HistoryRow
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ class Policy:
     def is_epoch(self, epoch: int) -> bool:
         return self.epochs is not None and epoch % self.epochs == 0
 
-    def best_of(self, checkpoints: list[Saved], rows: Iterable[Row]) -> Saved | None:
+    def best_of(self, checkpoints: list[Saved], rows: Iterable[HistoryRow]) -> Saved | None:
         """Of equals, the earliest."""
         sign = 1 if self.best_mode == "min" else -1
         scores = {Saved(row.epoch): row.values.get(f"val/{self.best}", math.nan) for row in rows if row.epoch}
         scored = [saved for saved in checkpoints if not math.isnan(scores.get(saved, math.nan))]
         return min(scored, key=lambda saved: sign * scores[saved], default=None)
 
-    def surplus(self, checkpoints: list[Saved], rows: Iterable[Row]) -> list[Saved]:
+    def surplus(self, checkpoints: list[Saved], rows: Iterable[HistoryRow]) -> list[Saved]:
         if self.keep is None:
             return []
         best = self.best_of(checkpoints, rows)

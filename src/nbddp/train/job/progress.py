@@ -11,7 +11,7 @@ _REDRAW_IN_FILE_S = 30.0
 _BAR_WIDTH = 20
 
 
-class Progress:
+class ProgressLine:
     def __init__(self, epochs: int, steps_left: int, visible: bool) -> None:
         self._epochs, self._steps_left, self._visible = epochs, steps_left, visible
         self._steps_done = self._width = 0

@@ -12,7 +12,7 @@ ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _DOUBLE_CLICK_S = 1.0
 
 
-class Request:
+class EndRequest:
     def __init__(self) -> None:
         self.signal = 0
         """The first that came, or 0."""
@@ -31,8 +31,8 @@ class Request:
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[Request]:
-    request = Request()
+def deferred() -> Iterator[EndRequest]:
+    request = EndRequest()
     may_handle = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, request.note) for number in ENDING if may_handle}
     try:

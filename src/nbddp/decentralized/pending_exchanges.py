@@ -33,7 +33,7 @@ def finish_at_exit(owner: object, pending: list[Pending]) -> None:
     _of_living[owner] = pending
 
 
-def see_out(pending: list[Pending]) -> None:
+def finish_in_background(pending: list[Pending]) -> None:
     """Empty the list, and let its operations finish with nobody waiting."""
     taken, pending[:] = pending[:], []
     if not taken:
@@ -43,7 +43,7 @@ def see_out(pending: list[Pending]) -> None:
             for each in taken:
                 each.work.wait()  # this only orders the streams, so that the buffers are not used again too early
         return
-    thread = threading.Thread(target=_wait, args=(taken,), name="nbddp-leftovers", daemon=True)
+    thread = threading.Thread(target=_wait, args=(taken,), name="nbddp-pending-exchanges", daemon=True)
     _threads.add(thread)
     thread.start()
 
