@@ -14,6 +14,8 @@ Spoilage = Literal["", "torn", "aborted", "half copied"]
 
 @dataclass(frozen=True)
 class WrapperState:
+    """A wrapper's internal state on one rank, from which the supervisor decides how to reset it."""
+
     is_mid_backward: bool = False
     buckets: tuple[bool, bool] = (False, False)
     """Whether DDP has ever rebuilt its buckets, and whether it has since the last reset."""
@@ -38,7 +40,7 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class WrapperAudit:
-    """Of a DDP, FSDP2 or decentralized model."""
+    """A rank's report to the supervisor on one DDP, FSDP2 or decentralized model."""
 
     label: str
     kind: ModelKind
@@ -54,7 +56,7 @@ class WrapperAudit:
 
 @dataclass(frozen=True)
 class PartAudit:
-    """Of those of an optimizer's parameters that are in one wrapper, or in none. Its samples are given as digests."""
+    """A rank's report on an optimizer's parameters in one wrapper, or in none. Its samples are given as digests."""
 
     label: str
     name: str
@@ -73,7 +75,7 @@ class PartAudit:
 
 @dataclass(frozen=True)
 class TrainingAudit:
-    """Of an optimizer with its parameters, schedulers and scaler, or of a model that is updated by hand."""
+    """A rank's report on an optimizer with its parameters, schedulers and scaler, or on a model updated by hand."""
 
     is_active: bool
     label: str = ""
@@ -103,7 +105,7 @@ class TrainingAudit:
 
 @dataclass(frozen=True)
 class FollowerAudit:
-    """Of a variable that holds tensors shaped like a trained model's, or parameters that are updated by hand."""
+    """A rank's report on a variable with tensors shaped like a trained model's, or parameters updated by hand."""
 
     checksum: int
     changes: int
@@ -114,7 +116,7 @@ class FollowerAudit:
 
 @dataclass(frozen=True)
 class RankAudit:
-    """Each key means the same on every rank."""
+    """All that one rank reports to the supervisor after a fault. Each key means the same on every rank."""
 
     wrappers: Mapping[str, WrapperAudit] = field(default_factory=dict)
     trainings: Mapping[str, TrainingAudit] = field(default_factory=dict)
@@ -129,6 +131,8 @@ class RankAudit:
 
 @dataclass(frozen=True)
 class WrapperReset:
+    """What a rank must reset in a wrapper, so that all ranks issue the same collectives again."""
+
     rebuilds_buckets: bool = False
     syncs_buffers: bool = False
     leaves_join: bool = False
@@ -138,13 +142,18 @@ class WrapperReset:
 
 @dataclass(frozen=True)
 class WrapperRepair:
+    """The supervisor's order to a rank for one wrapped model: what to reset, and whether to clear gradients."""
+
     reset: WrapperReset | None
     clears_gradients: bool = False
 
 
 @dataclass(frozen=True)
 class StateCopy:
-    """The schedule and the scale always go, and the parameters and optimizer state of these ``parts``."""
+    """The supervisor's order to copy training state from one rank to others.
+
+    The schedule and the scale always go, and the parameters and optimizer state of these ``parts``.
+    """
 
     source: int
     targets: tuple[int, ...]
@@ -155,6 +164,8 @@ class StateCopy:
 
 @dataclass(frozen=True)
 class TrainingRepair:
+    """The supervisor's order for one optimizer and what goes with it: state to copy, and how to end the cut step."""
+
     copies: tuple[StateCopy, ...]
     clears_gradients: bool
     steps_schedulers: bool
@@ -182,6 +193,8 @@ class Holding:
 
 @dataclass(frozen=True)
 class Holdings:
+    """The training objects that one rank has, from which the supervisor plans a ``%ddp_copy``."""
+
     missing: frozenset[str]
     """Of the names that were asked for."""
     training: Mapping[str, Holding]

@@ -10,7 +10,7 @@ OLDEST_TORCH, NEWEST_TESTED_TORCH = (2, 8), (2, 15)
 
 
 class Feature(Enum):
-    """Each value says what a cluster without it lacks."""
+    """A part of nbddp that a cluster can do without. Each value says what a cluster without it lacks."""
 
     RECOVERY = "recovery and --check-collectives. As with --no-recovery, a fault in a collective needs %ddp_restart"
     NCCL_RECOVERY = "recovery and --check-collectives on NCCL. --backend gloo has both"

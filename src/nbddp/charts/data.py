@@ -28,6 +28,8 @@ class Look:
 
 @dataclass(frozen=True)
 class Curves:
+    """One logged metric's steps and values on each rank, as a line panel draws them."""
+
     name: str
     by_rank: Mapping[int, tuple[Steps, Values]]
     steps_per_s: float | None = None
@@ -110,6 +112,8 @@ def _find(steps: Steps, distinct: Steps) -> tuple[Steps, Steps]:
 
 @dataclass(frozen=True)
 class Gathering:
+    """Each rank's latest value in a named ``all_gather``, as a bar, heat or table panel draws it."""
+
     name: str
     by_rank: Mapping[int, float | tuple[float, ...] | str]
     calls: int

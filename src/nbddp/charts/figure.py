@@ -81,6 +81,8 @@ def tile(pictures: Sequence[Pixels]) -> Pixels:
 
 
 class _ShowingFigure(Figure):
+    """A static figure that a notebook displays as a picture, with or without pyplot."""
+
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         """A figure that was made without pyplot would otherwise show as text until pyplot is imported."""
         file = io.BytesIO()

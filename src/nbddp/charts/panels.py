@@ -45,6 +45,8 @@ class _LogTicks(LogLocator):
 
 
 class Panel(ABC):
+    """The base of every chart in a figure: it draws the title, caption and warning, and fits the value axis."""
+
     def __init__(self, axes: Axes, data: Any) -> None:
         self.axes = axes
         axes.set_facecolor("none")
@@ -189,6 +191,8 @@ class ComparisonPanel(LinePanel):
 
 
 class BarPanel(Panel):
+    """Draws a ``Gathering`` of numbers as one bar for each rank."""
+
     def __init__(self, axes: Axes, data: Gathering) -> None:
         super().__init__(axes, data)
         self._style_value_axis()
@@ -221,6 +225,8 @@ class BarPanel(Panel):
 
 
 class HeatPanel(Panel):
+    """Draws a ``Gathering`` of vectors as a heat map, with one row for each rank."""
+
     def __init__(self, axes: Axes, data: Gathering) -> None:
         super().__init__(axes, data)
         rows = self._rows(data)
@@ -248,6 +254,8 @@ class HeatPanel(Panel):
 
 
 class TablePanel(Panel):
+    """Shows a ``Gathering`` whose values are not all numbers, with one line of text for each rank."""
+
     def __init__(self, axes: Axes, data: Gathering) -> None:
         super().__init__(axes, data)
         axes.set_axis_off()

@@ -14,6 +14,8 @@ from nbddp.jupyter.arguments import Parser
 
 @dataclass(frozen=True)
 class Magic:
+    """One magic or shell command found in a cell's source, for ``nbddp run`` and ``nbddp export`` to inspect."""
+
     name: str
     """``!`` for a shell command."""
     line: str

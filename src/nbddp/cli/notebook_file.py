@@ -14,6 +14,8 @@ from nbddp.errors import UsageError
 
 @dataclass(frozen=True)
 class CodeCell:
+    """One code cell of a ``NotebookFile``."""
+
     number: int
     """Counting every cell from the top, from 1, as JupyterLab's status bar does."""
     source: str
@@ -23,6 +25,8 @@ class CodeCell:
 
 
 class NotebookFile:
+    """A checked .ipynb file, whose code cells ``nbddp run`` and ``nbddp export`` read."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._json = self._checked(self._parsed())

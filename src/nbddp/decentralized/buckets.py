@@ -32,6 +32,8 @@ def split(parameters: Sequence[tuple[str, torch.Tensor]], most_bytes: float) -> 
 
 
 class Bucket:
+    """Parameters that ``Engine`` updates together, with their own optimizer, scheduler and ``Exchange``."""
+
     def __init__(
         self, named: Named, network: Network, optim_fn: OPTIM_FN_TYPE, lr_scheduler_fn: LR_SCHEDULER_FN_TYPE | None
     ) -> None:

@@ -53,6 +53,8 @@ class _AllGradients:
 
 
 class Engine:
+    """Steps a ``DecentralizedDataParallel`` model from its gradient hooks, one bucket at a time."""
+
     def __init__(
         self, buckets: list[Bucket], network: Network, scaler: torch.amp.GradScaler | None, clip_norm: float
     ) -> None:

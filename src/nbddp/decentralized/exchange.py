@@ -39,6 +39,8 @@ def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 class Exchange:
+    """Sends one ``Bucket``'s parameters to the neighbours, and mixes in theirs at the next step."""
+
     def __init__(self, parameters: Sequence[torch.Tensor], network: Network) -> None:
         self._parameters, self._network = list(parameters), network
         self._sent: Flat | None = None

@@ -38,7 +38,10 @@ class Route:
 
 
 class Network:
-    """It knows groups by name only, so that a copy works on another rank. All ranks make it together."""
+    """A topology's routes and process groups on this rank, over which each ``Exchange`` sends.
+
+    It knows groups by name only, so that a copy works on another rank. All ranks make it together.
+    """
 
     def __init__(self, topology: Topology) -> None:
         self.topology = topology

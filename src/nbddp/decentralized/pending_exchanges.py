@@ -19,6 +19,8 @@ _POLL_S = 0.01
 
 
 class Pending(NamedTuple):
+    """A send, receive or all-reduce that an ``Exchange`` has started and not yet waited for."""
+
     work: Any
     group: dist.ProcessGroup
     """Held so that its connections outlive ``destroy_process_group``."""

@@ -105,6 +105,8 @@ def lr_scheduler_fn_cosine_with_warmup(
 
 
 class _CosineWithWarmup(LRScheduler):
+    """The scheduler behind the cosine recipe: a linear warm-up, and then a cosine decay to ``lowest``."""
+
     def __init__(self, optimizer: Optimizer, t_max: int, t_warmup: int, lowest: float, first_share: float) -> None:
         self.t_max, self.t_warmup, self.lowest, self.first_share = t_max, t_warmup, lowest, first_share
         super().__init__(optimizer)

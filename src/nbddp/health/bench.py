@@ -25,7 +25,10 @@ _POLL_S = 0.05
 
 
 class Bench:
-    """For the thread that drives ``run``. As a context manager, it leaves a user's cluster fit for the next cell."""
+    """Sends an ``Exam``'s requests to the ranks of one cluster, and collects their answers.
+
+    For the thread that drives ``run``. As a context manager, it leaves a user's cluster fit for the next cell.
+    """
 
     def __init__(self, driver: Driver, run: Run, describe: Callable[[str], str]) -> None:
         """``describe`` makes the run's status from the step in progress."""

@@ -22,11 +22,15 @@ _LEAST_SHARE = {"cpu": 0.3, "cuda": 0.75}
 
 @dataclass(frozen=True)
 class Paces:
+    """The speeds of devices and links so far, which all the exams of one check share as a yardstick."""
+
     devices: Pace[Seat] = field(default_factory=Pace)
     links: Pace[tuple[Seat, ...]] = field(default_factory=Pace)
 
 
 class Exam:
+    """Tests the devices of one cluster, and the links between them if asked, and collects the ``Findings``."""
+
     def __init__(self, settings: Settings, paces: Paces, memory_share: float) -> None:
         self._settings, self._paces, self._memory_share = settings, paces, memory_share
         self._sound: dict[int, Device] = {}

@@ -15,6 +15,8 @@ def gravity(verdict: Verdict) -> int:
 
 @dataclass(frozen=True)
 class Fault:
+    """What went wrong in one test of a device or link: a verdict, and the evidence that the user is shown."""
+
     verdict: Verdict
     evidence: str
 
@@ -36,6 +38,8 @@ class Seat(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class _Result:
+    """The verdict that ``Device`` and ``Link`` both have, and the rule for combining repeated tests."""
+
     verdict: Verdict = "untested"
     evidence: str = ""
 
@@ -51,6 +55,8 @@ class _Result:
 
 @dataclass(frozen=True)
 class Device(_Result):
+    """One device's identity, measurements and verdict, as kept in ``Findings``."""
+
     seat: Seat
     device: str | None = None
     rank: int | None = None
@@ -70,6 +76,8 @@ class Device(_Result):
 
 @dataclass(frozen=True)
 class LinkSpeed:
+    """The bandwidth and latency that were measured over a ``Link``."""
+
     broadcast_bytes_per_s: float
     all_reduce_bytes_per_s: float
     broadcast_latency_s: float
@@ -78,6 +86,8 @@ class LinkSpeed:
 
 @dataclass(frozen=True)
 class Link(_Result):
+    """The verdict and speed of the connection between devices, as kept in ``Findings``."""
+
     ends: tuple[Seat, ...]
     """Two, but for a group that failed although no pair in it did."""
     ranks: tuple[int, ...] | None = None
@@ -90,6 +100,8 @@ class Link(_Result):
 
 @dataclass
 class Findings:
+    """All that a check has learnt about devices and links so far, from which its report is made."""
+
     devices: dict[Seat, Device] = field(default_factory=dict)
     links: dict[frozenset[Seat], Link] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

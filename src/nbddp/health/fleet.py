@@ -22,6 +22,8 @@ _ALSO_WITHOUT_SLURM = ("nodes", "gpus_per_node")
 
 @dataclass(frozen=True)
 class Fleet:
+    """The hosts that a ``Survey`` covers, and the launch options for a job on any group of them."""
+
     options: Options
     hosts: tuple[str, ...]
     size: int

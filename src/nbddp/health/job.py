@@ -21,7 +21,7 @@ class NeverScheduled(LaunchError):
 
 
 class Job:
-    """One thread runs it. Others may read its status, and stop it."""
+    """One short-lived cluster of a ``Survey``. One thread runs it. Others may read its status, and stop it."""
 
     def __init__(self, options: Options, exam: Exam, queue_timeout_s: float) -> None:
         self._options, self.exam, self._queue_timeout_s = options, exam, queue_timeout_s

@@ -21,6 +21,8 @@ _MOST_STARVED_SHARE = 0.6
 
 
 class LinkExam:
+    """The part of an ``Exam`` that tests communication between the devices that have passed alone."""
+
     def __init__(
         self,
         bench: Bench,

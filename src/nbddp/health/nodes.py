@@ -10,6 +10,8 @@ _OUT_OF_SERVICE = re.compile(r"down|drain|fail|maint|inval|unknown|future|reboot
 
 @dataclass(frozen=True)
 class Node:
+    """A Slurm node and its state in one partition, from which a check chooses the hosts to test."""
+
     name: str
     partition: str
     in_default_partition: bool

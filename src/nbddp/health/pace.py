@@ -20,6 +20,8 @@ class Like:
 
 @dataclass(frozen=True)
 class Slowness:
+    """A slow device's or link's best speed and the speed that it was compared with, as ``Pace`` reports them."""
+
     speed: float
     yardstick: float
     measurements: int = 1 + len(_LONGER_WINDOWS)

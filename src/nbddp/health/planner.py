@@ -20,7 +20,7 @@ _MOST_SETBACKS = 3
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one job. A failure that it does not explain may lie with any member."""
+    """The result of one job, for the ``Planner``. A failure that it does not explain may lie with any member."""
 
     worked: frozenset[str] = frozenset()
     """Hosts that did their part, with another host if the job had one."""
@@ -31,6 +31,8 @@ class Outcome:
 
 
 class Planner:
+    """Tells a ``Survey`` which hosts to test together next, and from the outcomes names bad hosts and links."""
+
     def __init__(self, hosts: Sequence[str], size: int, spares: Sequence[str] = (), all_pairs: bool = False) -> None:
         """``size`` is the hosts in a job. ``spares`` are used only where a suspect has no other partner."""
         self._hosts, self._size, self._spares = list(hosts), size, list(spares)

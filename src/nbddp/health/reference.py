@@ -30,13 +30,15 @@ class ReferenceNetwork:
 
 @dataclass(frozen=True)
 class Pass:
+    """The correct output and gradients of one forward and backward pass, which a device's are compared with."""
+
     output: Array
     gradients: tuple[Array, Array]
 
 
 @dataclass(frozen=True)
 class Product:
-    """Of small whole numbers, so that no precision and no order of summing rounds it."""
+    """A matrix product for a device to repeat, of small whole numbers so that no precision or order rounds it."""
 
     left: Array
     right: Array

@@ -31,7 +31,10 @@ class Row(dict[str, Any]):
 
 
 class Report:
-    """``devices`` and ``links`` have a row for each, with its verdict and evidence. It prints as a table."""
+    """What ``nbddp.check`` returns.
+
+    ``devices`` and ``links`` have a row for each, with its verdict and evidence. It prints as a table.
+    """
 
     def __init__(self, stored: Mapping[str, Any]) -> None:
         self.devices = list(map(Row, stored["devices"]))

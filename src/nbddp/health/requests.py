@@ -9,11 +9,13 @@ from nbddp.health.reference import Pass, Product, ReferenceNetwork
 
 @dataclass(frozen=True)
 class Describe:
-    """Answered with ``Description``."""
+    """Asks a rank which device it has. Answered with ``Description``."""
 
 
 @dataclass(frozen=True)
 class Description:
+    """A rank's answer to ``Describe``: which device it has."""
+
     model: str
     uuid: str | None
     visible_gpus: int | None
@@ -22,7 +24,7 @@ class Description:
 
 @dataclass(frozen=True)
 class Compute:
-    """Answered with the error in each precision."""
+    """Asks a rank to solve the reference problems. Answered with the error in each precision."""
 
     product: Product
     network: ReferenceNetwork
@@ -31,20 +33,22 @@ class Compute:
 
 @dataclass(frozen=True)
 class FillMemory:
-    """Answered with the number of bytes that were tested."""
+    """Asks a rank to test its device's free memory. Answered with the number of bytes that were tested."""
 
     share_of_free: float
 
 
 @dataclass(frozen=True)
 class TimeForward:
-    """Answered with ``Throughput``."""
+    """Asks a rank to time the forward pass. Answered with ``Throughput``."""
 
     window_s: float
 
 
 @dataclass(frozen=True)
 class Throughput:
+    """A rank's answer to ``TimeForward``: how fast its device computes."""
+
     flop_per_s: float
     counters: Mapping[str, int]
     """Read while the GPU is still hot."""
@@ -55,17 +59,20 @@ Address = tuple[str, int]
 
 @dataclass(frozen=True)
 class OpenStore:
-    """Answered with an ``Address``. The cluster's own store is on one host, which a cut link would hide from others."""
+    """Asks a rank to open a store, at which the members of a ``Meeting`` find each other.
+
+    Answered with an ``Address``. The cluster's own store is on one host, which a cut link would hide from others.
+    """
 
 
 @dataclass(frozen=True)
 class CloseStore:
-    pass
+    """Asks a rank to close the store that ``OpenStore`` made."""
 
 
 @dataclass(frozen=True)
 class Knock:
-    """Answered with the reason for each address that takes no connection."""
+    """Asks a rank to connect to some addresses. Answered with the reason for each that takes no connection."""
 
     addresses: tuple[Address, ...]
 
@@ -83,7 +90,10 @@ class Meeting:
 
 @dataclass(frozen=True)
 class Communicate:
-    """Answered with ``Talk``. The collectives and DDP are checked if there is a ``training``."""
+    """Asks a rank to test communication with the other members of a ``Meeting``.
+
+    Answered with ``Talk``. The collectives and DDP are checked if there is a ``training``.
+    """
 
     meeting: Meeting
     training: tuple[ReferenceNetwork, tuple[Pass, ...]] | None
@@ -92,6 +102,8 @@ class Communicate:
 
 @dataclass(frozen=True)
 class Talk:
+    """A rank's answer to ``Communicate``: the fault that it met, or the speed that it measured."""
+
     fault: Fault | None = None
     """One that may lie with any member, or between them."""
     speed: LinkSpeed | None = None

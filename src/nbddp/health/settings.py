@@ -14,6 +14,8 @@ _UNITS_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 @dataclass(frozen=True)
 class Settings:
+    """A check's validated options: which tests it runs, for how long, and how many jobs at once."""
+
     test_kind: str
     duration_s: float
     job_timeout_s: float

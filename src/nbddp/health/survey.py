@@ -20,6 +20,8 @@ _POLL_S = 0.1
 
 
 class Survey:
+    """Checks a ``Fleet`` by running the jobs that the ``Planner`` asks for, and merges their ``Findings``."""
+
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
         self._fleet, self._settings, self._paces = fleet, settings, Paces()
         self._planner = Planner(fleet.hosts, fleet.size, fleet.spares, all_pairs=settings.tests_links)

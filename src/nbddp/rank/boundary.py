@@ -28,7 +28,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class StepBoundary:
-    """Whoever wants to be called at a point adds a function to its list."""
+    """Calls listeners at the points of a training step. Whoever wants a call adds a function to that point's list."""
 
     def __init__(self, models: Models, backlog: Backlog, graphs: Graphs) -> None:
         self._models, self._backlog, self._graphs = models, backlog, graphs

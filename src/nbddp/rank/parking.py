@@ -9,6 +9,8 @@ _POLL_S = 0.005
 
 
 class Parking:
+    """Holds the user's handler of Stop until the cluster has recovered, and does the recovery's tasks meanwhile."""
+
     def __init__(self, tasks: queue.SimpleQueue[p.Task | None]) -> None:
         self._tasks = tasks
         self._times = 0

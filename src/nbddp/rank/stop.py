@@ -30,6 +30,8 @@ _PATIENCE_S = 0.3
 
 
 class Stopper:
+    """Raises ``KeyboardInterrupt`` in the user's code at a safe point, when the supervisor sends Stop."""
+
     def __init__(self, issued: Callable[[Channel], int]) -> None:
         self._issued = issued
         self._pid = os.getpid()

@@ -52,6 +52,8 @@ from nbddp.wording import size
 
 
 class Worker:
+    """Builds and connects the parts of a rank, and then serves the supervisor's commands and tasks."""
+
     def __init__(self, spec: p.RankSpec, engine: Engine) -> None:
         self._spec, self._engine = spec, engine
         self._shell: RankShell = engine.shell

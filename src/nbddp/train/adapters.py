@@ -17,7 +17,11 @@ _HOOKS_OF_LOCAL_SGD = {"post_localSGD_hook", "noop_hook"}
 
 
 class Adapter:
-    """A module with no wrapper. Its ranks may be equal, by collectives of the user's own, or differ on purpose."""
+    """The base of the adapters, through which checkpoints, recovery and ``%ddp_copy`` handle each kind of model.
+
+    By itself it serves a module with no wrapper, whose ranks may be equal, by collectives of the user's own, or
+    differ on purpose.
+    """
 
     kind: ClassVar[ModelKind] = "plain"
 
@@ -63,7 +67,7 @@ class Adapter:
 
 
 class Replicated(Adapter):
-    """``DistributedDataParallel``."""
+    """The adapter for ``DistributedDataParallel``."""
 
     kind = "replicated"
     model: DistributedDataParallel
@@ -119,7 +123,7 @@ class Replicated(Adapter):
 
 
 class Sharded(Adapter):
-    """FSDP2, tensor parallelism, or any other module whose parameters are DTensors. Each rank has its own part."""
+    """The adapter for FSDP2, tensor parallelism, or any module with DTensor parameters. Each rank has its own part."""
 
     kind = "sharded"
 
@@ -142,7 +146,10 @@ class Sharded(Adapter):
 
 
 class Decentralized(Adapter):
-    """Its replicas differ on purpose, and it holds its own optimizers. Only its step must agree."""
+    """The adapter for ``DecentralizedDataParallel``.
+
+    Its replicas differ on purpose, and it holds its own optimizers. Only its step must agree.
+    """
 
     kind = "decentralized"
     model: SelfStepping

@@ -61,6 +61,8 @@ def catch_up(furthest: dict[str, int]) -> None:
 
 
 class _TrainingSampler(DistributedSampler[int]):
+    """A ``DistributedSampler`` that moves to the next epoch by itself, so users need no ``set_epoch``."""
+
     def __iter__(self) -> Iterator[int]:
         indices = super().__iter__()
         self.epoch += 1
@@ -68,7 +70,7 @@ class _TrainingSampler(DistributedSampler[int]):
 
 
 class _EvaluationSampler(DistributedSampler[int]):
-    """A ``DistributedSampler`` so that Lightning leaves it in place."""
+    """Gives each sample to exactly one rank. It is a ``DistributedSampler`` so that Lightning leaves it in place."""
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.share(self.rank))
@@ -82,6 +84,8 @@ class _EvaluationSampler(DistributedSampler[int]):
 
 @dataclass(frozen=True)
 class Place:
+    """How far a ``TrainingLoader`` has come, which checkpoints save and restore."""
+
     epoch: int
     samples: int = 0
     """How many all ranks together have had, which means the same at any world size."""
@@ -103,6 +107,8 @@ class _SeededLoader(DataLoader[Any]):
 
 
 class TrainingLoader(_SeededLoader):
+    """What ``nbddp.loader`` returns for training: equal shares for all ranks, and resumable within an epoch."""
+
     _reached: Place | None = None
     """Set from the start of an iteration until it has run out."""
     _resumes_at: Place | None = None
@@ -161,6 +167,8 @@ class TrainingLoader(_SeededLoader):
 
 
 class EvaluationLoader(_SeededLoader):
+    """What ``nbddp.loader(train=False)`` returns: every sample once, so ranks' shares may differ in size."""
+
     def sizes(self, rank: int) -> list[int]:
         return [len(batch) for batch in self._batches(self.sampler.share(rank))]
 

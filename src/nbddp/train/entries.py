@@ -53,7 +53,7 @@ def is_sharded_optimizer(optimizer: Optimizer) -> bool:
 
 
 class Entry:
-    """Anything with ``state_dict`` and ``load_state_dict``."""
+    """Takes the state out of one object and puts it back, by default with ``state_dict`` and ``load_state_dict``."""
 
     is_shared = False
     """Whether rank 0's state stands for all."""
@@ -89,7 +89,7 @@ def wrappers(model: nn.Module) -> Iterator[DistributedDataParallel]:
 
 
 class ModelEntry(Entry):
-    """Keys are those of the plain module, whatever has been wrapped around it or its parts."""
+    """The entry for a model. Keys are those of the plain module, whatever has been wrapped around it or its parts."""
 
     def state(self) -> Any:
         return _renamed(self.target.state_dict(), self._plain_names())
@@ -179,7 +179,7 @@ def optimizer_misfit(optimizer: Optimizer, saved: Any) -> str | None:
 
 
 class OptimizerEntry(Entry):
-    """``only`` limits ``live_state`` and ``take`` to the state of some of its parameters."""
+    """The entry for an optimizer. ``only`` limits ``live_state`` and ``take`` to some of its parameters."""
 
     def __init__(self, target: Optimizer, only: list[torch.Tensor] | None = None) -> None:
         super().__init__(target)
@@ -216,6 +216,8 @@ class OptimizerEntry(Entry):
 
 
 class _ZeroEntry(Entry):
+    """The entry for a ``ZeroRedundancyOptimizer``, whose state is first collected on rank 0."""
+
     is_shared = True
 
     def state(self) -> Any:
@@ -224,18 +226,24 @@ class _ZeroEntry(Entry):
 
 
 class _AveragingRateEntry(Entry):
+    """The entry for an ``SWALR`` scheduler."""
+
     def state(self) -> Any:
         """In torch 2.8 it includes a function, which the scheduler has from its arguments anyway."""
         return {key: value for key, value in super().state().items() if key != "anneal_func"}
 
 
 class _ScalerEntry(Entry):
+    """The entry for a ``GradScaler``."""
+
     def restore(self, saved: Any) -> None:
         if saved:  # one that was off, as on the CPU, saved nothing
             super().restore(saved)
 
 
 class _LoaderEntry(Entry):
+    """The entry for an ``nbddp.loader``: its place in the data, and what that place depends on."""
+
     is_shared = True
 
     def state(self) -> Any:
@@ -261,6 +269,8 @@ class _LoaderEntry(Entry):
 
 
 class _GeneratorEntry(Entry):
+    """The entry for a torch or NumPy random generator."""
+
     def state(self) -> Any:
         return self.target.get_state() if isinstance(self.target, torch.Generator) else self.target.bit_generator.state
 
@@ -272,6 +282,8 @@ class _GeneratorEntry(Entry):
 
 
 class _ParameterEntry(Entry):
+    """The entry for a parameter that is given by itself, outside any model."""
+
     def state(self) -> Any:
         return self.target.detach()
 

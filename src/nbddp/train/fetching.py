@@ -35,6 +35,8 @@ class Order:
 
 
 class _Orders:
+    """The sampler of a ``Fetcher``'s loader, which yields whatever orders it was last given."""
+
     coming: Sequence[Order] = ()
 
     def __iter__(self) -> Iterator[Order]:
@@ -71,6 +73,8 @@ class Fetcher:
 
 @dataclass
 class _WorkerStart:
+    """A ``Fetcher``'s ``worker_init_fn``: it shields a job's workers from signals, and then calls the user's own."""
+
     users: Callable[[int], None] | None
     shielded: bool = False
 

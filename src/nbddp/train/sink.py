@@ -7,6 +7,8 @@ from nbddp.train.snapshots import Snapshot
 
 
 class Sink(Protocol):
+    """What receives the values of ``nbddp.log`` and of named ``all_gather`` calls."""
+
     def point(self, name: str, step: int | None, value: float | Snapshot) -> None: ...
 
     def gathered(self, name: str, value: Any) -> None: ...

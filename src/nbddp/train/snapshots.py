@@ -21,6 +21,8 @@ _NOT_YET = {
 
 
 class _PinnedSlot(NamedTuple):
+    """The pinned memory that a ``Snapshot`` is copied into, and the mark that it holds until the copy arrives."""
+
     tensor: torch.Tensor
     memory: memoryview
     not_yet: bytes

@@ -20,6 +20,8 @@ _SMALL_BYTES = 1 << 16
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """The cloudpickle pickler behind ``pack``, which adds our reducers and can send a function's globals apart."""
+
     def __init__(self, file: io.BytesIO, buffers: list[Any], reducer: Reducer | None, rehome: bool) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers.append)
         self._reducers = [reducer] if reducer else []
@@ -50,6 +52,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Namespace:
+    """A placeholder that unpickles as the receiving process's ``__main__`` namespace."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return main_namespace, ()
 

@@ -33,6 +33,8 @@ class TensorReducer:
 
 
 class _Storage:
+    """Pickles a tensor's storage as an out-of-band buffer, for ``TensorReducer``."""
+
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self._storage = storage
 

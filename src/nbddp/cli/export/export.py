@@ -72,6 +72,8 @@ def _drop_idle_notebook(program: Program) -> None:
 
 
 class _Writer:
+    """Turns a ``Program`` into the text of the script that ``export`` returns."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         steps = program.steps()

@@ -40,6 +40,8 @@ def translate(cells: list[CodeCell]) -> Program:
 
 
 class _Translator:
+    """Builds a ``Program`` for ``translate``, one cell at a time."""
+
     def __init__(self) -> None:
         self.program = Program()
         self._steps: list[Step] = []

@@ -10,6 +10,8 @@ from nbddp.errors import RankDiedError
 
 @dataclass
 class Signals:
+    """The signals that ``nbddp run`` or ``nbddp check`` has received, and the handler that treats them as Stop."""
+
     received: list[int] = field(default_factory=list)
 
     def as_stop(self, number: int, _: object) -> None:

@@ -23,10 +23,12 @@ _REPLY_S = 30.0
 
 
 class KernelDiedError(NbddpError):
-    pass
+    """The kernel died or stopped answering while ``Kernel`` was waiting for a message from it."""
 
 
 class Kernel:
+    """A context manager for the Jupyter kernel in which ``NotebookRun`` executes cells."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._held = contextlib.ExitStack()

@@ -18,6 +18,8 @@ from nbddp.launch.options import displaced
 
 
 class NotebookRun:
+    """Runs a notebook for ``nbddp run``, in a fresh kernel at each attempt, and saves it with its outputs."""
+
     def __init__(self, path: Path, destination: Path, overrides: dict[str, Any]) -> None:
         self._notebook, self._folder = NotebookFile(path), path.resolve().parent
         self._destination, self._overrides = destination, overrides

@@ -19,6 +19,8 @@ _FIELDS = {
 
 
 class Outputs:
+    """Stores a kernel's output messages in the notebook's cells for ``NotebookRun``, and prints them."""
+
     def __init__(self) -> None:
         self._displays: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._cell: dict[str, Any] = {}

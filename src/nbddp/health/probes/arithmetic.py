@@ -16,6 +16,8 @@ _GPU_TILES = 16  # enough blocks to reach every multiprocessor
 
 
 class ProbeModel(nn.Module):
+    """A ``ReferenceNetwork`` as a torch module, on which the arithmetic and DDP tests run."""
+
     def __init__(self, network: reference.ReferenceNetwork, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.first = nn.Parameter(to_device(network.first, dtype, device))

@@ -35,6 +35,8 @@ _DEFAULT_PREFIX = "default_pg"
 
 @dataclass
 class Group:
+    """The process group that now works behind one of the user's, with what ``Groups`` needs to cut and replace it."""
+
     spec: GroupSpec
     working: dist.ProcessGroup
     connections: set[sockets.Connection]
@@ -61,6 +63,8 @@ class Group:
 
 
 class Groups:
+    """Owns this rank's process groups, and cuts them and forms them again when ``Worker`` is told to."""
+
     def __init__(self, spec: RankSpec, ledger: Ledger) -> None:
         self._spec, self._ledger, self.rank = spec, ledger, spec.rank
         self._store = _open_store(spec.store_url)

@@ -23,6 +23,8 @@ from nbddp.train.world import own_device
 
 
 class Interceptor:
+    """Makes the dispatcher kernels that record each collective, let Stop in, and send it to the working group."""
+
     def __init__(self, groups: Groups, ledger: Ledger, stopper: Stopper, waits: Waits, nccl: Launches) -> None:
         self._groups, self._ledger, self._stopper, self._waits, self._nccl = groups, ledger, stopper, waits, nccl
         self._comparing = threading.local()

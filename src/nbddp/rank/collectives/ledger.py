@@ -20,6 +20,8 @@ _new = tuple.__new__  # a named tuple's own constructor takes three times as lon
 
 
 class _Pending(NamedTuple):
+    """An operation that the ``Ledger`` tracks until it completes, and the backward pass that issued it."""
+
     op: Op
     work: Any
     backward: int
@@ -31,6 +33,8 @@ def runs_in_its_wait(op: Op) -> bool:
 
 
 class Ledger:
+    """Records the operations that this rank has issued and is waiting for, so the supervisor can find deadlocks."""
+
     def __init__(self) -> None:
         self._writing = threading.RLock()
         self._tallies: dict[Channel, Tally] = {}

@@ -10,6 +10,8 @@ from nbddp import _torch
 
 
 class _Kind(NamedTuple):
+    """What ``Reader`` knows in advance about one kind of collective."""
+
     name: str
     """As users know it."""
     alike: str | None

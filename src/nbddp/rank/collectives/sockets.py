@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 
 class Connection(NamedTuple):
+    """One TCP connection of a gloo group, which a cut shuts down."""
+
     descriptor: int
     own_address: str
     peer_address: str

@@ -8,6 +8,8 @@ from typing import Any
 
 
 class BlockingCall:
+    """A call that ``WaiterThreads`` is making, which its caller polls and may abandon."""
+
     def __init__(self, call: Callable[[], Any]) -> None:
         self._call: Callable[[], Any] | None = call
         self._outcome: tuple[Any, Exception | None] = None, None
@@ -39,7 +41,10 @@ class BlockingCall:
 
 
 class WaiterThreads:
-    """Not a ``ThreadPoolExecutor``, which has a fixed number of threads and waits for them at exit."""
+    """A pool of daemon threads for waits that a cut may leave blocked for ever.
+
+    Not a ``ThreadPoolExecutor``, which has a fixed number of threads and waits for them at exit.
+    """
 
     def __init__(self) -> None:
         self._idle: list[queue.SimpleQueue[BlockingCall]] = []

@@ -22,6 +22,8 @@ _CUT_CHECK = timedelta(seconds=_CUT_CHECK_S)
 
 
 class Waits:
+    """Wraps ``Work.wait``, so that the ledger knows what this rank waits for and a cut can end the wait."""
+
     def __init__(self, groups: Groups, ledger: Ledger, backlog: Backlog) -> None:
         self._groups, self._ledger, self._backlog = groups, ledger, backlog
         self._waiter_threads = WaiterThreads()

@@ -20,6 +20,8 @@ from nbddp.train.replicas import checksum
 
 
 class Auditor:
+    """Answers the supervisor's ``Audit`` with the state of this rank's models and optimizers."""
+
     def __init__(self, models: Models, updates: Updates, namespace: Mapping[str, Any]) -> None:
         self._models, self._updates, self._namespace = models, updates, namespace
 

@@ -34,6 +34,8 @@ _TRAINING = (nn.Module, nn.Parameter, Optimizer, LRScheduler, torch.amp.GradScal
 
 
 class Copier:
+    """Does this rank's part of ``%ddp_copy``: it lists the training objects here, and sends or fills their state."""
+
     def __init__(self, rank: int, models: Models, updates: Updates, namespace: Mapping[str, Any]) -> None:
         self._rank, self._models, self._updates, self._namespace = rank, models, updates, namespace
 

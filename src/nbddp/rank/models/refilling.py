@@ -20,6 +20,8 @@ class SetUpEnded(BaseException):
 
 
 class Refilling:
+    """Lets a replaced rank build a DDP model alone, and refuses to run that until ``%ddp_copy`` has filled it."""
+
     def __init__(self, models: Models, is_replacement: bool) -> None:
         self._models = models
         self.is_newcomer = self.is_empty = is_replacement

@@ -82,7 +82,7 @@ class Model:
 
 
 class Models:
-    """Holds everything weakly, so that ``del model`` frees it as ever."""
+    """The registry of this rank's wrapped models. It holds everything weakly, so ``del model`` frees it as ever."""
 
     def __init__(self) -> None:
         self._models: weakref.WeakKeyDictionary[nn.Module, Model] = weakref.WeakKeyDictionary()

@@ -12,6 +12,8 @@ from nbddp.rank.models.updates import Updates, schedulers_owed_a_step
 
 
 class Repairer:
+    """Carries out the supervisor's ``Repair`` on this rank's models and optimizers."""
+
     def __init__(self, rank: int, models: Models, updates: Updates, namespace: Mapping[str, Any]) -> None:
         self._rank, self._models, self._updates, self._namespace = rank, models, updates, namespace
 

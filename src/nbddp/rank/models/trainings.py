@@ -17,7 +17,10 @@ T = TypeVar("T")
 
 
 class Training:
-    """Ranks match the objects in it by name. One that only some ranks have is left alone."""
+    """What is audited and repaired as one: an optimizer with all that goes with it, or a model updated by hand.
+
+    Ranks match the objects in it by name. One that only some ranks have is left alone.
+    """
 
     def __init__(self, optimizer: Optimizer | None, tracked: Tracked, models: Models) -> None:
         self.optimizer, self.tracked, self.parts = optimizer, tracked, tracked.parts

@@ -66,7 +66,7 @@ class Lockstep:
 
 
 class Tracked:
-    """One optimizer. It must not be held from here, as this is its value in a weak dictionary."""
+    """What ``Updates`` knows of one optimizer. It must not hold that, which is its key in a weak dictionary."""
 
     def __init__(self) -> None:
         self.record = Record()
@@ -80,6 +80,8 @@ class Tracked:
 
 
 class Updates:
+    """Follows each optimizer's steps from the step boundary, and keeps the evidence that ``Auditor`` reports."""
+
     def __init__(self, models: Models) -> None:
         self._models = models
         self._tracked: weakref.WeakKeyDictionary[Optimizer, Tracked] = weakref.WeakKeyDictionary()

@@ -13,6 +13,8 @@ _FATAL_ONLY = 3
 
 
 class Aborter:
+    """Aborts NCCL groups for ``Groups``, each on a thread of its own, and mutes torch's C++ log meanwhile."""
+
     def __init__(self) -> None:
         self._muting = threading.Lock()
         self._unmuting: threading.Timer | None = None

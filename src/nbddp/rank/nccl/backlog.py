@@ -15,7 +15,10 @@ _POLL_S = 0.002
 
 
 class Backlog:
-    """The threads that issue collectives count them here, and the command thread seals it."""
+    """Tracks whether this rank's GPU has collectives yet to finish, and whether an abort has spoiled them.
+
+    The threads that issue collectives count them here, and the command thread seals it.
+    """
 
     def __init__(self, device: str) -> None:
         self._device, self._waiter_threads = device, WaiterThreads()

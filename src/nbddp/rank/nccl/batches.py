@@ -21,17 +21,23 @@ from nbddp.rank.nccl.backlog import Backlog
 
 @dataclass
 class OpenBatch:
+    """A batch that has been started and not yet ended, with the operations put into it so far."""
+
     group: dist.ProcessGroup
     device: Any
     ops: list[Op] = field(default_factory=list)
 
 
 class _OfThread(threading.local):
+    """The batches that the current thread has open, innermost last."""
+
     def __init__(self) -> None:
         self.batches: list[OpenBatch] = []
 
 
 class Batches:
+    """Wraps torch's start and end of NCCL batches, to send them to the working group and close any left open."""
+
     def __init__(self, groups: Groups, ledger: Ledger, backlog: Backlog) -> None:
         self._groups, self._ledger, self._backlog = groups, ledger, backlog
         self.open = _OfThread()

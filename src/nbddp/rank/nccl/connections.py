@@ -20,6 +20,8 @@ _ROOM_BYTES = 1 << 30
 
 
 class Connections:
+    """Makes the first call on a NCCL communicator for ``Launches``, in a way that a cut can end."""
+
     def __init__(self, groups: Groups, ledger: Ledger, waits: Waits) -> None:
         self._groups, self._ledger, self._waits = groups, ledger, waits
 

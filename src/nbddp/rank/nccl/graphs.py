@@ -24,6 +24,8 @@ class Captured:
 
 
 class Graphs:
+    """Records what each CUDA graph captures, so a replay can be accounted for and the graph freed after a cut."""
+
     def __init__(self) -> None:
         self._captured: weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, Captured] = weakref.WeakKeyDictionary()
         self._capturing: Captured | None = None

@@ -24,6 +24,8 @@ from nbddp.train import aborts
 
 
 class Launches:
+    """Launches NCCL operations for ``Interceptor`` and ``Shortcuts``, and raises if their group has been cut."""
+
     def __init__(
         self,
         groups: Groups,

@@ -19,7 +19,10 @@ _REPEAT_S = 0.002
 
 
 class Releaser:
-    """It has a signal of its own, as the user's code may well handle SIGINT."""
+    """Raises ``Released`` in the user's code when a collective that it may wait for is about to be aborted.
+
+    It has a signal of its own, as the user's code may well handle SIGINT.
+    """
 
     def __init__(self) -> None:
         self._is_armed = self._is_due = False

@@ -24,6 +24,8 @@ from nbddp.rank.nccl.launches import Launches
 
 
 class Shortcuts:
+    """Wraps ``ProcessGroup``'s all-reduce and all-gather, to send plain calls to NCCL without the dispatcher."""
+
     def __init__(self, groups: Groups, ledger: Ledger, launches: Launches, interceptor: Interceptor) -> None:
         self._groups, self._ledger, self._launches, self._interceptor = groups, ledger, launches, interceptor
 

@@ -19,6 +19,8 @@ _TIME_ONE_EVERY_S = 0.02
 
 
 class Stalls:
+    """Adds up the time that the GPU waits in NCCL collectives, for ``VitalsMeter`` to report."""
+
     def __init__(self) -> None:
         self._spans: deque[tuple[torch.cuda.Event, torch.cuda.Event, float]] = deque()
         self._reading = threading.Lock()

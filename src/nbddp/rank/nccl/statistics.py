@@ -15,6 +15,8 @@ from nbddp.train.adapters import adapter_for
 
 
 class Statistics:
+    """Copies BatchNorm's running statistics before a forward pass, for ``Worker`` to restore after an abort."""
+
     def __init__(self) -> None:
         self._layers: weakref.WeakKeyDictionary[nn.Module, list[nn.Module]] = weakref.WeakKeyDictionary()
         self._kept: weakref.WeakKeyDictionary[nn.Module, tuple[list[torch.Tensor], torch.Tensor]]

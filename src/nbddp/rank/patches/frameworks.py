@@ -20,6 +20,8 @@ _NOT_CHARTED_ENDINGS = ("_runtime", "_per_second", "_preparation_time")
 
 
 class Frameworks:
+    """Patches Lightning, Accelerate, Transformers and tqdm on a rank, each when the user imports it."""
+
     def __init__(self, world_size: int, models: Models) -> None:
         self._world_size, self._models = world_size, models
         self._ranks_in_run = 0

@@ -16,6 +16,8 @@ from nbddp.rank.patches.wrapping import around
 
 
 class Prompter:
+    """Replaces ``input``, ``getpass`` and ``breakpoint`` on a rank, so that they ask in the notebook."""
+
     def __init__(self, send: Callable[[Ask], None]) -> None:
         self._send = send
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()

@@ -38,6 +38,8 @@ def watching(names: Sequence[str], namespace: Mapping[str, Any], boundary: StepB
 
 
 class _Watch:
+    """Finds the variables that ``--watch`` names at each optimizer step, and logs them."""
+
     def __init__(self, names: Sequence[str], namespace: Mapping[str, Any]) -> None:
         self._names, self._namespace = names, namespace
         self._left_over = {name: namespace.get(name) for name in names}

@@ -69,6 +69,8 @@ class _Log:
 
 
 class _Stream(io.TextIOWrapper):
+    """A rank's ``sys.stdout`` or ``sys.stderr``: unbuffered, with a callback before and after each write."""
+
     def __init__(self, descriptor: int, before_write: Callable[[], None], after_write: Callable[[], None]) -> None:
         raw = io.FileIO(descriptor, "w", closefd=False)
         super().__init__(raw, encoding="utf-8", errors="backslashreplace", write_through=True)

@@ -14,6 +14,8 @@ _SENDING_S = 0.02
 
 
 class HandledErrors:
+    """Called at each collective, to tell the supervisor if the user's code is handling an error of its own."""
+
     def __init__(self, send: Callable[[p.Handling], None]) -> None:
         self._send = send
         self._told: int | None = None

@@ -19,7 +19,10 @@ _MOST_UNSORTED = 10_000
 
 
 class MetricBuffer:
-    """The user's threads append to it, and leave the rest to whoever calls ``take``, unless they outrun that."""
+    """Holds logged and gathered values until the ``Reporter`` sends them.
+
+    The user's threads append to it, and leave the rest to whoever calls ``take``, unless they outrun that.
+    """
 
     def __init__(self) -> None:
         self._points: deque[tuple[str, int | None, float | Snapshot | None]] = deque()
@@ -134,6 +137,8 @@ def _numbers(values: list[float]) -> float | tuple[float, ...]:
 
 
 class _Brief(reprlib.Repr):
+    """Describes a gathered value in a few characters, without reading a GPU tensor."""
+
     def repr_Tensor(self, tensor: torch.Tensor, level: int) -> str:
         # Reading a GPU tensor here would make the training loop wait for the device.
         if tensor.numel() == 1 and tensor.is_cpu:

@@ -15,6 +15,8 @@ _SAMPLES = 100
 
 
 class VitalsMeter:
+    """Measures this rank's memory, GPU use and time in collectives, which ``Worker`` reports as ``Vitals``."""
+
     def __init__(self, device: str) -> None:
         self._device, self.stalls = device, Stalls()
         self._taken_at = self._reserved_at = 0.0

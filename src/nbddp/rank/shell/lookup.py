@@ -17,6 +17,8 @@ _MOST_COMPLETIONS = 500
 
 
 class Lookups:
+    """Answers the editor's requests for completion and help, from the live objects in this rank's namespace."""
+
     def __init__(self, shell: InteractiveShell, send: Callable[[Found], None]) -> None:
         self._shell, self._send = shell, send
         self._looking = threading.Lock()

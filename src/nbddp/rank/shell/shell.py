@@ -26,7 +26,10 @@ _CELL_RUNNERS = ("run_code", "run_ast_nodes", "run_cell_async", "_run_cell", "sa
 
 
 class _Compiler(CachingCompiler):
-    """Its file names hold the cell's number. It forgets old cells that define nothing a traceback could pass."""
+    """Compiles the cells of a ``RankShell``.
+
+    Its file names hold the cell's number. It forgets old cells that define nothing a traceback could pass.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,6 +47,8 @@ class _Compiler(CachingCompiler):
 
 
 class _DisplayPublisher(ZMQDisplayPublisher):
+    """Sends what a cell displays to the rank's reporter, in place of ipykernel's socket."""
+
     shell: "RankShell"
 
     def publish(self, data: Any, metadata: Any = None, *args: Any, **options: Any) -> None:
@@ -70,6 +75,8 @@ class _DisplayHook(ZMQShellDisplayHook):
 
 
 class RankShell(_ipython.Shell, ZMQInteractiveShell):
+    """The IPython shell in which ``Worker`` runs cells. It raises their errors and does not print them."""
+
     displayhook_class = Type(_DisplayHook)
     display_pub_class = Type(_DisplayPublisher)
 

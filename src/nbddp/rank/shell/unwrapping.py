@@ -15,7 +15,7 @@ _ACCELERATES = ("forward", "_original_forward")
 
 
 class NeedsAllRanks(UsageError):
-    """It holds shards."""
+    """Raised by ``Unwrapper`` for a value that holds shards, which one rank cannot gather alone."""
 
 
 def _same(value: Any) -> Any:
@@ -23,7 +23,10 @@ def _same(value: Any) -> Any:
 
 
 class Unwrapper:
-    """With ``together``, all ranks are pickling the same value, and so can gather its shards as they meet them."""
+    """Reduces distributed objects to plain ones as they are pickled for the notebook.
+
+    With ``together``, all ranks are pickling the same value, and so can gather its shards as they meet them.
+    """
 
     def __init__(self, together: bool, keep: bool = True) -> None:
         self._together, self._keep = together, keep

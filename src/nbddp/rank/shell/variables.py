@@ -29,6 +29,8 @@ _MODELS = "nbddp: models"
 
 
 class Variables:
+    """Carries out pushes, pulls and ``cluster.call`` on this rank's namespace, for ``Worker``."""
+
     def __init__(self, namespace: dict[str, Any], models: Models) -> None:
         self._namespace, self._models = namespace, models
         self._staged: tuple[dict[str, Any], dict[str, Any]] = ({}, {})

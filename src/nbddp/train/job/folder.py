@@ -24,6 +24,8 @@ _held: dict[Path, int] = {}
 
 @dataclass(frozen=True, order=True)
 class Saved:
+    """Identifies one checkpoint in a job's ``Folder``, and gives its file name."""
+
     epoch: int
     step: float = math.inf
     """Finite if it was saved within the epoch."""
@@ -34,6 +36,8 @@ class Saved:
 
 
 class Folder:
+    """Locks a ``Job``'s folder, and lists, deletes and sets aside the checkpoints in it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 

@@ -19,6 +19,8 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class HistoryRow:
+    """The values that a job recorded at one step, which make one line of its history file."""
+
     step: int
     epoch: int | None
     """Set in the row that ends an epoch."""
@@ -52,7 +54,10 @@ def summary_writer() -> Any:
 
 
 class History:
-    """Opening it drops what came after this step and epoch, which is about to be done again, and shows the rest."""
+    """Writes a job's rows to its history file, the live chart and TensorBoard, for ``Loop``.
+
+    Opening it drops what came after this step and epoch, which is about to be done again, and shows the rest.
+    """
 
     def __init__(self, folder: Path, step: int, epoch: int, tensorboard: bool) -> None:
         rows = [row for row in read(folder) if row.step <= step and (row.epoch or 0) <= epoch]

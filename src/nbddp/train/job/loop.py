@@ -43,6 +43,8 @@ class Plan:
 
 @dataclass
 class JobPosition:
+    """How far a job has trained, which ``Loop`` advances and each checkpoint saves."""
+
     epoch: int = 0
     """How many are complete."""
     step: int = 0
@@ -52,6 +54,8 @@ class JobPosition:
 
 
 class Loop:
+    """Trains for a ``Job`` from a position to the last epoch, validating, saving and reporting on the way."""
+
     def __init__(
         self, plan: Plan, validate: Validate, position: JobPosition, epochs: int, request: signals.EndRequest
     ) -> None:

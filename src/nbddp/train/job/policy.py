@@ -11,6 +11,8 @@ from nbddp.train.job.history import HistoryRow
 
 @dataclass(frozen=True)
 class Policy:
+    """A ``Job``'s options for saving, which tell ``Loop`` when to save and which checkpoints to delete."""
+
     epochs: int | None
     steps: int | None
     minutes: float | None

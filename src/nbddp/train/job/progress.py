@@ -12,6 +12,8 @@ _BAR_WIDTH = 20
 
 
 class ProgressLine:
+    """Prints ``Loop``'s progress: a bar that is redrawn, and a line that stays for each epoch."""
+
     def __init__(self, epochs: int, steps_left: int, visible: bool) -> None:
         self._epochs, self._steps_left, self._visible = epochs, steps_left, visible
         self._steps_done = self._width = 0

@@ -13,6 +13,8 @@ _DOUBLE_CLICK_S = 1.0
 
 
 class EndRequest:
+    """Notes the first signal that asks a job to end, for ``Loop`` to act on between two steps."""
+
     def __init__(self) -> None:
         self.signal = 0
         """The first that came, or 0."""

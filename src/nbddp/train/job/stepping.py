@@ -39,6 +39,8 @@ def prepare(model: nn.Module, sync_batchnorm: bool) -> nn.Module:
 
 
 class Stepper:
+    """Takes a job's optimizer steps for ``Loop``, with its precision, accumulation and clipping."""
+
     def __init__(
         self,
         model: nn.Module,
