@@ -131,13 +131,16 @@ class Gathering:
         return ""
 
     def summary(self) -> str:
-        shown = [brief(value) for value in list(self.by_rank.values())[:8]] + ["..."] * (len(self.by_rank) > 8)
+        shown = [brief(value) for value in list(self.by_rank.values())[:8]]
+        if len(self.by_rank) > 8:
+            shown.append("...")
         return f"{self.name}: [{', '.join(shown)}]"
 
 
 def brief(value: float | tuple[float, ...] | str) -> str:
     if isinstance(value, tuple):
-        return "[" + ", ".join([*map(brief, value[:4]), *["..."] * (len(value) > 4)]) + "]"
+        more = ", ..." if len(value) > 4 else ""
+        return f"[{', '.join(map(brief, value[:4]))}{more}]"
     return value if isinstance(value, str) else f"{value:.4g}"
 
 

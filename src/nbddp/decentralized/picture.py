@@ -19,7 +19,8 @@ def draw(title: str, matrices: Sequence[Matrix]) -> str | None:
     if len(matrices[0]) > MOST_RANKS:
         return None
     shown = matrices[:MOST_ROUNDS]
-    title += f" (the first {MOST_ROUNDS} are shown)" * (len(shown) < len(matrices))
+    if len(shown) < len(matrices):
+        title += f" (the first {MOST_ROUNDS} are shown)"
     width = max(_CELL * min(len(shown), _COLUMNS), 8 * len(title))
     height = _HEADING + _CELL * -(-len(shown) // _COLUMNS)
     parts = [part for number, matrix in enumerate(shown) for part in _round(number, matrix)]

@@ -50,4 +50,5 @@ def _failed_between_hosts(link: Link) -> bool:
 
 
 def _some(hosts: Collection[str]) -> str:
-    return ", ".join(list(hosts)[:3]) + f" and {len(hosts) - 3} more" * (len(hosts) > 3)
+    named = ", ".join(list(hosts)[:3])
+    return f"{named} and {len(hosts) - 3} more" if len(hosts) > 3 else named

@@ -61,7 +61,9 @@ def fleet_of(given: dict[str, Any], settings: Settings) -> Fleet:
     for_slurm = given.keys() & set(SLURM_ONLY) - set(_ALSO_WITHOUT_SLURM) or given.get("nodes", 1) != 1
     if given.setdefault("slurm", bool(for_slurm) and not has_hosts):
         return _on_slurm(Options(**given), settings)
-    choosing = [*_ALSO_WITHOUT_SLURM, *["nodelist", "exclude"] * has_hosts]
+    choosing = list(_ALSO_WITHOUT_SLURM)
+    if has_hosts:
+        choosing += ["nodelist", "exclude"]
     choices: dict[str, Any] = {name: given.pop(name, None) for name in choosing}
     chosen = Options(slurm=True, **choices)  # which checks them
     given.setdefault("nprocs", chosen.gpus_asked() or None)
@@ -91,6 +93,12 @@ def _on_slurm(options: Options, settings: Settings) -> Fleet:
     # Idle nodes share jobs, which then start at once. So do nodes with as many GPUs.
     names.sort(key=lambda name: (known[name].is_out_of_service, not known[name].is_idle, -known[name].gpus))
     chosen, others = names[:wanted], names[wanted:]
+    note = ""
+    if others:
+        note = (
+            f"The options asked for {len(chosen)} of the {len(names)} nodes in {where}. For all of them: "
+            f"--nodes 2 --nodelist '{hostlist.compress(names)}'"
+        )
     return Fleet(
         for_jobs,
         hosts=tuple(name for name in chosen if not known[name].is_out_of_service),
@@ -98,8 +106,7 @@ def _on_slurm(options: Options, settings: Settings) -> Fleet:
         spares=tuple(name for name in others if known[name].is_idle),
         gpus={} if options.gpus_asked() or options.device == "cpu" else {name: known[name].gpus for name in names},
         out_of_service={name: known[name].describe() for name in chosen if known[name].is_out_of_service},
-        note=f"The options asked for {len(chosen)} of the {len(names)} nodes in {where}. For all of them: "
-        f"--nodes 2 --nodelist '{hostlist.compress(names)}'" * bool(others),
+        note=note,
     )
 
 

@@ -61,8 +61,11 @@ def _heat_map(report: "Report") -> str:
     fastest = max(row.all_reduce_bytes_per_s or 1 for row in worst.values())
     names = [str(end.local_rank if one_host else end) for end in ends]
     cells = ([_link_cell(worst.get(frozenset((one, other))), fastest) for other in ends] for one in ends)
-    title = "Links: all_reduce in GB/s" + ", the worst of each pair of hosts" * by_host
-    title += f", for the worst {len(ends)} of {len(everyone):,}" * (len(ends) < len(everyone))
+    title = "Links: all_reduce in GB/s"
+    if by_host:
+        title += ", the worst of each pair of hosts"
+    if len(ends) < len(everyone):
+        title += f", for the worst {len(ends)} of {len(everyone):,}"
     return _matrix(title, names, zip(names, cells, strict=True))
 
 

@@ -102,7 +102,7 @@ class Report:
         """Under a name that no earlier report has."""
         stem = time.strftime("check-%Y%m%d-%H%M%S")
         for attempt in itertools.count(1):
-            path = Path(folder, stem + f"-{attempt}" * (attempt > 1) + ".json")
+            path = Path(folder, f"{stem}-{attempt}.json" if attempt > 1 else f"{stem}.json")
             try:
                 with path.open("x") as file:
                     file.write(self.to_json() + "\n")

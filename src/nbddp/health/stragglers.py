@@ -30,7 +30,7 @@ def describe(vitals: Mapping[int, Vitals]) -> str:
     own = statistics.mean(1 - vitals[rank].waiting_share for rank in ranks)
     others = statistics.median(1 - vitals[rank].waiting_share for rank in vitals.keys() - ranks)
     return (
-        f"Straggler: {name_ranks(ranks)} keep{'s' * (len(ranks) == 1)} the others waiting.\n"
+        f"Straggler: {name_ranks(ranks)} {'keeps' if len(ranks) == 1 else 'keep'} the others waiting.\n"
         f"Time outside collectives: {own:.0%}, against their {others:.0%}."
     )
 

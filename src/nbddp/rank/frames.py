@@ -84,7 +84,10 @@ def users_site(frame: FrameType | None) -> str:
 
 def issuing_site(frame: FrameType | None) -> str:
     """Of a collective, on whichever thread."""
-    return call_site(frame) or users_site(main_frame()) + IN_BACKWARD * (_torch.current_backward() != -1)
+    if own_site := call_site(frame):
+        return own_site
+    main_site = users_site(main_frame())
+    return main_site + IN_BACKWARD if _torch.current_backward() != -1 else main_site
 
 
 def call_site(frame: FrameType | None) -> str:

@@ -11,7 +11,8 @@ def check_positive(name: str, value: Any, *, whole: bool = True, optional: bool 
     if value is None and optional:
         return
     if isinstance(value, bool) or not isinstance(value, numbers.Integral if whole else numbers.Real) or not value > 0:  # type: ignore[operator,unused-ignore]
-        raise UsageError(f"{name}={value!r}: expected a {'whole ' * whole}number above 0. Try {name}=2")
+        kind = "whole number" if whole else "number"
+        raise UsageError(f"{name}={value!r}: expected a {kind} above 0. Try {name}=2")
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:

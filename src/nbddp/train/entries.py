@@ -107,7 +107,9 @@ class ModelEntry(Entry):
             has_shape = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
             if has_shape and isinstance(saved.get(key), torch.Tensor) and saved[key].shape != value.shape:
                 problems.append(f"{key} was saved as {list(saved[key].shape)} and is now {list(value.shape)}")
-        return "; ".join(problems[:_MOST_NAMED] + ["..."] * (len(problems) > _MOST_NAMED)) or None
+        if len(problems) > _MOST_NAMED:
+            problems[_MOST_NAMED:] = ["..."]
+        return "; ".join(problems) or None
 
     def restore(self, saved: Any) -> None:
         live = self.state()

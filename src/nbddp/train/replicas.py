@@ -48,7 +48,9 @@ def check_replicas(model: nn.Module) -> None:
         if len(camps) > 1:
             differences.append(f"  {name}: " + " against ".join(map(name_ranks, camps.values())))
     if differences:
-        lines = differences[:_MOST_NAMED] + ["  ..."] * (len(differences) > _MOST_NAMED)
+        lines = differences[:_MOST_NAMED]
+        if len(differences) > _MOST_NAMED:
+            lines.append("  ...")
         advice = "To go on from rank 0's: for p in model.parameters(): dist.broadcast(p.data, 0)"
         if isinstance(model, SelfStepping):
             advice = "Decentralized replicas differ on purpose, and model.consensus_distance() says by how much."

@@ -93,7 +93,9 @@ class Frameworks:
 
     def _check_strategy(self, owner: Any, *_: Any) -> None:
         nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1))
-        counts = f"devices={self._world_size // nodes}" + f", num_nodes={nodes}" * (nodes > 1)
+        counts = f"devices={self._world_size // nodes}"
+        if nodes > 1:
+            counts += f", num_nodes={nodes}"
         name, advice = type(owner).__name__, f'Pass {counts}, strategy="ddp".'
         if getattr(owner.strategy, "_start_method", "popen") != "popen":
             raise UsageError(f"This {name}'s strategy starts processes of its own, but the ranks are running. {advice}")

@@ -84,7 +84,8 @@ def _still_visible(outputs: list[Event]) -> list[Event]:
     updated, cleared, followed = set(), False, False
     for output in reversed(outputs):
         if isinstance(output, Display) and output.update:  # its display may be in an earlier cell, so no clear hides it
-            kept += [output] * (output.display_id not in updated)
+            if output.display_id not in updated:
+                kept.append(output)
             updated.add(output.display_id)
         elif not cleared:
             kept.append(output)

@@ -51,7 +51,7 @@ class Folder:
         saved = self.checkpoints()
         ends = ranges(one.epoch for one in saved if one.step == math.inf)
         within = [repr(one.name) for one in saved if one.step != math.inf][-5:]
-        return ", ".join([f"epochs {ends}"] * bool(ends) + within) or "none"
+        return ", ".join([f"epochs {ends}", *within] if ends else within) or "none"
 
     def lock(self) -> None:
         """The lock goes with the process, however that ends, and loader workers do not inherit it."""

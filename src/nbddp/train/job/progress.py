@@ -30,7 +30,9 @@ class ProgressLine:
             self._write(f"epoch {epoch}/{self._epochs} [{bar}] loss {loss:.4g}, {self._left()}", not self._is_live)
 
     def epoch(self, epoch: int, values: Mapping[str, float]) -> None:
-        parts = [f"{name} {value:.4g}" for name, value in values.items()] + [self._left()] * (epoch < self._epochs)
+        parts = [f"{name} {value:.4g}" for name, value in values.items()]
+        if epoch < self._epochs:
+            parts.append(self._left())
         self.note(f"epoch {epoch}/{self._epochs}: {', '.join(parts)}")
 
     def note(self, text: str) -> None:
