@@ -44,14 +44,9 @@ def on_gpus(size, backend, **options):
 
 
 def fails(cluster, code, kind=nbddp.RankError, ranks=(1,), match=None):
-    """Run a cell that must fail in this way, through these ranks and no others, and leave nothing to be mended."""
+    """Run a cell that must fail in this way, through these ranks and no others, and leave no rank behind."""
     with pytest.raises(kind, match=match) as caught:
         cluster.run(code)
     assert ranks is None or caught.value.ranks == list(ranks), caught.value
-    assert kind is nbddp.RankDiedError or cluster._driver.unsettled is None
+    assert kind is nbddp.RankDiedError or all(row.state.startswith("idle") for row in cluster.status())
     return caught.value
-
-
-def generations(cluster):
-    """How often the groups have been formed again."""
-    return cluster._driver.recovery._generation

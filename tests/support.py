@@ -61,6 +61,24 @@ def make_environment(folder):
     return folder
 
 
+def patching_supervisors(folder, code):
+    """The environment in which a new supervisor runs ``code`` first."""
+    (own := Path(folder, "patch")).mkdir()
+    (own / "sitecustomize.py").write_text(
+        f"import sys\nif 'supervisor.main' in str(sys.orig_argv): exec({code!r}, {{}})\n"
+    )
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(own), os.environ.get("PYTHONPATH")]))}
+
+
+def supervisors_log(cluster):
+    return Path(cluster._attachment.connection._link.log).read_text()
+
+
+def regroupings(cluster):
+    """How often the groups have been formed again."""
+    return supervisors_log(cluster).count(", Reform on ")
+
+
 @contextlib.contextmanager
 def stop_when(condition):
     """Press Stop on this process, from another thread, once the condition holds."""

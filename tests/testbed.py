@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -40,14 +41,14 @@ class Testbed:
     def queue(self, fields="%i"):
         return self.run("login", "squeue", "--noheader", "-o", fields).splitlines()
 
-    def processes(self, module="nbddp.launch"):
+    def processes(self, module="nbddp.(launch|supervisor)"):
         """Ours, on any of its hosts."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
                 mark = Path(f"/proc/{process.pid}/root/run/testbed.id").read_text()
                 is_member = mark.rstrip("\0") == str(self._state.parent) and not has_ended(process)
-                if is_member and any(module in word for word in process.cmdline()):
+                if is_member and any(re.search(module, word) for word in process.cmdline()):
                     found.append(process)
         return found
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from nbddp.errors import CheckpointError, DeadlockError, LaunchError, NbddpError, RankDiedError, RankError, UsageError
 
 if TYPE_CHECKING:
-    from nbddp.client.cluster import Cluster
+    from nbddp.client.cluster import Cluster, attach
     from nbddp.health.check import check
     from nbddp.jupyter.magics import current_cluster
     from nbddp.jupyter.magics import load_ipython_extension as load_ipython_extension
@@ -30,6 +30,7 @@ __all__ = [
     "RankError",
     "UsageError",
     "all_gather",
+    "attach",
     "check",
     "check_replicas",
     "current_cluster",
@@ -44,6 +45,7 @@ __all__ = [
 # Imported on first use: the notebook should not pay for torch, nor a training script for Jupyter.
 _HOMES = {
     "Cluster": "client.cluster",
+    "attach": "client.cluster",
     "check": "health.check",
     "current_cluster": "jupyter.magics",
     "load_ipython_extension": "jupyter.magics",

@@ -7,7 +7,7 @@ those for our controls there. In ipykernel 6 they wait for the cell to end.
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from IPython.core.getipython import get_ipython
@@ -28,6 +28,23 @@ def overlook_no_request() -> None:
     manager = getattr(getattr(_kernel(), "shell_channel_thread", None), "manager", None)
     if manager and hasattr(manager, "_shell_socket"):
         manager._shell_socket = _kernel().shell_stream
+
+
+def on_shutdown(callback: Callable[[], None]) -> Callable[[], None] | None:
+    """In a kernel, ``callback`` runs as soon as that is told to restart or end, even during a cell, on another thread.
+
+    Returns a function that takes it off again.
+    """
+    if not _kernel():
+        return None
+    shell: Any = get_ipython()
+
+    def observer(change: Any) -> None:
+        if change["new"]:
+            callback()
+
+    shell.observe(observer, "exit_now")
+    return lambda: shell.unobserve(observer, "exit_now")
 
 
 def is_hidden_request() -> bool:

@@ -8,20 +8,17 @@ import asyncio
 import contextlib
 import hmac
 import itertools
-import mmap
 import os
-import pickle
-import secrets
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import zmq
 from traitlets.config import Config
 
+from nbddp.protocol import codec
 from nbddp.protocol.rank import Batch, Command
 
 
@@ -45,7 +42,6 @@ with _without_debugpy():
     from ipyparallel.engine.kernel import IPythonParallelKernel
 
 _EVENTS_TOPIC = b"nbddp"
-_PARCEL_BYTES = 4_000_000
 
 
 def _connection_file(folder: str, role: str) -> str:
@@ -70,74 +66,27 @@ def _config(folder: str) -> Config:
     return config
 
 
-class _Parcel(NamedTuple):
-    """A large record, left in a file. Through the sockets, the controller would hold a copy for each receiver."""
-
-    path: str
-    sizes: list[int]
-    """Of the pickle, and then of each buffer."""
-
-    def collect(self) -> Any:
-        """The record's buffers are read-only views of the file, which lasts as long as they do."""
-        with open(self.path, "rb") as file:
-            os.unlink(self.path)
-            whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        edges = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
-        data, *buffers = (whole[start:end] for start, end in edges)
-        return pickle.loads(data, buffers=buffers)
+def _signed(session: Any, frames: codec.Frames) -> list[Any]:
+    return [session.sign(frames[:1]), *frames]
 
 
-class _Codec:
-    """Records to frames and back, between processes that share ``folder``."""
-
-    def __init__(self, folder: str, session: Any) -> None:
-        self._folder, self._sign = folder, session.sign
-
-    def encode(self, record: object, receivers: int) -> list[list[Any]]:
-        """The frames for each receiver."""
-        chunks: list[Any] = []  # large bytes objects land here as they are, uncopied
-        found: list[pickle.PickleBuffer] = []
-        pickle.Pickler(SimpleNamespace(write=chunks.append), 5, buffer_callback=found.append).dump(record)
-        buffers = [buffer.raw() for buffer in found]
-        sizes = [sum(map(len, chunks)), *map(len, buffers)]
-        if receivers and sum(sizes) >= _PARCEL_BYTES:
-            paths = [f"{self._folder}/parcel-{secrets.token_hex(8)}" for _ in range(receivers)]
-            if _deposit([*chunks, *buffers], paths):
-                return [self._signed(pickle.dumps(_Parcel(path, sizes))) for path in paths]
-        return [[*self._signed(b"".join(chunks)), *buffers]] * receivers
-
-    def decode(self, frames: Sequence[zmq.Frame]) -> Any:
-        signature, data, *buffers = (frame.buffer for frame in frames)
-        if not hmac.compare_digest(signature, self._sign([data])):
-            raise ValueError("A message did not bear this cluster's signature.")
-        record = pickle.loads(data, buffers=buffers)
-        return record.collect() if isinstance(record, _Parcel) else record
-
-    def _signed(self, data: bytes) -> list[Any]:
-        return [self._sign([data]), data]
-
-
-def _deposit(parts: Sequence[Any], paths: Sequence[str]) -> bool:
-    """Write one file under all these names. Returns false, and leaves none, on a disk that is full or has no links."""
-    try:
-        with open(paths[0], "wb") as file:
-            file.writelines(parts)
-        for path in paths[1:]:
-            os.link(paths[0], path)
-    except OSError:
-        for path in paths:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-        return False
-    return True
+def _verified(session: Any, frames: Sequence[zmq.Frame]) -> Any:
+    signature, *rest = (frame.buffer for frame in frames)
+    if not hmac.compare_digest(signature, session.sign(rest[:1])):
+        raise ValueError("A message did not bear this cluster's signature.")
+    return codec.decode(rest)
 
 
 class _Unconfigured:
+    """Keeps an application from reading configuration files."""
+
     def load_config_file(self, *args: Any, **kwargs: Any) -> None:
         """Not even the machine's or the environment's, where a hosted notebook names its kernel and extensions."""
 
 
 class _Controller(_Unconfigured, IPController):  # type: ignore[misc]
+    """ipyparallel's controller, cut down to passing messages."""
+
     heartmonitor_process: Any
     _socket_numbers = itertools.count(1)
 
@@ -176,6 +125,8 @@ def run_controller(folder: str) -> None:
 
 
 class _Kernel(IPythonParallelKernel):  # type: ignore[misc]
+    """A rank's kernel. It only holds the shell."""
+
     def _publish_status(self, *args: Any, **kwargs: Any) -> None:
         """Nobody listens for busy and idle."""
 
@@ -185,12 +136,16 @@ class _Kernel(IPythonParallelKernel):  # type: ignore[misc]
 
 
 class _KernelApp(engine_app.IPKernelApp):  # type: ignore[misc]
+    """Sets that shell up."""
+
     def init_code(self) -> None:
         """A script runs no start-up file, neither IPython's nor PYTHONSTARTUP."""
         self.shell.user_ns_hidden.update(self.shell.user_ns)
 
 
 class _EngineApp(_Unconfigured, engine_app.IPEngine):  # type: ignore[misc]
+    """Registers with the controller, and otherwise leaves the process as a script's."""
+
     def init_signal(self) -> None:
         """SIGTERM keeps its default action, as under torchrun."""
 
@@ -225,7 +180,7 @@ class Engine:
         asyncio.set_event_loop(asyncio.new_event_loop())
         sys.path[:] = path
         self.shell = self._app.kernel.shell
-        self._codec = _Codec(folder, self._app.session)
+        self._name, self._parcels = name, codec.Parcels(folder, are_passed_on=True)
         # The kernel's own IOPub socket belongs to a thread, which would have to be woken for each batch.
         self._events = self._app.shell_socket.context.socket(zmq.PUB)
         self._events.setsockopt(zmq.SNDHWM, 0)
@@ -235,7 +190,7 @@ class Engine:
         def listen() -> None:
             while True:
                 try:  # the first two frames are the addresses of the controller and the client
-                    on_command(self._codec.decode(self._app.shell_socket.recv_multipart(copy=False)[2:]))
+                    on_command(_verified(self._app.session, self._app.shell_socket.recv_multipart(copy=False)[2:]))
                 except zmq.ContextTerminated:
                     return
                 except Exception:
@@ -245,12 +200,12 @@ class Engine:
 
     def send(self, batch: Batch) -> None:
         """For one thread at a time."""
-        (frames,) = self._codec.encode(batch, receivers=1)
+        frames = _signed(self._app.session, codec.encode(batch, self._parcels, self._name))
         self._events.send_multipart([_EVENTS_TOPIC, *frames], copy=False)
 
 
 class Client(ipyparallel.Client):  # type: ignore[misc]
-    """The notebook's end. It addresses engines by name, so it need not wait for the hub's heartbeats."""
+    """The supervisor's end. It addresses engines by name, so it need not wait for the hub's heartbeats."""
 
     def __init__(self, folder: str, on_batch: Callable[[Batch], None]) -> None:
         self._folder, self._on_batch = folder, on_batch
@@ -267,11 +222,11 @@ class Client(ipyparallel.Client):  # type: ignore[misc]
         """Leave ``%px`` to the user's own ipyparallel clients."""
 
     def send(self, names: list[str], command: Command) -> None:
-        encoded = self._codec.encode(command, len(names))
+        encoded = codec.encode_for_each(command, codec.Parcels(self._folder), names)
 
         def send_each() -> None:
             for name, frames in zip(names, encoded, strict=True):
-                self._mux_socket.send_multipart([name.encode(), *frames], copy=False)
+                self._mux_socket.send_multipart([name.encode(), *_signed(self.session, frames)], copy=False)
 
         self._io_loop.add_callback(send_each)
 
@@ -282,7 +237,6 @@ class Client(ipyparallel.Client):  # type: ignore[misc]
     def _connect(self, *args: Any) -> None:
         self._own_context.setsockopt(zmq.LINGER, 0)
         self._own_context.setsockopt(zmq.SNDHWM, 0)  # so a send never blocks
-        self._codec = _Codec(self._folder, self.session)
         super()._connect(*args)
 
     def _start_io_thread(self) -> None:
@@ -293,7 +247,7 @@ class Client(ipyparallel.Client):  # type: ignore[misc]
         if frames[0].bytes != _EVENTS_TOPIC:
             return
         try:
-            batch = self._codec.decode(frames[1:])
-        except FileNotFoundError:  # a parcel has gone with the folder: the cluster has ended
+            batch = _verified(self.session, frames[1:])
+        except FileNotFoundError:  # a parcel has gone with its rank, or with the whole cluster
             return
         self._on_batch(batch)

@@ -8,7 +8,7 @@ class NbddpError(Exception):
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of a traceback, whose frames would be ours and not the user's.
-        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}", *getattr(self, "__notes__", ())]
 
 
 class UsageError(NbddpError, ValueError):
@@ -31,6 +31,18 @@ class UnreachableError(LaunchError):
         self.links = list(links)
 
 
+class NeverScheduled(LaunchError):
+    """Slurm refused a check's job, or kept it waiting too long. That says nothing of the hosts' health."""
+
+
+class Detached(NbddpError):
+    """This notebook no longer follows a kept cluster. The cluster and its run go on."""
+
+
+class Attached(NbddpError):
+    """Nothing is wrong. ``%ddp_init`` has found work in a kept cluster, and raises this to stop Run All."""
+
+
 class CheckpointError(NbddpError):
     """A checkpoint could not be written, found or loaded, or a job's folder could not be used."""
 
@@ -40,6 +52,8 @@ class DamagedCheckpointError(CheckpointError):
 
 
 class _ErrorOnRanks(NbddpError):
+    """The base of the errors that name ranks."""
+
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.ranks = sorted(ranks)

@@ -1,12 +1,14 @@
 """How ranks and sizes are written, in messages and in options."""
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from nbddp.errors import UsageError
 
 _LARGEST_INDEX = 1_000_000
+_UNITS_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def ranges(numbers: Iterable[int]) -> str:
@@ -59,6 +61,31 @@ def clock(seconds: float) -> str:
     hours, minute = divmod(minutes, 60)
     days, hour = divmod(hours, 24)
     return f"{f'{days}-{hour:02}' if days else hour}:{minute:02}:{second:02}"
+
+
+def parse_seconds(given: float | str, option: str) -> float:
+    text, number = str(given).strip().lower(), r"[0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?"
+    seconds = math.nan
+    if re.fullmatch(number, text):
+        seconds = float(text)
+    elif re.fullmatch(r"[0-9]+(:[0-9]+){1,2}", text):
+        seconds = sum(int(part) * 60**place for place, part in enumerate(reversed(text.split(":"))))
+    elif re.fullmatch(rf"({number}\s*(d|h|m|min|s)\s*)+", text):
+        seconds = sum(float(n) * _UNITS_S[unit] for n, unit in re.findall(rf"({number})\s*([dhms])", text))
+    if not seconds <= 365 * _UNITS_S["d"]:
+        raise UsageError(f"{option} {given}: expected seconds, or a time such as 10m or 1:30:00, of at most a year.")
+    return seconds
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Its lines, with the columns aligned."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def plain(value: object) -> str:
+    """As text, and never a subclass of the user's, which another process could not unpickle."""
+    return str.__str__(value if isinstance(value, str) else str(value))
 
 
 def sentence(text: str) -> str:

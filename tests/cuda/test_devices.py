@@ -105,7 +105,10 @@ del graph
 
 def test_the_vitals_show_the_gpu(cluster):
     cluster.run("held = torch.empty(2**26, device=device); time.sleep(1.5); del held")
-    assert all(vitals.gpu_bytes >= 2**28 and vitals.gpu_percent is not None for vitals in cluster._run.vitals.values())
+    assert all(
+        vitals.gpu_bytes >= 2**28 and vitals.gpu_percent is not None
+        for vitals in cluster._attachment.latest.moment.vitals.values()
+    )
 
 
 def test_synchronized_batchnorm_sees_every_ranks_batch(cluster):
@@ -144,7 +147,7 @@ while nbddp.all_gather(time.time() - began).max() < 6:
     model(x).sum().backward()
 """
         )
-        assert stragglers.find(cluster._run.vitals) == [1]
+        assert stragglers.find(cluster._attachment.latest.moment.vitals) == [1]
 
 
 @needs_real_hardware("the speed of its matrix products")

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import nbddp
-from gpus import CLEAN, IS_SIMULATED, SET_UP, fails, generations, needs_a_gpu, needs_real_hardware, on_gpus
-from support import stop_when
+from gpus import CLEAN, IS_SIMULATED, SET_UP, fails, needs_a_gpu, needs_real_hardware, on_gpus
+from support import regroupings, stop_when
 
 pytestmark = needs_a_gpu
 TRAINS_ON = f"train(scheduler.last_epoch + 3); nbddp.check_replicas(model); assert weights().isfinite().all(); {CLEAN}"
@@ -48,10 +48,10 @@ def test_error_in_training(cluster, failing_step, capsys):
 
 
 def test_stop_drains_and_aborts_nothing(cluster, tmp_path):
-    before = generations(cluster)
+    before = regroupings(cluster)
     with stop_when((tmp_path / "flag").exists), pytest.raises(KeyboardInterrupt):
         cluster.run(f"build(); train(3)\nwhile True: step(); pathlib.Path('{tmp_path}/flag').touch()")
-    assert generations(cluster) == before
+    assert regroupings(cluster) == before
     cluster.run(TRAINS_ON)
 
 

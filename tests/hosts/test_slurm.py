@@ -7,14 +7,21 @@ import pytest
 
 import stories
 from commands import NBDDP, write_notebook
-from support import ROOT, wait_until
+from support import ROOT, patching_supervisors, wait_until
 
 COMMENT = """it's "$(touch pwned)" `id` \\ # 100%j"""
+TELLING_THE_KEY = """
+import pathlib
+from nbddp.launch.remote.curve import Invitation
+write = Invitation.write
+Invitation.write = lambda self, path: (pathlib.Path("told").write_text(f"{self.key} {self.port}"), write(self, path))
+"""
 
 
 @pytest.fixture(scope="module")
 def kernel(testbed, tmp_path_factory):
-    with testbed.kernel(tmp_path_factory.mktemp("it's 100%j"), SBATCH_PARTITION="urgent") as started:
+    env = patching_supervisors(tmp_path_factory.mktemp("patch"), TELLING_THE_KEY)
+    with testbed.kernel(tmp_path_factory.mktemp("it's 100%j"), SBATCH_PARTITION="urgent", **env) as started:
         started.ok(f"comment = {COMMENT!r}")
         yield started
 
@@ -42,8 +49,7 @@ def test_the_job_is_what_was_asked_for(testbed, cluster):
 
 
 def test_the_key_is_nowhere_and_a_stranger_is_not_heard(testbed, cluster):
-    cluster.ok("launcher = nbddp.current_cluster()._driver.ranks.launcher")
-    key, port = cluster.value("launcher._switchboard.invitation.key, launcher._switchboard.invitation.port")
+    key, port = (cluster.folder / "told").read_text().split()
     script = testbed.run("login", "scontrol", "write", "batch_script", testbed.queue()[0], "-")
     assert "srun" in script and key not in script
     assert not any(key in str([p.cmdline(), list(p.environ().values())]) for p in testbed.processes())

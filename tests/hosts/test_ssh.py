@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import stories
-from support import connections, has_ended, wait_until
+from support import connections, has_ended, patching_supervisors, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +67,9 @@ def test_one_connection_to_each_host_carries_everything(cluster):
     assert cluster.value("nbddp.current_cluster().metrics['last'].values.tolist()") == [
         [1_999_999 + r for r in range(4)]
     ]
-    assert sorted(process.name() for process in cluster.descendants()) == ["ssh", "ssh"]
-    assert not connections(cluster.process, "tcp")
+    (supervisor,) = cluster.process.children()
+    assert [process.name() for process in supervisor.children(recursive=True)] == ["ssh", "ssh"]
+    assert not connections(cluster.process, "tcp") and not connections(supervisor, "tcp")
 
 
 def test_mistakes_cost_one_cell_across_hosts(cluster):
@@ -111,17 +112,18 @@ def test_a_start_that_fails_names_the_host_and_the_cause(testbed, kernel, option
     testbed.await_clean()
 
 
-def test_an_ssh_that_fails_before_it_is_sent_anything_is_reported_alike(testbed, kernel):
-    kernel.ok(
-        """%ddp_shutdown
-import os, subprocess, unittest.mock, nbddp.launch.remote.ssh
-def ended(*args, start=subprocess.Popen, **options):
-    process = start(*args, **options)
-    if "nowhere" in args[0]: os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
-    return process
+def test_an_ssh_that_fails_before_it_is_sent_anything_is_reported_alike(testbed, kernel, tmp_path):
+    slow_to_write = """
+import os, subprocess
+class Popen(subprocess.Popen):
+    def __init__(self, command, **options):
+        super().__init__(command, **options)
+        if "nowhere" in command: os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+subprocess.Popen = Popen
 """
-    )
-    cell = kernel.run("with unittest.mock.patch('subprocess.Popen', ended):\n    %ddp_init --hosts node1,nowhere")
+    kernel.ok("%ddp_shutdown\nimport os, unittest.mock")
+    patch = f"unittest.mock.patch.dict(os.environ, {patching_supervisors(tmp_path, slow_to_write)})"
+    cell = kernel.run(f"with {patch}:\n    %ddp_init --hosts node1,nowhere")
     assert cell.error == "LaunchError" and "ssh could not log in to nowhere" in cell.traceback
     testbed.await_clean()
 

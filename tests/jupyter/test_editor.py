@@ -9,7 +9,7 @@ def kernel(notebook):
         "only_local = 1\n%ddp only_on_ranks = {'some key': 1}; model = nbddp.parallelize(torch.nn.Linear(2, 1))"
     )
     notebook.ok(
-        "import nbddp.supervisor.membership as patience; patience._LOOKUP_S = 60  # a slow machine still gets its answer"
+        "import nbddp.client.cluster as patience; patience._LOOKUP_S = 50  # a slow machine still gets its answer"
     )
     return notebook
 

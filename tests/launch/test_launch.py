@@ -11,8 +11,7 @@ import pytest
 
 import nbddp
 from nbddp.launch import machine
-from nbddp.launch.local import host
-from support import connections, has_ended, wait_until
+from support import connections, has_ended, patching_supervisors, wait_until
 
 SUM = "total = torch.ones(1); dist.all_reduce(total); total = total.item()"
 
@@ -50,7 +49,9 @@ def test_two_clusters_do_not_collide_and_keep_their_channels_private():
         assert len(listeners()) == 5  # gloo's own, one a rank: neither ipyparallel nor the store has a port
         processes = psutil.Process().children(recursive=True)
         folders = {Path(c.laddr).parent for p in processes for c in connections(p, "unix") if c.laddr}
-        assert [stat.S_IMODE(folder.stat().st_mode) for folder in folders] == [0o700, 0o700]
+        assert [stat.S_IMODE(folder.stat().st_mode) for folder in folders] == [
+            0o700
+        ] * 4  # the ranks', and the supervisor's
     assert not any(folder.exists() for folder in folders)
 
 
@@ -90,9 +91,12 @@ def test_start_up_has_a_deadline(tmp_path, monkeypatch):
         nbddp.Cluster(2, timeout=1)
 
 
-def test_numpy_gets_a_ranks_threads_though_it_was_loaded_before_the_ranks_were_counted(monkeypatch):
-    guess = host._keeper_env
-    monkeypatch.setattr(host, "_keeper_env", lambda begin: guess(begin) | machine.thread_env(2))
+def test_numpy_gets_a_ranks_threads_though_it_was_loaded_before_the_ranks_were_counted(monkeypatch, tmp_path):
+    wrong_guess = (
+        "from nbddp.launch.local import host; guess = host._keeper_env\n"
+        "host._keeper_env = lambda begin: guess(begin) | host.machine.thread_env(2)"
+    )
+    monkeypatch.setenv("PYTHONPATH", patching_supervisors(tmp_path, wrong_guess)["PYTHONPATH"])
     with nbddp.Cluster(1, device="cpu", threads=1) as cluster:
         cluster.run(
             "from threadpoolctl import threadpool_info; threads = {p['num_threads'] for p in threadpool_info()}"
@@ -109,14 +113,14 @@ def test_ranks_started_afresh_work_and_are_replaced(monkeypatch):
         assert (cluster.gather("total"), cluster.gather("threads")) == ([2, 2], [3, 3])
 
 
-@pytest.mark.parametrize("victim", ["keeper", "controller"])
-def test_a_dead_controller_or_keeper_is_reported_and_restart_works(victim):
+@pytest.mark.parametrize("victim", ["supervisor", "keeper", "controller"])
+def test_the_death_of_one_of_our_own_processes_is_reported_and_restart_works(victim):
     with nbddp.Cluster(2, device="cpu") as cluster:
         ranks = [psutil.Process(row.pid) for row in cluster.status()]
         keeper = ranks[0].parent()
         (controller,) = set(keeper.children()) - set(ranks)
         with pytest.raises(nbddp.NbddpError, match=f"{victim} was killed by SIGKILL.*%ddp_restart"):
-            pid = (keeper if victim == "keeper" else controller).pid
+            pid = {"supervisor": keeper.parent(), "keeper": keeper, "controller": controller}[victim].pid
             cluster.run(f"import os, time; os.kill({pid}, 9); time.sleep(1000)", ranks=0)
         cluster.restart()
         wait_until(lambda: all(map(has_ended, [keeper, controller, *ranks])), timeout_s=5)

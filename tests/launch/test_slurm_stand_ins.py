@@ -157,9 +157,9 @@ def test_only_the_ranks_go_into_a_container_which_sees_the_notebooks_folder(slur
 def test_in_a_container_the_images_python_comes_first(slurm, monkeypatch, sees_the_notebooks, has_nbddp, runs):
     options = Options(slurm=True, sbatch="--container-image=x")
     step_of(slurm, options)
-    slurm.add("python3", f'#!/bin/sh\n[ "$1" != -c ] || exit {1 - has_nbddp}\necho image $2')
+    slurm.add("python3", f'#!/bin/sh\n[ "$1" != -c ] || exit {1 - has_nbddp}\necho image $3')
     if sees_the_notebooks:
-        slurm.add("own python", "#!/bin/sh\necho notebook $2")
+        slurm.add("own python", "#!/bin/sh\necho notebook $3")
     monkeypatch.setattr(sys, "executable", str(slurm.folder / "own python"))
     words = eval(subprocess.check_output(["bash", "-c", dry_run(options)]))[0]
     assert subprocess.check_output(words[words.index("sh") :], text=True) == f"{runs} nbddp.launch.remote.agent\n"

@@ -129,7 +129,6 @@ def test_check_collectives_stops_a_mismatch_before_it_runs(tensor, notebook):
 
 
 def test_a_slow_rank_is_waited_for_and_a_note_says_so(notebook):
-    notebook.ok("import nbddp.supervisor.runs.task; nbddp.supervisor.runs.task.WAITING_NOTE_S = 1.5")
     pid = notebook.value("nbddp.current_cluster().status()[1].pid")
     cell = notebook.start(
         "%%ddp\nimport os, time\nwhile rank and not os.path.exists('go'): time.sleep(0.01)\ndist.barrier()"

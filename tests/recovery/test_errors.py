@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import nbddp
-from support import wait_until
+from support import regroupings, wait_until
 from training import DEFINITIONS
 
 KINDS = ["ddp", "find_unused_parameters", "no_sync", "comm_hook", "static_graph", "gradient_as_bucket_view", "fsdp2"]
@@ -18,10 +18,6 @@ def cluster(pair):
 def weights(cluster):
     cluster.run("result = weights()")
     return cluster.gather("result")
-
-
-def rebuilds(cluster):
-    return cluster._driver.recovery._generation
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -69,11 +65,11 @@ def test_a_retry_loop_cannot_spin_on_a_broken_group(cluster):
 
 
 def test_an_error_that_leaves_the_group_sound_costs_no_rebuild(cluster):
-    before = rebuilds(cluster)
+    before = regroupings(cluster)
     for code in ("build(); train(3); typo", "dist.barrier(); rank and fail()"):
         with pytest.raises(nbddp.RankError):
             cluster.run(code)
-    assert rebuilds(cluster) == before
+    assert regroupings(cluster) == before
 
 
 def test_peers_are_left_to_finish_and_the_error_shows_meanwhile(notebook):

@@ -1,13 +1,24 @@
 import pytest
 
-from support import wait_until
+from support import Kernel, patching_supervisors, wait_until
 from training import DEFINITIONS
+
+# With this file there, the ranks get to the agreed collective before a signal is sent, however slow the machine is.
+PATIENT = """
+import os, nbddp.supervisor.runs.stopping as stopping
+class Grace(dict):
+    def __getitem__(self, backend): return 60 if os.path.exists("patient") else self.get(backend)
+stopping._GRACE_S = Grace(stopping._GRACE_S)
+"""
 
 
 @pytest.fixture(scope="module")
-def kernel(notebook):
-    notebook.ok("%%ddp\n" + DEFINITIONS + "def ready(): pathlib.Path(f'ready{rank}').touch()")
-    return notebook
+def kernel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("notebook")
+    with Kernel(folder, **patching_supervisors(folder, PATIENT)) as notebook:
+        notebook.ok("%ddp_init --nprocs 2 --device cpu")
+        notebook.ok("%%ddp\n" + DEFINITIONS + "def ready(): pathlib.Path(f'ready{rank}').touch()")
+        yield notebook
 
 
 def start(kernel, code):
@@ -76,13 +87,11 @@ next(iter(loader))""")
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_stop_in_training_ends_where_an_unbroken_run_would(kernel, kind):
-    # However slow the machine is, the ranks get to the agreed collective before a signal is sent.
-    kernel.ok(
-        f"from nbddp.supervisor.runs.stopping import _GRACE_S as grace; usual = dict(grace); grace['gloo'] = 60\n%ddp build({kind!r})"
-    )
+    kernel.ok(f"%ddp build({kind!r})")
+    (flag := kernel.folder / "patient").touch()
     for _ in range(3):
         stopped(kernel, "while True: step(); ready()")
-    kernel.ok("grace.update(usual)")
+    flag.unlink()
     kernel.ok(f"%ddp train(end := scheduler.last_epoch + 2); resumed = weights(); build({kind!r}); train(end)")
     assert kernel.gather("torch.equal(resumed, weights())") == [True, True]
 
@@ -126,7 +135,7 @@ def test_a_storm_of_stops_does_not_break_recovery(kernel):
 import glob, threading, time
 def storm():
     while len(glob.glob("stormy*")) < 2: time.sleep(0.01)
-    run = nbddp.current_cluster()._run
+    run = nbddp.current_cluster()._attachment.latest
     while not run.is_done(within_s=0.005): run.stop()
 threading.Thread(target=storm).start()
 """

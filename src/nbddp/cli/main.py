@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nbddp.cli import check
+from nbddp.cli import check, kept
 from nbddp.cli.export import export
 from nbddp.cli.run import attempts, detach
 from nbddp.cli.run.notebook_run import NotebookRun, merged
@@ -29,16 +29,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unknown argument {unknown[0]}. A script's own go last: nbddp run train.py -- --lr 0.1")
     options = vars(known)
     try:
+        if "on_kept" in options:
+            known.on_kept(known)
+            return 0
         return int(options.pop("command")(options.pop("file"), options.pop("output"), words[split + 1 :], options))
     except (NbddpError, OSError) as error:
-        print(f"nbddp: {error}", file=sys.stderr)
+        print(f"nbddp: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("nbddp", description="Run code on ranks, export a notebook, or check devices.")
+    parser = argparse.ArgumentParser(
+        "nbddp", description="Run code on ranks, export a notebook, check devices, or see to kept clusters."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     run = commands.add_parser(
         "run",
@@ -59,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     exporting.add_argument("--output", "-o", type=Path, help="the script to write; by default, standard output")
     exporting.set_defaults(command=_export)
     commands.add_parser("check", help="find devices and links that are wrong, broken, silent or slow")
+    kept.add_commands(commands)
     return parser
 
 
@@ -66,6 +72,8 @@ def _run(file: Path, output: Path | None, arguments: list[str], options: dict[st
     max_restarts, detached, dry_run = map(options.pop, ("max_restarts", "detach", "dry_run"))
     if max_restarts < 0:
         raise UsageError(f"--max-restarts {max_restarts}: expected a whole number from 0 up. Try --max-restarts 3")
+    if options.get("keep") or options.get("idle"):
+        raise UsageError("nbddp run ends its ranks with the run, so it takes no --keep. Try nohup, or --slurm --detach")
     _check_paths(file, output)
     is_notebook = file.suffix.lower() == ".ipynb"
     if is_notebook and arguments:

@@ -1,36 +1,31 @@
-"""The ``Cluster``: ranks, controller and process group, started and ended together."""
+"""The ``Cluster``: what a notebook or a script holds. Each method checks its arguments and asks the supervisor."""
 
-import atexit
 import dataclasses
+import inspect as introspection
 import os
 import sys
-import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, Literal, Self, TypeVar
 
-from nbddp import features
-from nbddp.client.status import Status, status_of
-from nbddp.client.textview import TextView
-from nbddp.errors import LaunchError, RankError, Stopped, UsageError
-from nbddp.launch import choosing, machine, versions
-from nbddp.launch.launcher import Launcher
+from nbddp.client import finding, inspection
+from nbddp.client.attachment import Attachment
+from nbddp.client.frontend import Frontend
+from nbddp.client.status import Status
+from nbddp.errors import Detached, NbddpError, Stopped, UsageError
 from nbddp.launch.options import Options
+from nbddp.protocol import client as c
 from nbddp.protocol import rank as p
-from nbddp.protocol.host import CONTROLLER
-from nbddp.results.metrics import Board, Metrics, Runs
-from nbddp.results.tensorboard import EventFiles
+from nbddp.results import tensorboard as event_files
+from nbddp.results.metrics import Metrics, Runs
 from nbddp.results.warnings import RunWarning
-from nbddp.supervisor import copying, placement, reports, startup, transfers
-from nbddp.supervisor.driver import Driver
-from nbddp.supervisor.membership import Ranks
-from nbddp.supervisor.runs.run import Run, View
 from nbddp.transfer.pickling import pack, unpack
 from nbddp.transfer.scattering import shares
-from nbddp.wording import name_ranks, parse_ranges, ranges
+from nbddp.wording import name_ranks, parse_ranges, plain, ranges
 
 T = TypeVar("T")
 RankList = int | str | Iterable[int] | None
-_LEAVING_RUN_S = 5.0
+_LOOKUP_S = 1.0
+_LONGEST_LABEL = 60
 
 
 class Cluster:
@@ -41,63 +36,52 @@ class Cluster:
         with nbddp.Cluster(nprocs=4) as cluster:
             cluster.run("x = rank * 2")
             assert cluster.gather("x") == [0, 2, 4, 6]
+
+    With ``keep``, it attaches to the cluster of that name if one is running, and the end of the block only detaches.
     """
 
-    def __init__(
-        self,
-        nprocs: int | None = None,
-        *,
-        device: str = "auto",
-        gpus: RankList = None,
-        backend: str | None = None,
-        init_method: str | None = None,
-        threads: int | None = None,
-        timeout: float = 120.0,
-        check_collectives: bool = False,
-        recovery: bool = True,
-        run_ahead: bool = False,
-        hosts: str | os.PathLike[str] | Iterable[str] | None = None,
-        hostfile: str | os.PathLike[str] | None = None,
-        slurm: bool = False,
-        nodes: int | None = None,
-        gpus_per_node: int | str | None = None,
-        partition: str | None = None,
-        account: str | None = None,
-        time: int | str | None = None,
-        cpus_per_task: int | None = None,
-        mem: int | str | None = None,
-        job_name: str | None = None,
-        comment: str | None = None,
-        nodelist: str | Sequence[str] | None = None,
-        exclude: str | Sequence[str] | None = None,
-        sbatch: str | Sequence[str] = (),
-        setup: str | Sequence[str] = (),
-        interface: str | None = None,
-        python: str | os.PathLike[str] | None = None,
-    ) -> None:
-        given = dict(locals())
-        self._options = Options(**{field.name: given[field.name] for field in dataclasses.fields(Options)})
-        self._owner_pid = os.getpid()
-        self._driver: Driver | None = None
-        self._run: Run | None = None
-        self._background: tuple[Run, str] | None = None
-        """The run, and how to describe it."""
-        self._starting_run = threading.Lock()
-        self._warnings: list[RunWarning] = []
+    def __init__(self, nprocs: int | None = None, *, frontend: Frontend | None = None, **options: Any) -> None:
+        self._open(frontend, lambda new: new.open(Options(nprocs=nprocs, **options)))
+
+    @classmethod
+    def attach(cls, name: str | None = None, *, frontend: Frontend | None = None) -> Self:
+        """The kept cluster of this name, or the only one. A run in progress becomes the background run."""
+        return cls.__new__(cls)._open(frontend, lambda new: new.attach(name or finding.only_name("%ddp_attach")))
+
+    @classmethod
+    def for_inspection(cls, options: Options, queue_timeout_s: float, frontend: Frontend) -> Self:
+        """Ranks for ``inspect`` alone. They form no group, and one that fails to start does not fail the others."""
+        return cls.__new__(cls)._open(frontend, lambda new: new.open(options, queue_timeout_s))
+
+    def _open(self, frontend: Frontend | None, how: Callable[[Attachment], Attachment]) -> Self:
+        self._frontend = frontend or Frontend()
+        self._earlier_warnings: list[RunWarning] = []
         self.metrics = Metrics()
         """Every point that ``nbddp.log`` has recorded, by name."""
         self.runs = Runs()
         """The metrics of each run that was given a name."""
-        self._start()
+        self._attachment = how(self._new_attachment())
+        self._options = self._attachment.layout.options
+        return self
 
     @property
     def world_size(self) -> int:
-        return sum(len(plan.devices) for plan in self._plans)
+        return self._attachment.layout.world_size
+
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    @property
+    def ending(self) -> NbddpError | None:
+        """``None`` while it can be used. Else why not: it has been shut down, or is detached."""
+        return self._attachment.connection.ending
 
     @property
     def warnings(self) -> list[RunWarning]:
         """Those of the latest run, each with ``code``, ``ranks`` and ``text``. A pull does not clear them."""
-        return list(self._warnings)
+        latest = self._attachment.latest
+        return [*self._earlier_warnings, *(latest.moment.warnings if latest else ())]
 
     def run(
         self,
@@ -108,23 +92,36 @@ class Cluster:
         background: bool = False,
         name: str | None = None,
         tensorboard: str | os.PathLike[str] | None = None,
+        watch: Iterable[str] = (),
+        first_line: int = 1,
     ) -> None:
         """Run IPython code on all ranks, or on some. Raises if a rank does. The options are those of ``%%ddp``."""
         if not isinstance(code, str):
             raise UsageError(f"run takes source code, not a {type(code).__name__}. For a function, use cluster.call.")
-        self._execute(p.Execute(code, self._cell_number()), ranks, show, background, name, tensorboard)
+        watched = _checked_names([watch] if isinstance(watch, str) else watch)
+        cell = p.Execute(plain(code), self._frontend.cell_number(), first_line, watched)
+        chosen, shown = self._choose(ranks), self._choose(show, "--show")
+        attachment = self._idle()
+        (attachment.follow_in_background if background else attachment.follow)(
+            cell,
+            chosen,
+            shown=tuple(rank for rank in chosen if rank in shown),
+            label=f"Cell In[{cell.cell_number}] ({name or code.strip().partition(chr(10))[0][:_LONGEST_LABEL]})",
+            name=plain(name) if isinstance(name, str) else name,
+            tensorboard=None if tensorboard is None else event_files.prepare_folder(tensorboard),
+        )
 
     def wait(self) -> None:
         """Wait for the run in the background, if there is one, and raise its error."""
-        background, self._background = self._background, None
+        background, self._attachment.background = self._attachment.background, None
         if background:
-            background[0].join()
+            background.join()
 
     def stop(self) -> str:
         """Stop the run in the background, and say how it ended."""
-        if not self._background:
+        if not self._attachment.background:
             return "Nothing is running in the background."
-        self._background[0].stop()
+        self._attachment.background.stop()
         try:
             self.wait()
         except Stopped as stopped:
@@ -133,14 +130,18 @@ class Cluster:
 
     def debug(self, rank: int | None = None) -> None:
         """Open pdb where the last error was raised: on this rank, or on the first that raised."""
-        chosen = self._choose(self._first_to_raise if rank is None else rank, "--rank")
-        self._follow(chosen, lambda run, driver: self._perform(run, driver, p.Debug()))
+        chosen = self._attached().connection.ask(c.GetFirstToRaise()) if rank is None else rank
+        self._idle().follow(p.Debug(), self._choose(chosen, "--rank"))
 
     def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         """Call ``function`` on every rank, and return the results by rank."""
-        work = p.Call(pack({"function": function, "args": args, "kwargs": kwargs}))
-        results = self._follow(self._choose(None), lambda run, driver: self._perform(run, driver, work))
-        return [unpack(result)[0]["the result"] for result in results.values()]
+        work, label = (
+            inspection.packed(function, args, kwargs),
+            f"The call of {getattr(function, '__name__', 'a function')}",
+        )
+        return [
+            unpack(result)[0]["the result"] for result in self._idle().follow(work, self._choose(None), label=label)
+        ]
 
     def push(
         self, variables: Mapping[str, Any], *, ranks: RankList = None, scatter: bool = False, weights: bool = False
@@ -149,7 +150,7 @@ class Cluster:
 
         With ``weights``, each is loaded in place into the ranks' own model, optimizer or scheduler of that name.
         """
-        transfers.check_names(variables)
+        _checked_names(variables)
         chosen = self._choose(ranks)
         if scatter and weights:
             raise UsageError("--weights gives every rank the whole model, so it cannot go with --scatter.")
@@ -158,133 +159,141 @@ class Cluster:
             own = [{name: parts[place] for name, parts in split.items()} for place in range(len(chosen))]
             work = {rank: p.Stage(pack(values, rehome=True)) for rank, values in zip(chosen, own, strict=True)}
         else:
-            work = dict.fromkeys(chosen, p.Stage(pack(variables, rehome=True), weights))
-        self._has_state = True
-        self._follow(chosen, lambda run, driver: transfers.push(run, driver, work))
+            work = dict.fromkeys(chosen, p.Stage(pack(variables, rehome=True), bool(weights)))
+        self._idle().follow(c.Push(work), chosen)
 
     def pull(self, name: str, rank: int = 0) -> Any:
         """A copy of one rank's variable. Tensors arrive on the CPU, and a wrapped model as its plain module."""
-        return self._fetch([name], self._choose(rank, "--rank"))[0][name]
+        return self.fetch([name], rank)[0][name]
 
     def gather(self, name: str) -> list[Any]:
         """A copy of every rank's variable, by rank."""
-        return [values[name] for values in self._fetch([name], self._choose(None))]
+        return [values[name] for values in self.fetch([name])]
+
+    def fetch(self, names: Collection[str], ranks: RankList = None) -> list[dict[str, Any]]:
+        """Several variables at once, a dict for each rank. What they share on the rank they share here."""
+        order, chosen, earlier = c.Pull(_checked_names(names)), self._choose(ranks, "--rank"), self.warnings
+        attachment = self._idle()
+        self._earlier_warnings = earlier
+        return [unpack(payload)[0] for payload in attachment.follow(order, chosen)]
 
     def copy(self, *names: str, source: int | None = None, ranks: RankList = None) -> None:
         """Give the ranks that were replaced, or ``ranks``, these variables of a survivor's, or else all its models."""
-        transfers.check_names(names)
+        checked = _checked_names(names)
         origin = None if source is None else self._choose(source, "--from")[0]
-        targets = None if ranks is None else self._choose(ranks, "--to")
-        self._follow(self._choose(None), lambda run, driver: copying.copy(run, driver, names, origin, targets))
+        targets = None if ranks is None else tuple(self._choose(ranks, "--to"))
+        self._idle().follow(c.Copy(checked, origin, targets), self._choose(None))
 
     def status(self) -> Status:
         """A table of the ranks. It does not wait for them."""
-        return status_of(self._running(), self._in_progress())
+        rows, note = self._attached().connection.ask(c.GetStatus())
+        status = Status(rows)
+        status.note = note
+        return status
+
+    def look_up(
+        self, kind: Literal["complete", "inspect", "exists"], code: str, cursor: int = 0, detail: int = 0
+    ) -> Any:
+        """Ask a rank's namespace, as an editor does. ``None`` if it does not answer at once."""
+        connection = self._attachment.connection
+        try:
+            return None if connection.alert() else connection.ask(c.LookUp(kind, code, cursor, detail, _LOOKUP_S))
+        except NbddpError:
+            return None
+
+    def inspect(self, job: Callable[[inspection.Inspection], None]) -> None:
+        """Lend the ranks to ``job``, on a thread of its own, even if some are stuck or dead. For ``nbddp.check``."""
+        inspection.inspect(self._idle(), self._frontend.view(), job)
 
     def replace(self, ranks: RankList) -> None:
         """End these ranks and start fresh ones in their place. The others keep their variables."""
-        chosen = self._choose(ranks)
-        if not self._running().recovers:
-            raise UsageError("Without recovery a rank cannot be replaced. %ddp_restart starts them all afresh.")
-        self._follow(self._choose(None), lambda run, driver: driver.replace(run, chosen))
+        order = c.Replace(tuple(self._choose(ranks)))
+        self._idle().follow(order, self._choose(None))
+
+    def configure(self, **options: Any) -> bool:
+        """``%ddp_init`` once more. Returns whether the ranks stay. Others are started only if no variable is lost."""
+        wanted, attachment = Options(**options), self._attached()
+        fit, notice = attachment.connection.ask(c.Configure(wanted, attachment.surroundings()))
+        if fit == "would lose variables":
+            raise UsageError(
+                "A cluster with other options is running, and it holds your variables, so nothing was changed. "
+                f"To drop them and start afresh:\n%ddp_restart {wanted.flags_from(self._options)}"
+            )
+        if fit == "same":
+            self._options = wanted
+            if notice:
+                print(notice, file=sys.stderr)
+        else:
+            self._restart(wanted)
+        return bool(fit == "same")
 
     def restart(self, **changes: Any) -> None:
         """Start afresh, with these options changed. The ranks' variables are lost, and ``metrics`` are kept.
 
-        So is a Slurm allocation, if the new options ask Slurm for the same, or only for fewer ranks.
+        So is a Slurm allocation, if the new options ask Slurm for the same, or only for fewer ranks. The old ranks go
+        only once the new ones' hosts have been found fit.
         """
-        options = self._options.changed(**changes)
-        self._check(options)
-        keeps_hosts = self._driver and choosing.same_hosts(self._options, options) and not self._is_lost()
-        launcher = self._running().ranks.launcher if keeps_hosts else None
-        self._end(keep_hosts=launcher is not None)
-        self._options = options
-        self._start(launcher)
+        self._restart(self._options.changed(**changes))
+
+    def detach(self) -> None:
+        """Leave a kept cluster, and its run, to go on alone."""
+        if not self._options.keep:
+            raise UsageError("Only a kept cluster can go on alone. Start it with keep='NAME', or with --keep NAME.")
+        self._attachment.detach()
 
     def shutdown(self) -> None:
         """End every process, and remove every file, of the cluster. Calling it again does nothing."""
-        self._end(keep_hosts=False)
+        self._attachment.shutdown()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.shutdown()
+        (self.detach if self._options.keep else self.shutdown)()
 
     def __repr__(self) -> str:
-        state = f"{self.world_size} ranks over {self._plans[0].backend}" if self._driver else "shut down"
-        return f"<nbddp.Cluster: {state}>"
+        state = f"{self.world_size} ranks over {self._attachment.layout.backend}"
+        if self.ending:
+            state = "detached" if isinstance(self.ending, Detached) else "shut down"
+        return f"<nbddp.Cluster{f' {self._options.keep}' if self._options.keep else ''}: {state}>"
 
-    # --- Life
-
-    def _start(self, launcher: Launcher | None = None) -> None:
-        self._sites: list[placement.Site] = []
-        machine.refuse_windows()
-        features.refuse_old_torch(versions.installed("torch"))
-        if not self._options.is_remote:
-            placement.refuse_too_many(self._options.nprocs, machine.describe())
-        ranks = Ranks(launcher or choosing.open_launcher(self._options))
+    def _restart(self, options: Options) -> None:
+        old, was = self._attachment, self._options
         try:
-            self._run = Run((), Board(0, []), ranks)
-            self._sites, self._plans = self._run.follow(
-                self._view(), lambda run: startup.Startup(ranks, self._options, run).complete()
-            )
-        except BaseException:
-            if self._run:
-                self._run.stop()
-                self._run.is_done(within_s=_LEAVING_RUN_S)
-            ranks.close(farewell=False)
-            raise
-        self._driver, self._run = Driver(ranks, self._options), None
-        self._cells, self._has_state, self._first_to_raise = 0, False, 0
-        self._background = None
-        atexit.register(self.shutdown)
+            if not self.ending and (was.keep, finding.route_for(was)) == (options.keep, finding.route_for(options)):
+                old.start(options)
+            else:
+                self._move(options)
+            self._options, self._earlier_warnings = options, []
+        finally:
+            if old.connection.ending:  # there is nothing to go back to, so the next restart builds on these
+                self._options = options
 
-    def _end(self, keep_hosts: bool) -> None:
-        driver, self._driver = self._driver, None
-        if driver is None or os.getpid() != self._owner_pid:
-            return
-        atexit.unregister(self.shutdown)
-        run = self._in_progress()
-        driver.ranks.close(run is None and driver.unsettled is None, keep_hosts)
-        if run:
-            run.is_done(within_s=_LEAVING_RUN_S)
+    def _move(self, options: Options) -> None:
+        """Restart under another supervisor."""
+        old, was = self._attachment, self._options
+        keeps_name = bool(options.keep and options.keep == was.keep and not self.ending)
+        if options.keep and not keeps_name:
+            finding.refuse_taken(options)
+        if keeps_name or (was.slurm and options.slurm):  # the new one needs the old one's name, or perhaps its nodes
+            finding.place_for(options).close()
+            old.shutdown()
+        self._attachment = self._new_attachment().open(options)
+        old.shutdown()
 
-    def _check(self, options: Options) -> tuple[placement.Placement, ...] | None:
-        """Refuse options that cannot work while there is still a cluster to keep. ``None`` if they need other hosts."""
-        if not options.is_remote:
-            placement.refuse_too_many(options.nprocs, here := machine.describe())
-        if not (self._sites and choosing.same_hosts(self._options, options)):
-            return None
-        sites = self._sites if options.is_remote else [dataclasses.replace(self._sites[0], machine=here)]
-        return placement.lay_out(options, sites)
+    def _new_attachment(self) -> Attachment:
+        return Attachment(self._frontend, self.metrics, self.runs)
 
-    def _reconfigure(self, options: Options) -> bool:
-        """Take on ``options`` in place, if they ask for the ranks that are running."""
-        try:
-            same_ranks = self._check(options) == self._plans
-        except LaunchError as error:
-            raise LaunchError(f"{error} The running cluster is unchanged.") from None
-        fixed = ("init_method", "recovery", "interface")
-        if not same_ranks or any(getattr(options, name) != getattr(self._options, name) for name in fixed):
-            return False
-        notice = placement.notice_of(placement.moved_on(self._sites), options, self._plans[0])
-        if options.check_collectives and notice:
-            print(notice, file=sys.stderr)
-        self._options = self._running().options = options
-        return True
+    def _attached(self) -> Attachment:
+        if ending := self.ending:
+            raise type(ending)(*ending.args)
+        return self._attachment
 
-    def _is_lost(self) -> bool:
-        launcher = self._running().ranks.launcher
-        has_controllers = all(launcher.is_running(node, CONTROLLER) for node in range(len(launcher.hosts)))
-        return not has_controllers or bool(launcher.ending())
-
-    def _running(self) -> Driver:
-        if self._driver is None:
-            raise UsageError("This cluster has been shut down. Start one with %ddp_init, or with cluster.restart().")
-        return self._driver
-
-    # --- Runs
+    def _idle(self) -> Attachment:
+        """For a new run."""
+        self._attached().refuse_if_busy()
+        self._earlier_warnings = []
+        return self._attachment
 
     def _choose(self, ranks: RankList, option: str = "--ranks") -> list[int]:
         everyone = list(range(self.world_size))
@@ -295,92 +304,25 @@ class Cluster:
             raise UsageError(f"{option} {ranges(chosen)}: this cluster has {name_ranks(everyone)}. Try {option} 0")
         return chosen
 
-    def _view(self, background: bool = False) -> View:
-        return TextView(redraws=not background)
 
-    def _cell_number(self) -> int:
-        """By which messages name the code that ``run`` is given."""
-        self._cells += 1
-        return self._cells
+def attach(name: str | None = None) -> Cluster:
+    """The kept cluster of this name, or the only one. It returns at once, and ``wait`` joins a run in progress."""
+    return Cluster.attach(name)
 
-    def _advice_on_name(self, name: str) -> str:
-        """What to tell a user whose code on the ranks does not find this name."""
-        return ""
 
-    def _in_progress(self) -> Run | None:
-        return self._run if self._run and not self._run.is_done() else None
+def _checked_names(names: Iterable[str]) -> tuple[str, ...]:
+    for name in (names := tuple(names)):
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise UsageError(f"{name!r} is not the name of a variable. Assign it to one first, and use that name.")
+    return tuple(map(plain, names))
 
-    def _new_run(self, ranks: Collection[int], board: Board | None = None, shown: list[int] | None = None) -> Run:
-        driver = self._running()
-        with self._starting_run:
-            self._refuse_if_busy()
-            self._run = Run(ranks, board or Board(self.world_size, [self.metrics]), driver.ranks, shown)
-            self._warnings = self._run.warnings
-            return self._run
 
-    def _refuse_if_busy(self) -> None:
-        if (run := self._in_progress()) and self._background and self._background[0] is run:
-            raise UsageError(
-                f"{self._background[1]} is running in the background. %ddp_wait joins it, and %ddp_stop stops it."
-            )
-        if run:
-            raise UsageError("The ranks are busy with another run. A cluster does one thing at a time.")
+def _signature() -> introspection.Signature:
+    """So that help and completion show the options."""
+    kinds = introspection.Parameter
+    first, *others = dataclasses.fields(Options)
+    options = (kinds(option.name, kinds.KEYWORD_ONLY, default=option.default) for option in others)
+    return introspection.Signature([kinds(first.name, kinds.POSITIONAL_OR_KEYWORD, default=first.default), *options])
 
-    def _follow(self, ranks: Collection[int], job: Callable[[Run, Driver], T]) -> T:
-        driver = self._running()
-        result: T = self._new_run(ranks).follow(self._view(), lambda run: job(run, driver))
-        return result
 
-    def _perform(self, run: Run, driver: Driver, work: p.UserWork) -> dict[int, Any]:
-        self._has_state = True
-        try:
-            return driver.perform(run, dict.fromkeys(run.ranks, work))
-        except RankError as error:
-            self._first_to_raise = error.ranks[0]
-            replaced = [rank.spec.rank for rank in driver.ranks.all if rank.spec.incarnation]
-            advice = list(filter(None, map(self._advice_on_name, error._missing_names)))
-            if set(error.ranks) <= set(replaced) and len(error.ranks) < self.world_size:
-                # A push would overwrite the survivors' own.
-                advice = [reports.missing_on_empty_ranks(name, error.ranks) for name in error._missing_names]
-            error.args = ("\n".join([error.args[0], *advice]),)
-            raise
-
-    def _execute(
-        self,
-        cell: p.Execute,
-        ranks: RankList = None,
-        show: RankList = None,
-        background: bool = False,
-        name: str | None = None,
-        tensorboard: str | os.PathLike[str] | None = None,
-    ) -> None:
-        transfers.check_names(cell.watch)
-        driver, chosen, shown = self._running(), self._choose(ranks), self._choose(show, "--show")
-        self._refuse_if_busy()
-        files, kept = None if tensorboard is None else EventFiles(tensorboard), [self.metrics]
-        if name is not None:
-            self.runs._by_name[name] = Metrics()
-            kept.append(self.runs[name])
-        run = self._new_run(chosen, Board(self.world_size, kept, files), [rank for rank in chosen if rank in shown])
-        if background:
-            self._background = (
-                run,
-                f"Cell In[{cell.cell_number}] ({name or cell.code.strip().partition(chr(10))[0][:60]})",
-            )
-        follow = run.follow_in_background if background else run.follow
-        follow(self._view(background), lambda run: self._perform(run, driver, cell))
-
-    def _fetch(self, names: Collection[str], ranks: Collection[int]) -> list[dict[str, Any]]:
-        transfers.check_names(names)
-        earlier = self._warnings
-        try:
-            payloads = self._follow(ranks, lambda run, driver: transfers.fetch(run, driver, tuple(names), ranks))
-        finally:
-            if self._warnings is not earlier:
-                self._warnings[:0] = earlier
-        return [unpack(payload)[0] for payload in payloads]
-
-    def _look_up(self, kind: str, code: str, cursor: int = 0, detail: int = 0) -> Any:
-        ranks = self._running().ranks
-        fullest = min(ranks.alive(), key=lambda rank: rank.spec.incarnation, default=None)
-        return fullest and ranks.look_up(fullest.spec.rank, kind, code, cursor, detail)
+Cluster.__signature__ = _signature()  # type: ignore[attr-defined]

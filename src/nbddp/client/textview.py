@@ -1,36 +1,18 @@
 """Showing a run as plain text, in a script, a test or a terminal."""
 
-import functools
 import shutil
 import sys
 import time
 from collections.abc import Iterable
 from itertools import groupby
 
+from nbddp.client.run import Run
+from nbddp.errors import Detached, Stopped
 from nbddp.protocol.rank import Clear
-from nbddp.supervisor.runs.run import Run
-from nbddp.supervisor.runs.transcript import Line, Output
-from nbddp.wording import ranges
+from nbddp.results.output import Output, as_text, stream_of
 
 _REPORT_EVERY_S = 10.0
 _MOST_SUMMARIES = 12
-
-
-@functools.lru_cache(maxsize=256)
-def label(ranks: tuple[int, ...]) -> str:
-    return f"[{text}] " if (text := ranges(ranks)) else ""
-
-
-def as_text(output: Output) -> str:
-    item = output.item
-    assert not isinstance(item, Clear)
-    text = item.text if isinstance(item, Line) else item.display.data.get("text/plain", "<rich output>")
-    prefix = label(output.ranks)
-    return prefix + text.replace("\n", "\n" + prefix)
-
-
-def stream_of(output: Output) -> str:
-    return output.item.stream if isinstance(output.item, Line) else "stdout"
 
 
 def print_outputs(outputs: Iterable[Output]) -> None:
@@ -40,24 +22,27 @@ def print_outputs(outputs: Iterable[Output]) -> None:
 
 
 def summaries(run: Run) -> list[str]:
-    return [run.board.data(key).summary() for key in list(run.board.versions())[:_MOST_SUMMARIES]]
+    return [run.metrics.data(key).summary() for key in list(run.metrics.versions())[:_MOST_SUMMARIES]]
 
 
 class TextView:
     """On a terminal, bars and metrics are redrawn in place. Elsewhere they are printed now and then."""
 
-    def __init__(self, redraws: bool = True) -> None:
-        self._redraws = redraws
+    def __init__(self, in_background: bool = False) -> None:
+        self._in_background = in_background
         self._live_rows = 0
         self._status = ""
         self._reported_at = time.monotonic()
+
+    def open(self, run: Run) -> None:
+        pass
 
     def update(self, run: Run) -> None:
         final, changing = run.take_output()
         self._erase()
         print_outputs(final)
         due = time.monotonic() - self._reported_at >= _REPORT_EVERY_S
-        if self._redraws and sys.stderr.isatty() and not run.prompts.next():
+        if not self._in_background and sys.stderr.isatty() and not run.question:
             self._draw([*map(as_text, changing), *summaries(run), *run.status.splitlines()])
         elif due or _gist(run.status) not in ("", _gist(self._status)):
             progress = [*map(as_text, changing), *summaries(run)] if due else []
@@ -70,6 +55,10 @@ class TextView:
         print_outputs(run.take_output()[0])
         for line in summaries(run):
             print(line)
+        if (
+            self._in_background and run.error and not isinstance(run.error, Stopped | Detached)
+        ):  # nobody may wait for it
+            print(f"{run.header.label} failed. {type(run.error).__name__}: {run.error}", file=sys.stderr, flush=True)
 
     def _draw(self, lines: list[str]) -> None:
         columns, rows = shutil.get_terminal_size()

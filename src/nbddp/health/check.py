@@ -4,10 +4,13 @@ import dataclasses
 import difflib
 import functools
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from nbddp.client.cluster import Cluster
+from nbddp.client.inspection import Inspection
+from nbddp.client.run import Run
 from nbddp.client.textview import TextView
 from nbddp.errors import Stopped, UsageError
 from nbddp.health import blame
@@ -21,10 +24,8 @@ from nbddp.health.settings import Settings, prepare_folder
 from nbddp.health.survey import Survey
 from nbddp.launch import machine
 from nbddp.launch.options import Options
-from nbddp.protocol import rank as p
-from nbddp.results.metrics import Board
-from nbddp.supervisor.driver import Driver
-from nbddp.supervisor.runs.run import Run
+from nbddp.protocol.client import Outcome, RunHeader
+from nbddp.results.metrics import RunMetrics
 
 _MEMORY_SHARE = 0.5  # of what is free beside the user's own tensors
 _GPU_TESTERS_NAMES = {"gpu_per_node": "gpus_per_node", "job_comment": "comment", "job_account": "account"}
@@ -52,15 +53,14 @@ def check(
     """
     settings = Settings.checked(test_kind, duration, job_timeout, parallel_tests)
     if isinstance(cluster, Cluster):
-        if given := [*options, *["parallel_tests"] * (parallel_tests != 1)]:
+        if given := list(options) if parallel_tests == 1 else [*options, "parallel_tests"]:
             raise UsageError(f"{given[0]} is for a check that starts its own ranks. Leave it out, or the cluster.")
         exam = Exam(settings, Paces(), _MEMORY_SHARE)
-        conduct = functools.partial(cluster._follow, range(cluster.world_size), functools.partial(_examine, exam))
+        conduct = functools.partial(cluster.inspect, functools.partial(_examine, exam))
         return _report(conduct, exam.findings, output_folder)
     machine.refuse_windows()
     survey = Survey(fleet_of(_for_cluster(cluster, options), settings), settings)
-    run = Run((), Board(0, []), _NoRanks())
-    return _report(lambda: run.follow(TextView(), survey.conduct), survey.findings, output_folder)
+    return _report(lambda: _conduct_here(survey), survey.findings, output_folder)
 
 
 def _report(conduct: Callable[[], None], findings: Findings, output_folder: str | os.PathLike[str] | None) -> Report:
@@ -79,10 +79,23 @@ def _report(conduct: Callable[[], None], findings: Findings, output_folder: str 
     return report
 
 
-def _examine(exam: Exam, run: Run, driver: Driver) -> None:
-    with Bench(driver, run, lambda step: f"Checking: {exam.describe(step)}") as bench:
-        exam.conduct(bench)
-    hosts = driver.ranks.launcher.hosts
+def _conduct_here(survey: Survey) -> None:
+    """Its jobs have clusters of their own. This run only shows their progress, and takes Stop."""
+    run = Run(RunHeader("check"), RunMetrics(0))
+
+    def conduct() -> None:
+        try:
+            survey.conduct(run)
+        except BaseException as error:
+            run.end(Outcome(error=error))
+        run.end(Outcome())
+
+    run.follow(TextView(), threading.Thread(target=conduct, name="nbddp-check", daemon=True).start)
+
+
+def _examine(exam: Exam, inspection: Inspection) -> None:
+    exam.conduct(bench := Bench(inspection, lambda step: f"Checking: {exam.describe(step)}"))
+    hosts = tuple(dict.fromkeys(rank.host for rank in bench.ranks))
     planner = Planner(hosts, len(hosts))
     planner.record(hosts, blame.outcome_of(exam.findings, tests_links=bool(exam.findings.links)))
     blame.assign(exam.findings, planner)
@@ -94,6 +107,8 @@ def _for_cluster(place: object, options: dict[str, Any]) -> dict[str, Any]:
     for name in options.keys() - set(known):
         similar = difflib.get_close_matches(name, known, n=1)
         raise UsageError(f"check has no option {name}." + (f" Did you mean {similar[0]}?" if similar else ""))
+    if options.get("keep") or options.get("idle"):
+        raise UsageError("A check ends its own ranks, so it takes no --keep. For a kept cluster, attach and %ddp_check")
     if place is None:
         return options
     if (place := str(place).lower()) not in _PLACES:
@@ -103,15 +118,3 @@ def _for_cluster(place: object, options: dict[str, Any]) -> dict[str, Any]:
             f"--cluster {place} {'needs' if place == 'ssh' else 'does not go with'} --hosts or --hostfile."
         )
     return options | {"slurm": place == "slurm"}
-
-
-class _NoRanks:
-    """The run that shows a survey's progress has no ranks of its own."""
-
-    log_pattern = ""
-
-    def wake(self) -> None:
-        pass
-
-    def reply(self, rank: int, answer: p.Answer) -> None:
-        pass

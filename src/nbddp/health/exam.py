@@ -49,7 +49,7 @@ class Exam:
 
     def conduct(self, bench: Bench) -> None:
         self._bench, self._ends_at = bench, time.monotonic() + self._settings.duration_s
-        self._sound = {n: Device(bench.seat(n), rank.spec.device, n) for n, rank in enumerate(bench.ranks)}
+        self._sound = {n: Device(bench.seat(n), rank.device, n) for n, rank in enumerate(bench.ranks)}
         for device in self._sound.values():
             self.findings.add(device)
         self._identify()

@@ -34,7 +34,7 @@ class LinkExam:
         """``condemn`` takes a rank out of ``sound``."""
         self._bench, self._sound, self._condemn, self._timeout_s, self._seed = bench, sound, condemn, timeout_s, seed
         self._ranks = {device.seat: number for number, device in sound.items()}
-        self._backend = bench.ranks[0].spec.backend
+        self._backend = bench.ranks[0].backend
         self._stores: dict[int, requests.Address] = {}
         self._links: dict[Ends, Link] = {}
         self._starved: set[Ends] = set()

@@ -1,15 +1,13 @@
 """What the user may choose about a check, apart from where its ranks run."""
 
-import math
 import os
-import re
 from dataclasses import dataclass
 
 from nbddp.errors import UsageError
+from nbddp.wording import parse_seconds
 
 TEST_KINDS = ("simple_forward", "ddp")
 MOST_PARALLEL_TESTS = 128
-_UNITS_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 @dataclass(frozen=True)
@@ -33,27 +31,13 @@ class Settings:
                 f"--parallel-tests {parallel_tests}: expected a whole number from 1 to {MOST_PARALLEL_TESTS}. "
                 "To test more nodes than that covers, name them with --nodelist."
             )
-        if (job_timeout_s := _seconds(job_timeout, "--job-timeout")) == 0:
+        if (job_timeout_s := parse_seconds(job_timeout, "--job-timeout")) == 0:
             raise UsageError("--job-timeout 0 leaves no time for a test. Try --job-timeout 150")
-        return cls(kind, _seconds(duration, "--duration"), job_timeout_s, int(parallel_tests))
+        return cls(kind, parse_seconds(duration, "--duration"), job_timeout_s, int(parallel_tests))
 
     @property
     def tests_links(self) -> bool:
         return self.test_kind == "ddp"
-
-
-def _seconds(given: float | str, option: str) -> float:
-    text, number = str(given).strip().lower(), r"[0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?"
-    seconds = math.nan
-    if re.fullmatch(number, text):
-        seconds = float(text)
-    elif re.fullmatch(r"[0-9]+(:[0-9]+){1,2}", text):
-        seconds = sum(int(part) * 60**place for place, part in enumerate(reversed(text.split(":"))))
-    elif re.fullmatch(rf"({number}\s*(d|h|m|min|s)\s*)+", text):
-        seconds = sum(float(n) * _UNITS_S[unit] for n, unit in re.findall(rf"({number})\s*([dhms])", text))
-    if not seconds <= 365 * _UNITS_S["d"]:
-        raise UsageError(f"{option} {given}: expected seconds, or a time such as 10m or 1:30:00, of at most a year.")
-    return seconds
 
 
 def prepare_folder(folder: str | os.PathLike[str]) -> str:

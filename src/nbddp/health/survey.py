@@ -3,16 +3,16 @@
 import contextlib
 from concurrent import futures
 
-from nbddp.errors import LaunchError, NbddpError, Stopped, UnreachableError, UsageError
+from nbddp.client.run import Run
+from nbddp.errors import LaunchError, NbddpError, NeverScheduled, Stopped, UnreachableError, UsageError
 from nbddp.health import blame
 from nbddp.health.exam import Exam, Paces
 from nbddp.health.findings import Device, Fault, Findings, Link, Seat
 from nbddp.health.fleet import Fleet
-from nbddp.health.job import Job, NeverScheduled
+from nbddp.health.job import CheckJob
 from nbddp.health.planner import Group, Outcome, Planner
 from nbddp.health.settings import MOST_PARALLEL_TESTS, Settings
 from nbddp.launch.hostlist import compress
-from nbddp.supervisor.runs.run import Run
 from nbddp.wording import count
 
 _MEMORY_SHARE = 0.9
@@ -66,7 +66,7 @@ class Survey:
             running = {group: pool.submit(job.run) for group, job in jobs.items()}
             while futures.wait(running.values(), _POLL_S).not_done:
                 left = [job for group, job in jobs.items() if not running[group].done()]
-                run.status = "Ending every job..." if run.stop_times else self._status(jobs, left)
+                run.note = "Ending every job..." if run.stop_times else self._status(jobs, left)
                 for job in left if run.stop_times else ():
                     job.stop()
         if run.stop_times:
@@ -76,11 +76,11 @@ class Survey:
         for group, job in jobs.items():
             self._planner.record(group, self._take_in(group, job.exam.findings, running[group].exception()))
 
-    def _job_for(self, group: Group) -> Job:
+    def _job_for(self, group: Group) -> CheckJob:
         exam = Exam(self._settings, self._paces, _MEMORY_SHARE)
-        return Job(self._fleet.options_for(group), exam, self._settings.job_timeout_s)
+        return CheckJob(self._fleet.options_for(group), exam, self._settings.job_timeout_s)
 
-    def _status(self, jobs: dict[Group, Job], left: list[Job]) -> str:
+    def _status(self, jobs: dict[Group, CheckJob], left: list[CheckJob]) -> str:
         lead = "Checking" if self._rounds == 1 else f"Round {self._rounds}, checking"
         if len(jobs) == 1:
             return "".join(f"{lead} {compress(group)}: {job.status or 'starting'}" for group, job in jobs.items())

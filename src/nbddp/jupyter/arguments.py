@@ -4,10 +4,12 @@ import argparse
 import difflib
 import re
 import shlex
+import textwrap
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar
 
 from nbddp.errors import UsageError
+from nbddp.launch.options import Options, flag_of, spellings
 
 T = TypeVar("T")
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Za-z_]\w*)|^\{([A-Za-z_]\w*)\}$|(?<==)\{([A-Za-z_]\w*)\}$")
@@ -101,36 +103,34 @@ def pass_to_sbatch(options: dict[str, Any], unknown: list[str], slurm: bool = Fa
 
 
 def cluster_parser(prog: str) -> Parser:
-    parser, number, text = Parser(prog), _or_auto(int, "a whole number"), _or_auto(str, "text")
-    parser.add_argument("--nprocs", "-n", "--nproc-per-node", type=number)
-    parser.add_argument("--device")
-    parser.add_argument("--gpus", type=text)
-    parser.add_argument("--backend", type=text)
-    parser.add_argument("--init-method", type=text)
-    parser.add_argument("--threads", type=number)
-    parser.add_argument("--timeout", type=_or_auto(float, "a number of seconds"))
-    parser.add_argument("--check-collectives", action=argparse.BooleanOptionalAction)
-    parser.add_argument("--recovery", action=argparse.BooleanOptionalAction)
-    parser.add_argument("--run-ahead", action=argparse.BooleanOptionalAction)
-    parser.add_argument("--hosts", "--host", type=text)
-    parser.add_argument("--hostfile", "--host-file", type=text)
-    parser.add_argument("--slurm", action=argparse.BooleanOptionalAction)
-    parser.add_argument("--nodes", "-N", "--nnodes", type=number)
-    parser.add_argument("--gpus-per-node", type=text)
-    parser.add_argument("--partition", "-p", type=text)
-    parser.add_argument("--account", "-A", type=text)
-    parser.add_argument("--time", "-t", type=text)
-    parser.add_argument("--cpus-per-task", "-c", "--cpus", type=number)
-    parser.add_argument("--mem", "--memory", type=text)
-    parser.add_argument("--job-name", "-J", type=text)
-    parser.add_argument("--comment", type=text)
-    parser.add_argument("--nodelist", "-w", type=text)
-    parser.add_argument("--exclude", "-x", type=text)
-    parser.add_argument("--sbatch", action="extend", type=_or_none(shlex.split), metavar="OPTIONS")
-    parser.add_argument("--setup", action="extend", type=_or_none(lambda line: [line]), metavar="LINE")
-    parser.add_argument("--interface", type=text)
-    parser.add_argument("--python", type=text)
+    kinds: dict[str, dict[str, Any]] = {
+        "count": {"type": _or_auto(int, "a whole number")},
+        "seconds": {"type": _or_auto(float, "a number of seconds")},
+        "text": {"type": _or_auto(str, "text")},
+        "word": {},
+        "switch": {"action": argparse.BooleanOptionalAction},
+        "words": {"action": "extend", "type": _or_none(shlex.split)},
+        "lines": {"action": "extend", "type": _or_none(lambda line: [line])},
+    }
+    parser = Parser(prog)
+    for name, spelling in spellings().items():
+        shown: dict[str, Any] = {"metavar": spelling.shown} if spelling.shown else {}
+        parser.add_argument(flag_of(name), *spelling.aliases, **kinds[spelling.kind], **shown)
     return parser
+
+
+def cluster_options_help() -> str:
+    """A line for each option that has help of its own, and then those that are simply sbatch's."""
+    lines, for_sbatch = [], []
+    for name, spelling in spellings().items():
+        flag = flag_of(f"no_{name}" if getattr(Options, name) is True else name)
+        if spelling.help:
+            lines.append(f"{flag + ' ' + spelling.shown:22}{spelling.help}")
+        else:
+            for_sbatch.append(flag)
+    return "\n".join(
+        [*lines, "", *textwrap.wrap(f"As in sbatch: {', '.join(for_sbatch)}", 100, break_on_hyphens=False)]
+    )
 
 
 def names_parser(prog: str) -> Parser:

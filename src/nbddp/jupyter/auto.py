@@ -34,6 +34,8 @@ def first_code(lines: list[str]) -> int | None:
 
 
 class Router:
+    """An input transformer of IPython's, which turns a plain cell into a call of ``route`` in auto mode."""
+
     has_side_effects = True  # so IPython leaves it out when it only asks whether a cell is complete
 
     def __init__(self, session: Session) -> None:

@@ -20,6 +20,8 @@ def add_check_options(parser: Parser) -> Parser:
 
 
 class CheckMagic(Session):
+    """``%ddp_check``."""
+
     @no_var_expand
     @line_magic
     def ddp_check(self, line: str) -> Report:

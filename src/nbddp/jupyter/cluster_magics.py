@@ -1,50 +1,34 @@
 """The magics that start, show and end the cluster."""
 
-import dataclasses
+import inspect
 
 from IPython.core.magic import line_magic, no_var_expand
 from IPython.display import display
 
-from nbddp.errors import UsageError
-from nbddp.jupyter.arguments import Parser, cluster_parser
-from nbddp.jupyter.session import NotebookCluster, Session
+from nbddp.client import finding
+from nbddp.client.cluster import Cluster
+from nbddp.errors import Attached, UsageError
+from nbddp.jupyter.arguments import Parser, cluster_options_help, cluster_parser
+from nbddp.jupyter.session import NotebookFrontend, Session
 from nbddp.launch import choosing
 from nbddp.launch.options import Options
 
 
 class ClusterMagics(Session):
+    """``%ddp_init`` and ``%ddp_attach``, ``%ddp_status``, ``%ddp_restart`` and ``%ddp_shutdown``."""
+
     @no_var_expand
     @line_magic
     def ddp_init(self, line: str) -> None:
         """Start one rank for each device, and form their process group.
 
             %ddp_init --nprocs 4
-
-        --nprocs N, -n N      how many ranks; by default one for each GPU, or 2 on the CPU
-        --device D            auto, cpu or cuda
-        --gpus 0,2            which GPUs, counting within CUDA_VISIBLE_DEVICES
-        --backend B           nccl or gloo; by default nccl if each rank has a GPU of its own
-        --init-method URL     where ranks meet: env://, tcp://127.0.0.1:PORT or file:///PATH
-        --threads T           CPU threads for each rank; by default its share of the cores
-        --timeout S           how long start-up may take (120). Collectives have no deadline
-        --check-collectives   compare every collective across the ranks before it runs
-        --run-ahead           on NCCL, do not wait for the gradients before an optimizer's step
-        --no-recovery         leave torch's collectives and NCCL's settings wholly alone
-
-        On other machines, where --nprocs is for each node:
-
             %ddp_init --slurm --nodes 2 --gpus-per-node 4 --partition gpu --time 2:00:00
-            %ddp_init --hosts a:4,b:2
+            %ddp_init --hosts a:4,b:2 --keep resnet
 
-        --slurm               ask Slurm for nodes, or use the allocation that the notebook is in. With it:
-                              --nodes, --gpus-per-node, --partition, --account, --time, --cpus-per-task, --mem,
-                              --job-name, --comment, --nodelist, --exclude, and any other option of sbatch's
-        --dry-run             print the batch script, and submit nothing
-        --hosts a,b           log in to these with ssh; --hostfile FILE reads them from a file
-        --setup LINE          a shell line to run first, such as "conda activate x"; may be repeated
-        --python PATH         the interpreter there; by default that of what --setup activates, or the notebook's
-        --interface NAME      the network between the hosts; by default one that works
+        {options}
 
+        With --dry-run, it prints Slurm's batch script, and submits nothing.
         Run again with the same options, it keeps the cluster and its variables.
         """
         parser = cluster_parser("%ddp_init")
@@ -54,21 +38,48 @@ class ClusterMagics(Session):
         if dry_run:
             print(choosing.dry_run(options), end="")
             return
-        cluster = self.live_cluster()
-        if cluster is None:
-            self.cluster = NotebookCluster(**dataclasses.asdict(options))
-        elif cluster._is_lost():
-            cluster.restart(**dataclasses.asdict(options))
-        elif cluster._reconfigure(options):
+        cluster, frontend = self.live_cluster(), NotebookFrontend(self)
+        if cluster is None or (cluster.options.keep and options.keep not in (None, cluster.options.keep)):
+            self._turn_to(Cluster(frontend=frontend, **given))
+        elif cluster.configure(**given):
             print("The cluster is already running, and keeps its variables.")
-        elif cluster._has_state:
-            raise UsageError(
-                "A cluster with other options is running, and it holds your variables, so nothing was changed. "
-                f"To drop them and start afresh:\n%ddp_restart {options.flags_from(cluster._options)}"
-            )
-        else:
-            cluster.restart(**dataclasses.asdict(options))
         self._show_status()
+        if frontend.has_unseen_work:
+            raise Attached(
+                "Nothing is wrong. This only stops Run All, since the cells below could build the model afresh over "
+                "the work shown above. Go on from any cell. A second Run All is not stopped."
+            )
+
+    ddp_init.__doc__ = inspect.cleandoc(ddp_init.__doc__ or "").format(options=cluster_options_help())
+
+    @no_var_expand
+    @line_magic
+    def ddp_attach(self, line: str) -> None:
+        """Attach to a cluster that was started with --keep. A run in progress becomes this notebook's background run.
+
+            %ddp_attach resnet
+
+        With one kept cluster, its name may be left out.
+        """
+        parser = Parser("%ddp_attach")
+        parser.add_argument("name", nargs="?", default=None)
+        name, cluster = self._parse(parser, line)["name"], self.live_cluster()
+        if cluster and not cluster.options.keep:
+            raise UsageError(
+                "This notebook has a cluster that is not kept, and its variables would be lost. Nothing was changed. "
+                "To end it first:\n%ddp_shutdown"
+            )
+        if cluster and name in (None, cluster.options.keep):
+            print(f"This notebook is already attached to {cluster.options.keep}.")
+        else:
+            self._turn_to(Cluster.attach(name, frontend=NotebookFrontend(self)))
+        self._show_status()
+
+    def _turn_to(self, cluster: Cluster) -> None:
+        if earlier := self.live_cluster():
+            earlier.detach()
+            print(f"Detached from {earlier.options.keep}, which goes on.")
+        self.cluster = cluster
 
     @no_var_expand
     @line_magic
@@ -93,14 +104,20 @@ class ClusterMagics(Session):
         """
         parser = cluster_parser("%ddp_restart")
         parser.add_argument("--ranks", "--rank")
-        parser.under_slurm = bool(self.cluster and self.cluster._options.slurm)
+        parser.add_argument("--dry-run", action="store_true")
+        parser.under_slurm = bool(self.cluster and self.cluster.options.slurm)
         changes = self._parse(parser, line)
+        if "ranks" not in changes and changes.pop("dry_run", False):
+            print(choosing.dry_run((self.cluster.options if self.cluster else Options()).changed(**changes)), end="")
+            return
         if "ranks" in changes:
             if len(changes) > 1:
                 parser.error("--ranks replaces ranks within the running cluster, so it takes no other option")
             self._cluster().replace(changes["ranks"])
         elif self.cluster is None:
-            self.cluster = NotebookCluster(**changes)
+            if changes.get("keep"):
+                finding.refuse_taken(Options(**changes))
+            self.cluster = Cluster(frontend=NotebookFrontend(self), **changes)
         else:
             self.cluster.restart(**changes)
         self._show_status()
@@ -116,10 +133,12 @@ class ClusterMagics(Session):
         if cluster := self.live_cluster():
             cluster.shutdown()
         self.auto = False
-        print("The cluster has ended." if cluster else "No cluster is running.")
+        print("The cluster has ended." if cluster else self._no_cluster(""))
 
     def _show_status(self) -> None:
         if cluster := self.live_cluster():
             display(cluster.status())
+        elif self.cluster and not isinstance(self.cluster.ending, UsageError):
+            print(self.cluster.ending)
         else:
-            print("No cluster is running. Start one with %ddp_init")
+            print(self._no_cluster("Start one with %ddp_init"))

@@ -8,14 +8,16 @@ import ipywidgets
 from nbddp import _ipykernel, _ipywidgets
 from nbddp.charts.data import Look
 from nbddp.charts.panels import ALARM, MOST_LINES, rank_colour
+from nbddp.client.run import Run
 from nbddp.errors import UsageError
-from nbddp.supervisor.runs.run import Run
 from nbddp.wording import parse_ranges, size
 
 _MOST_IN_STRIP = 16
 
 
 class Controls:
+    """Smoothing, scale, ranks and Stop. They are heard during a cell, where the kernel allows it."""
+
     def __init__(self, stop: Callable[[], None]) -> None:
         tight = {"description_width": "initial"}
         self._smoothing = ipywidgets.FloatSlider(
@@ -51,14 +53,14 @@ class Controls:
 
 def strip(run: Run, warning: str) -> str:
     """A chip for each rank. Where there are too many, those that are not simply running come first."""
-    rates = run.board.steps_per_s()
-    ranks = sorted(sorted(run.ranks, key=lambda rank: run.state_of(rank) == "running")[:_MOST_IN_STRIP])
+    rates = run.metrics.steps_per_s()
+    ranks = sorted(sorted(run.ranks, key=lambda rank: run.moment.state_of(rank) == "running")[:_MOST_IN_STRIP])
     chips = []
     for rank in ranks:
-        facts = [run.state_of(rank)]
+        facts = [run.moment.state_of(rank)]
         if rank in rates:
             facts.append(f"{rates[rank]:,.0f} steps/s" if rates[rank] >= 10 else f"{rates[rank]:.2g} steps/s")
-        if vitals := run.vitals.get(rank):
+        if vitals := run.moment.vitals.get(rank):
             facts.append(size(vitals.memory_bytes) if vitals.gpu_bytes is None else f"GPU {size(vitals.gpu_bytes)}")
             facts += [f"{vitals.gpu_percent}% busy"] * (vitals.gpu_percent is not None)
         colour = rank_colour(rank) if len(run.ranks) <= MOST_LINES else "transparent"

@@ -14,10 +14,10 @@ from nbddp import _ipykernel, _ipywidgets
 from nbddp.charts import figure
 from nbddp.charts.caption import with_caption
 from nbddp.charts.data import Curves, Look
+from nbddp.client.run import Run
 from nbddp.health import stragglers
 from nbddp.jupyter.controls import Controls, strip
 from nbddp.jupyter.slot import Slot
-from nbddp.supervisor.runs.run import Run
 
 MOST_PANELS = 12
 _FRAME_S = 0.4
@@ -66,7 +66,7 @@ class Dashboard:
         self._credit_s = min(_MOST_CREDIT_S, self._credit_s + (now - self._frame_at) * _CORE_SHARE)
         self._frame_at, look = now, self._look()
         self._look_for_stragglers()
-        wanted = {key: (version, look) for key, version in list(self._run.board.versions().items())[:MOST_PANELS]}
+        wanted = {key: (version, look) for key, version in list(self._run.metrics.versions().items())[:MOST_PANELS]}
         order = [*(key for key in wanted if key not in self._drawn), *self._drawn]
         for key in (key for key in order if self._drawn.get(key) != wanted[key]):
             if self._credit_s <= 0:
@@ -87,7 +87,7 @@ class Dashboard:
 
     def close(self) -> str:
         """Returns what the user should know of charts that were left out."""
-        keys, look = list(self._run.board.versions()), self._look()
+        keys, look = list(self._run.metrics.versions()), self._look()
         if self._widgets and not self._drawn:
             self._widgets.close()
             self._widgets = None
@@ -108,15 +108,15 @@ class Dashboard:
         )
 
     def _look_for_stragglers(self) -> None:
-        if not self._run.endings:  # from then on, the last word on the whole run stands
-            self._stragglers = stragglers.describe(dict(self._run.vitals))
+        if not self._run.moment.endings:  # from then on, the last word on the whole run stands
+            self._stragglers = stragglers.describe(self._run.moment.vitals)
 
     def _look(self) -> Look:
         return self._widgets.controls.look() if self._widgets and self._widgets.controls else Look()
 
     def _draw(self, key: Any, look: Look, final: bool) -> None:
         picture = self._pictures.get(key) or self._pictures.setdefault(key, figure.LivePicture())
-        self._pixels[key] = picture.draw(self._run.board.data(key).seen_as(look), final)
+        self._pixels[key] = picture.draw(self._run.metrics.data(key).seen_as(look), final)
         if self._widgets:
             self._widgets.show(key, figure.png(self._pixels[key], quickly=True))
 
@@ -124,12 +124,16 @@ class Dashboard:
         self._caption = self._stragglers
         pixels = with_caption(figure.tile(list(self._pixels.values())), self._caption)
         height, width = (round(length / figure.SCALE) for length in pixels.shape[:2])
-        text = "\n".join([*(self._run.board.data(key).summary() for key in self._pixels), *self._caption.splitlines()])
+        text = "\n".join(
+            [*(self._run.metrics.data(key).summary() for key in self._pixels), *self._caption.splitlines()]
+        )
         bundle = {"image/png": base64.b64encode(figure.png(pixels, quickly)).decode(), "text/plain": text}
         return bundle, {"image/png": {"width": width, "height": height}}
 
 
 class _Widgets:
+    """The live dashboard: controls, an image for each chart, and the strip."""
+
     def __init__(self, run: Run, has_controls: bool) -> None:
         self.controls = Controls(run.stop) if has_controls else None
         self.strip = ipywidgets.HTML()

@@ -13,6 +13,8 @@ from nbddp.jupyter.session import Session
 
 
 class Editor:
+    """Sends Tab and Shift-Tab to a rank where the code under the cursor would run there."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
 
@@ -44,7 +46,7 @@ class Editor:
         place, cluster = self._code_for_ranks(code, cursor), self._session.live_cluster()
         if place is None or cluster is None:
             return None
-        fragment, texts = cluster._look_up("complete", *place) or ("", [])
+        fragment, texts = cluster.look_up("complete", *place) or ("", [])
         return cursor - len(fragment), texts
 
     def _complete_in_kernel(self, code: str, cursor_pos: int | None) -> Any:
@@ -66,7 +68,7 @@ class Editor:
         place, cluster = self._code_for_ranks(code, cursor_pos), self._session.live_cluster()
         if place is None or cluster is None:
             return self._inspect_locally(code, cursor_pos, detail_level, *args, **kwargs)
-        found = cluster._look_up("inspect", *place, detail_level)
+        found = cluster.look_up("inspect", *place, detail_level)
         data = {"text/plain": found["text/plain"]} if found else {}
         return {"status": "ok", "found": bool(found), "data": data, "metadata": {}}
 
@@ -74,6 +76,6 @@ class Editor:
         if _ipykernel.is_hidden_request():
             return
         error, cluster = result and result.error_in_exec, self._session.live_cluster()
-        if isinstance(error, NameError) and error.name and cluster and cluster._look_up("exists", error.name):
+        if isinstance(error, NameError) and error.name and cluster and cluster.look_up("exists", error.name):
             advice = f"To copy it: %ddp_pull {error.name}. To run this cell there, start it with %%ddp"
             print(f"The ranks have a variable {error.name}. {advice}", file=sys.stderr)

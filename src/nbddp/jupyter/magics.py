@@ -16,7 +16,7 @@ from nbddp.jupyter.transfer_magics import TransferMagics
 
 @magics_class  # it takes in the magics that have been declared since the last class that it decorated
 class DDPMagics(ClusterMagics, RunMagics, TransferMagics, CheckMagic):
-    pass
+    """All the magics, under the name that ``%config`` knows."""
 
 
 def current_cluster() -> Cluster | None:

@@ -7,7 +7,6 @@ from nbddp.errors import UsageError
 from nbddp.jupyter import auto
 from nbddp.jupyter.arguments import Parser, split_names, split_statement
 from nbddp.jupyter.session import Session
-from nbddp.protocol.rank import Execute
 
 
 def _cell_parser() -> Parser:
@@ -22,6 +21,8 @@ def _cell_parser() -> Parser:
 
 
 class RunMagics(Session):
+    """``%%ddp``, auto mode, the background run, the debugger and ``%ddp_plot``."""
+
     @no_var_expand
     @line_cell_magic
     def ddp(self, line: str, cell: str | None = None) -> None:
@@ -44,10 +45,10 @@ class RunMagics(Session):
         """
         line, code = split_statement(line) if cell is None else (line, cell)
         options, cluster = self._parse(_cell_parser(), line) if line else {}, self._cluster()
-        work = self._cell(code, 1 if cell is None else 2, tuple(split_names(options.pop("watch", []))))
+        first_line, watch = 1 if cell is None else 2, split_names(options.pop("watch", []))
         if options.pop("also_local", False):
-            self._run_locally(work)
-        cluster._execute(work, **options)
+            self._run_locally(code, first_line)
+        cluster.run(code, watch=watch, first_line=first_line, **options)
 
     @no_var_expand
     @line_magic
@@ -73,16 +74,15 @@ class RunMagics(Session):
         print("only once")
         """
         Parser("%%local").parse(line, {})  # the router has dealt with every %%local that has nothing after it
-        self._run_locally(self._cell(cell, first_line=2))
+        self._run_locally(cell, first_line=2)
 
     def route(self, cell: str) -> None:
         """Run a plain cell in auto mode."""
         for local, first_line, code in auto.segments(cell):
-            work = self._cell(code, first_line)
             if local or not self.auto:
-                self._run_locally(work)
+                self._run_locally(code, first_line)
             else:
-                self._cluster()._execute(work)
+                self._cluster().run(code, first_line=first_line)
 
     @no_var_expand
     @line_magic
@@ -133,10 +133,7 @@ class RunMagics(Session):
             raise UsageError("No run has been kept yet. Start a cell with %%ddp --name NAME")
         display(self.cluster.runs.plot(options["metric"], *options["names"]))
 
-    def _cell(self, code: str, first_line: int, watch: tuple[str, ...] = ()) -> Execute:
-        return Execute(code, self.cell_number(), first_line, watch)
-
-    def _run_locally(self, cell: Execute) -> None:
-        dropped = cell.code[: len(cell.code) - len(cell.code.lstrip())].count("\n")  # by IPython
-        source = "\n" * (cell.first_line - 1 + dropped) + self.shell.transform_cell(cell.code)
-        exec(compile(source, self.shell.compile.cache(source, cell.cell_number), "exec"), self.shell.user_ns)
+    def _run_locally(self, code: str, first_line: int) -> None:
+        dropped = code[: len(code) - len(code.lstrip())].count("\n")  # by IPython
+        source = "\n" * (first_line - 1 + dropped) + self.shell.transform_cell(code)
+        exec(compile(source, self.shell.compile.cache(source, self.cell_number()), "exec"), self.shell.user_ns)

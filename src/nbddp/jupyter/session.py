@@ -9,31 +9,37 @@ from IPython.core.magic import Magics
 from traitlets import Bool, default
 
 from nbddp.client.cluster import Cluster
-from nbddp.client.textview import TextView
+from nbddp.client.frontend import Frontend
+from nbddp.client.run import View
 from nbddp.errors import UsageError
 from nbddp.jupyter.arguments import Parser
 from nbddp.jupyter.view import BackgroundView, NotebookView
-from nbddp.supervisor.runs.run import View
+from nbddp.launch import kept
 
 
-class NotebookCluster(Cluster):
-    def _view(self, background: bool = False) -> View:
-        session = current_session()
-        if session is None or not hasattr(session.shell, "kernel"):
-            return TextView(redraws=not background)
-        return (BackgroundView if background else NotebookView)(session.widgets)
+class NotebookFrontend(Frontend):
+    """Shows runs in the cell that is running, and numbers them as the notebook does."""
 
-    def _cell_number(self) -> int:
-        session = current_session()
-        return session.cell_number() if session else super()._cell_number()
+    def __init__(self, session: "Session") -> None:
+        super().__init__()
+        self._session = session
+        self.has_unseen_work = False
 
-    def _advice_on_name(self, name: str) -> str:
-        session = current_session()
-        return (
-            f"The notebook has a variable {name}. To copy it: %ddp_push {name}"
-            if session and name in session.shell.user_ns
-            else ""
-        )
+    def view(self, background: bool = False) -> View:
+        if not hasattr(self._session.shell, "kernel"):
+            return super().view(background)
+        return (BackgroundView if background else NotebookView)(self._session.widgets)
+
+    def cell_number(self) -> int:
+        return self._session.cell_number()
+
+    def advice_on_name(self, name: str) -> str:
+        is_here = name in self._session.shell.user_ns
+        return f"The notebook has a variable {name}. To copy it: %ddp_push {name}" if is_here else ""
+
+    def report_earlier(self, text: str, has_unseen_work: bool) -> None:
+        super().report_earlier(text, has_unseen_work)
+        self.has_unseen_work = has_unseen_work
 
 
 class Session(Magics):
@@ -54,12 +60,23 @@ class Session(Magics):
         return int(self.shell.displayhook.prompt_count)
 
     def live_cluster(self) -> Cluster | None:
-        return self.cluster if self.cluster and self.cluster._driver else None
+        return self.cluster if self.cluster and not self.cluster.ending else None
 
     def _cluster(self) -> Cluster:
         if cluster := self.live_cluster():
             return cluster
-        raise UsageError("No cluster is running. Start one first, with %ddp_init --nprocs 2")
+        if self.cluster and (ending := self.cluster.ending) and not isinstance(ending, UsageError):
+            raise type(ending)(*ending.args)
+        raise UsageError(self._no_cluster("Start one first, with %ddp_init --nprocs 2"))
+
+    def _no_cluster(self, advice: str) -> str:
+        names = [name for name in kept.names() if (record := kept.read(name)) is None or record.is_running]
+        if not names:
+            return f"No cluster is running. {advice}".strip()
+        return (
+            f"This notebook has no cluster. Kept ones are running: {', '.join(names)}. `nbddp shutdown NAME` ends one, "
+            f"and this attaches to it:\n%ddp_attach {names[0]}"
+        )
 
     def _parse(self, parser: Parser, line: str) -> dict[str, Any]:
         return parser.parse(line, self.shell.user_ns)

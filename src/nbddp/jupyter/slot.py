@@ -7,6 +7,8 @@ from IPython.display import publish_display_data
 
 
 class Slot:
+    """One display with an id of its own, which is updated only when its content changes."""
+
     def __init__(self) -> None:
         self._id = secrets.token_hex(8)
         self._content: tuple[dict[str, Any], dict[str, Any]] = ({}, {})

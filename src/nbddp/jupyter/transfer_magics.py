@@ -8,6 +8,8 @@ from nbddp.jupyter.session import Session
 
 
 class TransferMagics(Session):
+    """``%ddp_push``, ``%ddp_pull`` and ``%ddp_copy``."""
+
     @no_var_expand
     @line_magic
     def ddp_push(self, line: str) -> None:
@@ -47,7 +49,7 @@ class TransferMagics(Session):
         choice.add_argument("--all", action="store_true")
         options, cluster = self._parse(parser, line), self._cluster()
         names = split_names(options["names"])
-        by_rank = cluster._fetch(names, cluster._choose(None if "all" in options else options.get("rank", 0), "--rank"))
+        by_rank = cluster.fetch(names, None if "all" in options else options.get("rank", 0))
         for name in names:
             self.shell.user_ns[name] = [values[name] for values in by_rank] if "all" in options else by_rank[0][name]
 

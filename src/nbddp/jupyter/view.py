@@ -1,6 +1,6 @@
 """Showing a run in a notebook: text as ordinary streams, rich output, a live region, and the dashboard."""
 
-import dataclasses
+import contextlib
 import secrets
 import time
 from collections.abc import Iterable
@@ -9,11 +9,22 @@ from typing import TYPE_CHECKING
 
 from IPython.display import clear_output, publish_display_data
 
-from nbddp.client.textview import as_text, label, print_outputs, stream_of
+from nbddp.client.run import Run
+from nbddp.client.textview import print_outputs
 from nbddp.jupyter.slot import Slot
 from nbddp.protocol.rank import Clear
-from nbddp.supervisor.runs.run import Run
-from nbddp.supervisor.runs.transcript import Line, Output, Shown, sent_bytes
+from nbddp.results.output import (
+    Line,
+    Output,
+    Shown,
+    as_text,
+    display_key,
+    is_update,
+    label,
+    remember,
+    sent_bytes,
+    stream_of,
+)
 
 if TYPE_CHECKING:
     from nbddp.jupyter.dashboard import Dashboard
@@ -30,23 +41,37 @@ _DISPLAY_PREFIX = secrets.token_hex(4)
 
 
 class _ViewWithCharts:
+    """A chart that cannot be drawn costs the charts, and not the text."""
+
     _in_background = False
 
     def __init__(self, widgets: bool) -> None:
         self._widgets = widgets
         self._dashboard: Dashboard | None = None
         self._charts = Slot()
+        self._has_failed = False
+
+    def open(self, run: Run) -> None:
+        pass
 
     def _update_charts(self, run: Run) -> None:
-        if dashboard := self._dashboard_of(run):
-            dashboard.update()
+        try:
+            if not self._has_failed and (dashboard := self._dashboard_of(run)):
+                dashboard.update()
+        except Exception as error:
+            self._has_failed = True
+            self._charts.show_text(_no_charts(error))
 
     def _close_charts(self, run: Run) -> str:
         self._widgets &= self._dashboard is not None
-        return dashboard.close() if (dashboard := self._dashboard_of(run)) else ""
+        try:
+            return dashboard.close() if (dashboard := self._dashboard_of(run)) else ""
+        except Exception as error:
+            self._charts.show_text(_no_charts(error))
+            return ""
 
     def _dashboard_of(self, run: Run) -> "Dashboard | None":
-        if self._dashboard is None and run.board.versions():
+        if self._dashboard is None and run.metrics.versions():
             from nbddp.jupyter.dashboard import Dashboard
 
             self._dashboard = Dashboard(run, self._charts, self._widgets, self._in_background)
@@ -54,6 +79,8 @@ class _ViewWithCharts:
 
 
 class NotebookView(_ViewWithCharts):
+    """Of a run whose cell waits for it."""
+
     _is_warm = False
 
     def __init__(self, widgets: bool) -> None:
@@ -72,7 +99,8 @@ class NotebookView(_ViewWithCharts):
             from nbddp.jupyter.dashboard import warm_up
 
             NotebookView._is_warm = True
-            warm_up()
+            with contextlib.suppress(Exception):  # the first chart will say what is wrong
+                warm_up()
 
     def close(self, run: Run) -> None:
         self._may_redraw_at = 0
@@ -83,14 +111,14 @@ class NotebookView(_ViewWithCharts):
 
     def _show_output(self, run: Run) -> None:
         final, changing = run.take_output()
-        self._is_stale |= _remember(self._history, final)
+        self._is_stale |= remember(self._history, final)
         for output in final:
-            if _is_update(output):
+            if is_update(output):
                 self._updates[_display_id(output)] = output
             elif self._updates:
                 self._updates.pop(_display_id(output), None)
         if not self._is_stale:
-            _show([output for output in final if not _is_update(output)])
+            _show([output for output in final if not is_update(output)])
         elif time.monotonic() >= self._may_redraw_at:
             self._redraw()
         self._live_is_buried |= bool(final)
@@ -126,6 +154,12 @@ class BackgroundView(_ViewWithCharts):
         super().__init__(widgets)
         self._history: list[Output] = []
         self._text, self._rich, self._refreshed_at = Slot(), Slot(), 0.0
+
+    def open(self, run: Run) -> None:
+        # A run that this notebook has attached to has output already, and the cell can still take all of it.
+        earlier = run.take_output()[0] if run.is_replayed else []
+        self._history = [output for output in earlier if display_key(output)]
+        _show([output for output in earlier if not (display_key(output) or isinstance(output.item, Clear))])
         self._text.show_text(_RUNNING)
         self._charts.place()
         self._rich.place()
@@ -133,7 +167,7 @@ class BackgroundView(_ViewWithCharts):
     def update(self, run: Run) -> None:
         self._update_charts(run)
         if time.monotonic() > self._refreshed_at + _BACKGROUND_REFRESH_S:
-            question = run.prompts.next()
+            question = run.question
             self._refresh(run, f"Rank {question.rank} waits for input. %ddp_wait asks you." if question else _RUNNING)
 
     def close(self, run: Run) -> None:
@@ -142,12 +176,11 @@ class BackgroundView(_ViewWithCharts):
 
     def _refresh(self, run: Run, last_words: str) -> None:
         final, changing = run.take_output()
-        _remember(self._history, final)
+        remember(self._history, final)
         lines = [as_text(output) for output in self._history[-_BACKGROUND_LINES:] if isinstance(output.item, Line)]
-        earlier = [f"[{len(self._history) - _BACKGROUND_LINES:,} earlier lines]"] * (
-            len(self._history) > _BACKGROUND_LINES
-        )
-        self._text.show_text("\n".join(filter(None, [*earlier, *lines, _live_text(run, changing), last_words])))
+        left_out = len(self._history) - _BACKGROUND_LINES
+        earlier = f"[{left_out:,} earlier lines]" if left_out > 0 else ""
+        self._text.show_text("\n".join(filter(None, [earlier, *lines, _live_text(run, changing), last_words])))
         rich = next((o.item.display for o in reversed(self._history) if isinstance(o.item, Shown)), None)
         self._rich.show(dict(rich.data) if rich else {}, dict(rich.metadata) if rich else {})
         self._refreshed_at = time.monotonic()
@@ -156,37 +189,20 @@ class BackgroundView(_ViewWithCharts):
 _RUNNING = "Running in the background. %ddp_wait joins it, and %ddp_stop stops it."
 
 
+def _no_charts(error: Exception) -> str:
+    return (
+        f"The charts could not be drawn: {type(error).__name__}: {error}\n"
+        "The run is not affected, and its points are in nbddp.current_cluster().metrics"
+    )
+
+
 def _live_text(run: Run, changing: Iterable[Output]) -> str:
     return "\n".join(filter(None, [*map(as_text, changing), run.status]))
 
 
 def _display_id(output: Output) -> str | None:
-    own = output.item.display.display_id if isinstance(output.item, Shown) else None
-    return own and f"{_DISPLAY_PREFIX}-{output.ranks[0]}-{own}"
-
-
-def _is_update(output: Output) -> bool:
-    return isinstance(output.item, Shown) and output.item.display.update
-
-
-def _remember(history: list[Output], outputs: Iterable[Output]) -> bool:
-    """Keep ``history`` as what the cell should show. Returns whether a rank has cleared its output."""
-    cleared_before: dict[int, int] = {}
-    updated: dict[str | None, Shown] = {}
-    for output in outputs:
-        if isinstance(output.item, Clear):
-            cleared_before[output.ranks[0]] = len(history)
-        elif isinstance(output.item, Shown) and output.item.display.update:
-            updated[_display_id(output)] = Shown(0, dataclasses.replace(output.item.display, update=False))
-        else:
-            updated.pop(_display_id(output), None)
-            history.append(output)
-    if updated:
-        history[:] = [Output(o.ranks, updated[own]) if (own := _display_id(o)) in updated else o for o in history]
-    if cleared_before:
-        left = [tuple(r for r in o.ranks if at >= cleared_before.get(r, 0)) for at, o in enumerate(history)]
-        history[:] = [Output(ranks, o.item) for ranks, o in zip(left, history, strict=True) if ranks or not o.ranks]
-    return bool(cleared_before)
+    key = display_key(output)
+    return key and f"{_DISPLAY_PREFIX}-{key}"
 
 
 def _show(outputs: list[Output]) -> int:

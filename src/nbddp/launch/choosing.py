@@ -4,7 +4,8 @@ import dataclasses
 import os
 
 from nbddp.errors import UsageError
-from nbddp.launch.launcher import Launcher, LocalLauncher
+from nbddp.launch.launcher import Launcher
+from nbddp.launch.local.launcher import LocalLauncher
 from nbddp.launch.options import CPU_RANKS, Options
 from nbddp.launch.remote.ssh import SshLauncher
 from nbddp.launch.slurm import site
@@ -17,7 +18,7 @@ def open_launcher(options: Options) -> Launcher:
     if options.slurm:
         return SlurmLauncher(slurm_request(options), options.interface)
     if options.hosts:
-        return SshLauncher([name for name, _ in options.hosts], options.setup, options.python)
+        return SshLauncher([name for name, _ in options.hosts], options.setup, options.python, bool(options.keep))
     return LocalLauncher()
 
 

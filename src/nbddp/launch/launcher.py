@@ -1,11 +1,9 @@
-"""Where ranks are started: what the cluster may ask of any launcher, and the one for this machine."""
+"""Where ranks are started: what the supervisor may ask of any launcher."""
 
-import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from nbddp.errors import LaunchError
-from nbddp.launch.local.host import Host
 from nbddp.protocol import host as m
 
 
@@ -57,6 +55,10 @@ class Launcher(ABC):
         """Lines to add to the error of a start that took too long."""
         return ""
 
+    def is_accepted(self) -> bool:
+        """Whether a scheduler has looked at the request. It may have refused it, and then there is a ``failure``."""
+        return True
+
     def ending(self, suspected: bool = False) -> str:
         """Why the hosts are being taken away, if they are. With ``suspected``, it is worth asking the scheduler."""
         return ""
@@ -74,25 +76,3 @@ class Launcher(ABC):
         names = [name for where, name in self._running.copy() if where == node]
         self._running.difference_update((node, name) for name in names)
         return names
-
-
-class LocalLauncher(Launcher):
-    def __init__(self) -> None:
-        super().__init__()
-        self.hosts = (socket.gethostname(),)
-        self._host: Host | None = None
-
-    def ask(self, node: int, request: m.Request) -> None:
-        assert isinstance(request, m.HostRequest)
-        if isinstance(request, m.Begin | m.End):
-            self.close()
-            if isinstance(request, m.Begin):
-                self._tell(0, m.Begun())
-                self._host = Host(request, lambda news: self._tell(0, news))
-        elif host := self._host:
-            host.ask(request)
-
-    def close(self) -> None:
-        host, self._host = self._host, None
-        if host:
-            host.close()

@@ -1,65 +1,112 @@
 """What the user may choose about a cluster, checked as far as that is possible before anything starts."""
 
 import dataclasses
+import functools
 import math
 import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from nbddp.errors import UsageError
 from nbddp.launch import hostlist
 from nbddp.launch.slurm import request
-from nbddp.wording import parse_ranges
+from nbddp.wording import parse_ranges, parse_seconds, plain
 
 CPU_RANKS = 2
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost")
-_SBATCH_TEXTS = ("gpus_per_node", "partition", "account", "time", "mem", "job_name", "comment", "nodelist", "exclude")
-_FOR_SBATCH = ("nodes", "cpus_per_task", *_SBATCH_TEXTS)
-SLURM_ONLY = (*_FOR_SBATCH, "sbatch")
-REMOTE_ONLY = ("setup", "interface", "python")
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
+_IDLE_S, _IDLE_ON_SLURM_S = 24 * 3600.0, 1800.0
+
+Kind = Literal["count", "seconds", "text", "word", "switch", "words", "lines"]
+Scope = Literal["any", "remote", "slurm"]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How an option is typed on a magic's or a command's line, and what its help says."""
+
+    kind: Kind
+    shown: str
+    """Its value's name in the help."""
+    help: str
+    aliases: tuple[str, ...]
+    scope: Scope
+
+
+def _option(kind: Kind, shown: str, help: str, *aliases: str, default: Any = None, scope: Scope = "any") -> Any:
+    return field(default=default, metadata={Spelling: Spelling(kind, shown, help, aliases, scope)})
+
+
+def _for_sbatch(kind: Kind, *aliases: str) -> Any:
+    return _option(kind, "N" if kind == "count" else "TEXT", "", *aliases, scope="slurm")
 
 
 @dataclass(frozen=True)
 class Options:
-    nprocs: int | None = None
-    device: str = "auto"
-    gpus: tuple[int, ...] | None = None
-    backend: str | None = None
-    init_method: str | None = None
-    threads: int | None = None
-    timeout: float = 120.0
-    check_collectives: bool = False
-    recovery: bool = True
-    run_ahead: bool = False
-    hosts: hostlist.Slots | None = None
-    hostfile: str | None = None
-    """Read at once, into ``hosts``."""
-    slurm: bool = False
-    nodes: int | None = None
-    gpus_per_node: str | None = None
-    partition: str | None = None
-    account: str | None = None
-    time: str | None = None
-    cpus_per_task: int | None = None
-    mem: str | None = None
-    job_name: str | None = None
-    comment: str | None = None
-    nodelist: str | None = None
-    exclude: str | None = None
-    sbatch: tuple[str, ...] = ()
-    setup: tuple[str, ...] = ()
-    interface: str | None = None
-    python: str | None = None
+    """The one list of the options. ``Cluster``'s arguments, the parsers and the help are all made from it."""
+
+    nprocs: int | None = _option(
+        "count", "N", "ranks on each host; by default one for each GPU, or 2 on the CPU", "-n", "--nproc-per-node"
+    )
+    device: str = _option("word", "D", "auto, cpu or cuda", default="auto")
+    gpus: tuple[int, ...] | None = _option("text", "0,2", "which GPUs, counting within CUDA_VISIBLE_DEVICES")
+    backend: str | None = _option("text", "B", "nccl or gloo; by default nccl if each rank has a GPU of its own")
+    init_method: str | None = _option("text", "URL", "where ranks meet: env://, tcp://127.0.0.1:PORT or file:///PATH")
+    threads: int | None = _option("count", "T", "CPU threads for each rank; by default its share of the cores")
+    timeout: float = _option(
+        "seconds", "S", "how long start-up may take (120). Collectives have no deadline", default=120.0
+    )
+    check_collectives: bool = _option(
+        "switch", "", "compare every collective across the ranks before it runs", default=False
+    )
+    recovery: bool = _option("switch", "", "leave torch's collectives and NCCL's settings wholly alone", default=True)
+    run_ahead: bool = _option(
+        "switch", "", "on NCCL, do not wait for the gradients before an optimizer's step", default=False
+    )
+    keep: str | None = _option("text", "NAME", "let the cluster outlive the notebook; the same line attaches again")
+    idle: float | None = _option("text", "2h", "save and end a kept cluster that is unused so long (24h; on Slurm 30m)")
+    hosts: hostlist.Slots | None = _option("text", "a:4,b:2", "log in to these with ssh", "--host")  # noqa: RUF009
+    hostfile: str | None = _option("text", "FILE", "read the hosts from a file", "--host-file")
+    slurm: bool = _option(
+        "switch", "", "ask Slurm for nodes, or use the allocation that the notebook is in", default=False
+    )
+    nodes: int | None = _for_sbatch("count", "-N", "--nnodes")
+    gpus_per_node: str | None = _for_sbatch("text")
+    partition: str | None = _for_sbatch("text", "-p")
+    account: str | None = _for_sbatch("text", "-A")
+    time: str | None = _for_sbatch("text", "-t")
+    cpus_per_task: int | None = _for_sbatch("count", "-c", "--cpus")
+    mem: str | None = _for_sbatch("text", "--memory")
+    job_name: str | None = _for_sbatch("text", "-J")
+    comment: str | None = _for_sbatch("text")
+    nodelist: str | None = _for_sbatch("text", "-w")
+    exclude: str | None = _for_sbatch("text", "-x")
+    sbatch: tuple[str, ...] = _option(
+        "words",
+        "OPTIONS",
+        "any other options of sbatch's, which may also stand by themselves",
+        default=(),
+        scope="slurm",
+    )
+    setup: tuple[str, ...] = _option(
+        "lines", "LINE", "a shell line to run first on each host; may be repeated", default=(), scope="remote"
+    )
+    interface: str | None = _option(
+        "text", "NAME", "the network between the hosts; by default one that works", scope="remote"
+    )
+    python: str | None = _option(
+        "text", "PATH", "the hosts' interpreter; by default what --setup activates, or the notebook's", scope="remote"
+    )
 
     def __post_init__(self) -> None:
-        for name in ("nprocs", "threads", "nodes", "cpus_per_task"):
+        for name in _names(kind="count"):
             value = getattr(self, name)
             if value is not None and (not hasattr(value, "__index__") or value < 1):
-                raise UsageError(f"{_flag(name)} {value}: expected a whole number from 1 up. Try {_flag(name)} 2")
+                raise UsageError(f"{flag_of(name)} {value}: expected a whole number from 1 up. Try {flag_of(name)} 2")
         self._set("timeout", Options.timeout if self.timeout is None else self.timeout)
         if not (isinstance(self.timeout, int | float) and 0 < self.timeout < math.inf):
             raise UsageError(f"--timeout {self.timeout}: expected a positive number of seconds. Try --timeout 300")
@@ -79,7 +126,13 @@ class Options:
             raise UsageError("--check-collectives needs the interception that --no-recovery turns off. Leave one out.")
         self._check_hosts()
         self._check_slurm()
+        self._check_keeping()
         self.store_url()
+        for name, value in vars(self).items():  # the supervisor must be able to unpickle them, and without NumPy
+            if spellings()[name].kind == "switch":
+                self._set(name, bool(value))
+            elif isinstance(value, str) or hasattr(value, "__index__"):
+                self._set(name, plain(value) if isinstance(value, str) else value.__index__())
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -97,16 +150,16 @@ class Options:
         for name in REMOTE_ONLY:
             if getattr(self, name) and not self.is_remote:
                 raise UsageError(
-                    f"{_flag(name)} is for ranks on other machines. Add --slurm or --hosts, or leave it out."
+                    f"{flag_of(name)} is for ranks on other machines. Add --slurm or --hosts, or leave it out."
                 )
 
     def _check_slurm(self) -> None:
         self._set("sbatch", request.normalized(_words(self.sbatch)))
-        for name in _SBATCH_TEXTS:
+        for name in _names(scope="slurm", kind="text"):
             value = getattr(self, name)
             self._set(name, ",".join(map(str, value)) if isinstance(value, list | tuple) else _text(value))
         if not self.slurm:
-            if given := [*map(_flag, self.for_sbatch()), *self.sbatch]:
+            if given := [*map(flag_of, self.for_sbatch()), *self.sbatch]:
                 raise UsageError(f"{given[0]} is an option for Slurm. Add --slurm, or leave it out.")
             return
         if self.gpus is not None:
@@ -114,21 +167,38 @@ class Options:
                 "--gpus chooses among one machine's GPUs, and Slurm does that itself. Use --gpus-per-node."
             )
         for flag, text in [*self.for_sbatch().items(), *(option.partition("=")[::2] for option in self.sbatch)]:
-            request.check_text(_flag(flag.removeprefix("--")), str(text))
+            request.check_text(flag_of(flag.removeprefix("--")), str(text))
         if self.time is not None:
             self._set("time", request.duration(self.time))
         if self.gpus_per_node is not None and not re.fullmatch(r"([\w.-]+:)?[0-9]+", self.gpus_per_node):
             raise UsageError(f"--gpus-per-node {self.gpus_per_node}: expected a number, or a type and one, as a100:4")
+
+    def _check_keeping(self) -> None:
+        if self.keep is not None:
+            self._set("keep", checked_name(self.keep))
+        if self.idle is None:
+            return
+        if self.keep is None:
+            raise UsageError("--idle is for a cluster that outlives its notebook. Add --keep NAME, or leave it out.")
+        self._set("idle", parse_seconds(self.idle, "--idle"))
+        if not self.idle:
+            raise UsageError("--idle 0 would end the cluster as soon as its notebook goes. Try --idle 2h")
+
+    @property
+    def idle_s(self) -> float:
+        return self.idle or (_IDLE_ON_SLURM_S if self.slurm else _IDLE_S)
 
     @property
     def is_remote(self) -> bool:
         return bool(self.slurm or self.hosts)
 
     def for_sbatch(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _FOR_SBATCH if getattr(self, name) is not None}
+        return {
+            name: getattr(self, name) for name in SLURM_ONLY if name != "sbatch" and getattr(self, name) is not None
+        }
 
     def sbatch_flags(self) -> tuple[str, ...]:
-        return (*(f"{_flag(name)}={value}" for name, value in self.for_sbatch().items()), *self.sbatch)
+        return (*(f"{flag_of(name)}={value}" for name, value in self.for_sbatch().items()), *self.sbatch)
 
     def gpus_asked(self) -> int:
         """Of Slurm, for each node."""
@@ -181,15 +251,37 @@ class Options:
             if value == getattr(other, name):
                 continue
             if isinstance(value, bool):
-                words += [_flag(name if value else f"no_{name}")]
+                words += [flag_of(name if value else f"no_{name}")]
             elif name in ("sbatch", "setup"):
-                words += [f"{_flag(name)}={text}" for text in value or ["none"]]
+                words += [f"{flag_of(name)}={text}" for text in value or ["none"]]
             else:
                 if name in ("gpus", "hosts") and value is not None:
                     value = ",".join(map(str, value) if name == "gpus" else map(hostlist.word_for, value))
                 text = "auto" if value is None else str(value)
-                words += [f"{_flag(name)}={text}"] if text.startswith("-") else [_flag(name), text]
+                words += [f"{flag_of(name)}={text}"] if text.startswith("-") else [flag_of(name), text]
         return words
+
+
+@functools.cache
+def spellings() -> dict[str, Spelling]:
+    return {option.name: option.metadata[Spelling] for option in dataclasses.fields(Options)}
+
+
+def _names(**wanted: str) -> tuple[str, ...]:
+    return tuple(name for name, spelling in spellings().items() if wanted.items() <= vars(spelling).items())
+
+
+SLURM_ONLY, REMOTE_ONLY = _names(scope="slurm"), _names(scope="remote")
+
+
+def checked_name(name: object) -> str:
+    """A kept cluster's, which becomes a file's name and a word in commands."""
+    if not isinstance(name, str) or not re.fullmatch(_NAME, name):
+        raise UsageError(
+            f"{name!r} cannot name a kept cluster. Use up to 64 letters, digits, dots, dashes and underscores, "
+            "as in --keep resnet-50"
+        )
+    return name
 
 
 def displaced(current: Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[str, ...]:
@@ -199,6 +291,7 @@ def displaced(current: Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[s
         "backend": str(changes.get("device")).lower() == "cpu" and "nccl" in str(current.get("backend")).lower(),
         "device": changes.get("gpus") is not None and str(current.get("device")).lower() == "cpu",
         "check_collectives": changes.get("recovery") is False,
+        "idle": "keep" in changes and changes["keep"] is None,
         "recovery": bool(changes.get("check_collectives")),
     }
     return (*(name for name, goes in contradicted.items() if goes), *_of_old_launcher(current, changes))
@@ -213,7 +306,7 @@ def _of_old_launcher(current: Mapping[str, Any], changes: Mapping[str, Any]) -> 
     return () if stays_remote else (*SLURM_ONLY, *REMOTE_ONLY)
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 

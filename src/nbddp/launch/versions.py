@@ -9,24 +9,22 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from nbddp import features
 from nbddp.errors import LaunchError
 from nbddp.launch import hostlist
-from nbddp.protocol import host as messages
-from nbddp.protocol import rank as protocol
 
 Hello = dict[str, Any]
+_RECORDS = ("protocol/*.py", "results/*.py", "launch/options.py", "audits.py", "errors.py", "features.py")
 
 
 def hello(**place: Any) -> bytes:
-    return json.dumps({"versions": _versions(), "python": sys.executable, **place}).encode()
+    return json.dumps({"versions": own(), "python": sys.executable, **place}).encode()
 
 
 def mismatch(hellos: Mapping[str, Hello]) -> LaunchError | None:
     """``hellos`` are by host."""
-    own, hosts = _versions(), defaultdict(list)
+    ours, hosts = own(), defaultdict(list)
     for host, said in hellos.items():
-        for name, version in own.items():
+        for name, version in ours.items():
             if (theirs := said["versions"].get(name)) != version:
                 has = f"{name} {theirs}" if theirs else f"no {name}"
                 hosts[f"{has}, in {said['python']}, and the notebook has {name} {version}"].append(host)
@@ -38,9 +36,10 @@ def mismatch(hellos: Mapping[str, Hello]) -> LaunchError | None:
     return LaunchError("\n".join(["The hosts' versions differ from the notebook's.", *lines, advice]), culprits)
 
 
-def _versions() -> dict[str, str | None]:
+def own() -> dict[str, str | None]:
     # Two clones may call themselves by one version, and still not understand each other.
-    records = b"".join(Path(str(module.__file__)).read_bytes() for module in (protocol, messages, features))
+    package = Path(__file__).parent.parent
+    records = b"".join(path.read_bytes() for pattern in _RECORDS for path in sorted(package.glob(pattern)))
     return {
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "torch": installed("torch"),

@@ -1,5 +1,6 @@
-"""The records that pass between the notebook and a host: its keeper, and on another machine its agent."""
+"""The records that pass between the supervisor and a host: its keeper, and on another machine its agent."""
 
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -21,6 +22,8 @@ class OpenStore:
 
 @dataclass(frozen=True)
 class StartRank:
+    """Answered with ``Started``, or with ``Exited`` if it cannot be."""
+
     spec: RankSpec
 
 
@@ -33,6 +36,8 @@ class Interrupt:
 
 @dataclass(frozen=True)
 class Kill:
+    """End a rank and all that it has started."""
+
     spec: RankSpec
 
 
@@ -71,6 +76,8 @@ class End:
 
 @dataclass(frozen=True)
 class Deliver:
+    """Pass a command on to the ranks of these names."""
+
     names: list[str]
     command: Command
 
@@ -91,6 +98,7 @@ class Adopt:
     """Environment variables that the host's own take precedence over."""
     changes: Mapping[str, str | None]
     """Those that the user has set or removed since the hosts were started."""
+    is_same_host: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,12 +117,12 @@ class Reach:
 
 @dataclass(frozen=True)
 class Leave:
-    pass
+    """End the keeper, and then the agent."""
 
 
 Request = HostRequest | Adopt | Listen | Reach | Leave
 
-# --- Back to the notebook
+# --- Back to the supervisor
 
 
 @dataclass(frozen=True)
@@ -142,6 +150,8 @@ class Connected:
 
 @dataclass(frozen=True)
 class HostFacts:
+    """What torch finds on a host."""
+
     gpus: int
     backends: frozenset[str]
     is_rocm: bool = False
@@ -150,6 +160,8 @@ class HostFacts:
 
 @dataclass(frozen=True)
 class Listening:
+    """Where the other hosts can try to reach this one."""
+
     interfaces: Mapping[str, str]
     """By address, the likeliest first."""
     port: int
@@ -158,28 +170,38 @@ class Listening:
 
 @dataclass(frozen=True)
 class Reached:
+    """How the attempts to reach the other hosts went."""
+
     failures: Mapping[int, Mapping[str, str]]
     """For each peer, the addresses that did not work, and why."""
 
 
 @dataclass(frozen=True)
 class StoreOpened:
+    """The URL has the port that was chosen."""
+
     url: str
 
 
 @dataclass(frozen=True)
 class Refused:
+    """The host cannot do what it was asked."""
+
     reason: str
 
 
 @dataclass(frozen=True)
 class Started:
+    """One of the keeper's children has a process."""
+
     name: str
     pid: int
 
 
 @dataclass(frozen=True)
 class Exited:
+    """One of the keeper's children has ended, or the keeper itself."""
+
     name: str
     status: int
     """The exit code, or minus the signal."""
@@ -189,9 +211,19 @@ class Exited:
     advice: str = ""
     """The launcher's, on such an end."""
 
+    @property
+    def signal_name(self) -> str:
+        return next((known.name for known in signal.Signals if known == -self.status), f"signal {-self.status}")
+
+    @property
+    def ending(self) -> str:
+        return f"exited with code {self.status}" if self.status >= 0 else f"was killed by {self.signal_name}"
+
 
 @dataclass(frozen=True)
 class Located:
+    """Where a rank is, as seen from outside."""
+
     name: str
     suspended: bool
     stack: str
@@ -199,6 +231,8 @@ class Located:
 
 @dataclass(frozen=True)
 class Signalled:
+    """An agent has had one of a scheduler's signals."""
+
     signal: int
 
 

@@ -1,10 +1,9 @@
-"""The records that cross between processes.
+"""The records that pass between the supervisor and a rank.
 
-Commands go down from the notebook to a rank, and events come back up. Both ends run the same nbddp, and
+Commands go down to a rank, and events come back up. Both ends run the same nbddp, and
 nothing here is stored, so the records need no version.
 """
 
-import pickle
 import signal
 import socket
 from array import array
@@ -55,6 +54,8 @@ class RankSpec:
 
 @dataclass(frozen=True)
 class RankInfo:
+    """What a rank says of itself once it has started."""
+
     rank: int
     host: str
     pid: int
@@ -104,6 +105,8 @@ class Op(NamedTuple):
 
 
 class Tally(NamedTuple):
+    """How far a rank has come in one channel."""
+
     issued: int
     digest: int
     """A checksum of all the signatures so far."""
@@ -111,6 +114,8 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class GroupSpec:
+    """All that is needed to form a process group again."""
+
     name: str
     members: Sequence[int]
     backend: str
@@ -147,6 +152,8 @@ class RankState:
     """It has taken a dead rank's place, and has not wrapped or trained a model along with the other ranks since."""
     is_empty: bool = False
     """Nor has one been copied to it."""
+    job: Literal["", "running", "ending"] = ""
+    """Of a ``Job``. One that is ending has had a signal and is about to save, unless Stop comes on top."""
 
 
 # --- Work for a rank's main thread
@@ -159,19 +166,20 @@ LARGE_BYTES = 50_000_000
 class Payload:
     """Pickled values. Large buffers travel beside the pickle, uncopied."""
 
-    data: bytes
+    data: bytes | memoryview
     buffers: tuple[Any, ...] = ()
+    parcel: str = ""
+    """A file that holds it, for as long as this object lasts."""
 
     @property
     def nbytes(self) -> int:
         return len(self.data) + sum(memoryview(buffer).nbytes for buffer in self.buffers)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Payload, (self.data, tuple(map(pickle.PickleBuffer, self.buffers)))
-
 
 @dataclass(frozen=True)
 class Execute:
+    """Run a cell. ``first_line`` is the editor's number for the first line of ``code``."""
+
     code: str
     cell_number: int
     first_line: int = 1
@@ -180,6 +188,8 @@ class Execute:
 
 @dataclass(frozen=True)
 class Call:
+    """Call the ``function`` in the payload, with its ``args`` and ``kwargs``."""
+
     payload: Payload
 
 
@@ -201,6 +211,8 @@ class Commit:
 
 @dataclass(frozen=True)
 class Committed:
+    """What a ``Commit`` has changed."""
+
     models: tuple[str, ...] = ()
     """The keys of the wrappers that have arrived from another rank."""
     displaced: tuple[str, ...] = ()
@@ -209,6 +221,8 @@ class Committed:
 
 @dataclass(frozen=True)
 class Fetch:
+    """Pickle these variables. Its result is a ``Payload``."""
+
     names: tuple[str, ...]
     for_rank: bool = False
     """They go to another rank, so wrappers and devices are kept."""
@@ -231,7 +245,7 @@ class Join:
 
 @dataclass(frozen=True)
 class ListGroups:
-    pass
+    """Its result is a ``GroupSpec`` for each group that the rank is in."""
 
 
 @dataclass(frozen=True)
@@ -258,6 +272,8 @@ class Audit:
 
 @dataclass(frozen=True)
 class Repair:
+    """Carry out the plan that was made from the audits."""
+
     run: int | None = None
     """Ranks that had no part in it keep all their state."""
     wrappers: Mapping[str, WrapperRepair] = field(default_factory=dict)
@@ -280,7 +296,23 @@ class Fill:
     targets: tuple[int, ...]
 
 
-UserWork = Execute | Call | Stage | Fetch | Debug
+@dataclass(frozen=True)
+class ListTrained:
+    """Its result is the names under which ``Save`` would store this rank's models and optimizers."""
+
+
+@dataclass(frozen=True)
+class Save:
+    """Write a checkpoint of all that this rank has trained into ``folder``, with a copy of its logs."""
+
+    folder: str
+    file: str | None
+    """``None`` if there is nothing but the logs."""
+    together: bool
+    """All ranks have this work, and the same objects."""
+
+
+UserWork = Execute | Call | Stage | Fetch | Debug | ListTrained | Save
 OwnWork = Commit | Join | ListGroups | Reform | Audit | Repair | Survey | Fill
 Work = UserWork | OwnWork
 
@@ -290,6 +322,8 @@ Work = UserWork | OwnWork
 
 @dataclass(frozen=True)
 class Task:
+    """Work for the main thread. Answered with ``Finished``."""
+
     id: int
     work: Work
     ranks: int
@@ -301,6 +335,8 @@ class Task:
     """Like ``groups_made``, the highest count on any rank, for the others to catch up with."""
     alone: frozenset[int] = frozenset()
     """The ranks that have this task, if all of them are newcomers and some others are not."""
+    only_reads: bool = False
+    """It comes between a fault and the recovery, and must leave the rank's evidence for that as it is."""
 
 
 @dataclass(frozen=True)
@@ -360,11 +396,13 @@ class Release:
 
 @dataclass(frozen=True)
 class Exit:
-    pass
+    """End the process once it is idle, and run its exit handlers."""
 
 
 @dataclass(frozen=True)
 class Answer:
+    """To the ``Ask`` of this number."""
+
     number: int
     text: str | None
     """``None`` is the end of input."""
@@ -389,11 +427,15 @@ Command = Task | Hello | Probe | Hold | Stop | Resume | Seal | Release | Exit | 
 
 @dataclass(frozen=True)
 class Ready:
+    """The rank hears commands."""
+
     info: RankInfo
 
 
 @dataclass(frozen=True)
 class Text:
+    """What was written to stdout or stderr."""
+
     stream: Literal["stdout", "stderr"]
     text: str
     skipped_bytes: int = 0
@@ -402,6 +444,8 @@ class Text:
 
 @dataclass(frozen=True)
 class Display:
+    """A rich output, in plain JSON types."""
+
     data: Mapping[str, Any]
     metadata: Mapping[str, Any]
     display_id: str | None = None
@@ -410,11 +454,15 @@ class Display:
 
 @dataclass(frozen=True)
 class Clear:
+    """IPython's ``clear_output``."""
+
     wait: bool
 
 
 @dataclass(frozen=True)
 class Ask:
+    """The rank waits in ``input()`` or in a debugger, for an ``Answer``."""
+
     number: int
     prompt: str
     password: bool
@@ -423,17 +471,23 @@ class Ask:
 
 @dataclass(frozen=True)
 class Found:
+    """The answer to the ``LookUp`` with this id."""
+
     id: int
     value: Any
 
 
 @dataclass(frozen=True)
 class Activity:
+    """What a large transfer is doing."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Vitals:
+    """A rank's readings, for the dashboard's strip."""
+
     waiting_in: str
     memory_bytes: int
     gpu_bytes: int | None
@@ -474,12 +528,16 @@ class Gathered:
 
 @dataclass(frozen=True)
 class StateReport:
+    """Sent when asked for, and when the rank stalls in a collective."""
+
     state: RankState
     is_answer: bool = False
 
 
 @dataclass(frozen=True)
 class Failure:
+    """How a task ended, if not well."""
+
     kind: Literal["error", "refusal", "interrupt", "group"]
     """``refusal`` is ours, with no traceback. ``group`` means that a collective failed, usually through a peer."""
     name: str
@@ -506,6 +564,8 @@ class Handling:
 
 @dataclass(frozen=True)
 class Finished:
+    """The end of a task on one rank. It comes after all of that task's output and points."""
+
     task: int
     state: RankState
     failure: Failure | None = None
@@ -520,6 +580,10 @@ Event = (
 
 @dataclass(frozen=True)
 class Batch:
+    """All that a rank sends is one of these."""
+
     rank: int
     incarnation: int
+    task: int
+    """The one that the rank was at, or had last been at."""
     events: tuple[Event, ...]

@@ -21,6 +21,7 @@ from nbddp.rank.collectives.groups import Groups
 from nbddp.rank.collectives.interceptor import Interceptor
 from nbddp.rank.collectives.ledger import Ledger
 from nbddp.rank.collectives.waits import Waits
+from nbddp.rank.models import saving
 from nbddp.rank.models.auditing import Auditor
 from nbddp.rank.models.copying import Copier
 from nbddp.rank.models.refilling import Refilling, SetUpEnded
@@ -48,6 +49,7 @@ from nbddp.rank.shell.shell import RankShell
 from nbddp.rank.shell.variables import Variables
 from nbddp.rank.stop import Stopper
 from nbddp.train import aborts, data, sink
+from nbddp.train.job import signals
 from nbddp.wording import size
 
 
@@ -174,6 +176,7 @@ class Worker:
                 parking=self._parking.number,
                 is_newcomer=self._refilling.is_newcomer,
                 is_empty=self._refilling.is_empty,
+                job=signals.job_in_progress(),
             )
         )
 
@@ -231,7 +234,7 @@ class Worker:
             return False
         self._stopper.begin(task.id)
         self._vitals.begin()
-        self._reporter.begin()
+        self._reporter.begin(task.id)
         _torch.set_groups_made(max(task.groups_made, _torch.groups_made()))
         data.catch_up(task.epochs)
         self._interceptor.check_collectives = task.check_collectives
@@ -257,6 +260,9 @@ class Worker:
             if not isinstance(task.work, p.UserWork):
                 with self._models.pinned():
                     return self._run_own_work(task.work), None, False
+            if task.only_reads:
+                with self._stopper.stoppable():
+                    return self._run_user_work(task.work), None, False
             self._ledger.begin()
             self._models.begin(task.id)
             self._forget_fault()
@@ -271,7 +277,7 @@ class Worker:
             print("The model has no weights yet, so the cell ends at its first use. Next: %ddp_copy")
             return None, None, False
         except BaseException as error:
-            if isinstance(error, UsageError) and isinstance(task.work, p.Fetch | p.Stage | p.Debug):
+            if isinstance(error, UsageError) and isinstance(task.work, p.Fetch | p.Stage | p.Debug | p.Save):
                 return None, p.Failure("refusal", "UsageError", str(error)), False
             failure, out_of_memory = failures.describe(error), failures.is_out_of_memory(error)
             if failure and self._is_a_consequence(error, failure):
@@ -316,6 +322,10 @@ class Worker:
                 return payload
             case p.Debug():
                 return post_mortem(self._last_error)
+            case p.ListTrained():
+                return tuple(saving.trained(self._shell.user_ns, self._models))
+            case p.Save():
+                return saving.write(work, saving.trained(self._shell.user_ns, self._models), self._spec)
             case _:
                 assert_never(work)
 

@@ -4,7 +4,8 @@ import csv
 import math
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from numpy.typing import NDArray
 from nbddp.charts.data import Curves, Gathering
 from nbddp.errors import UsageError
 from nbddp.protocol.rank import Gathered, Points
-from nbddp.results.tensorboard import EventFiles
 
 if TYPE_CHECKING:
     import pandas
@@ -115,6 +115,11 @@ class Metric:
         if not math.isfinite(values[at]) and (self._first_bad is None or (steps[at], rank) < self._first_bad[:2]):
             self._first_bad = int(steps[at]), rank, float(values[at])
 
+    def _replay(self) -> Iterator[tuple[int, Points]]:
+        for rank, trace in self._traces.items():
+            steps, values = array("q", trace.steps().tobytes()), array("d", trace.values.view().tobytes())
+            yield rank, Points({self.name: len(values)}, steps, values, trace.marks[-1][0])
+
     def _rates(self) -> dict[int, float]:
         with self._adding:
             return {rank: rate for rank, trace in self._traces.items() if (rate := trace.steps_per_s())}
@@ -200,6 +205,11 @@ class Runs(Mapping[str, Metrics]):
     def __len__(self) -> int:
         return len(self._by_name)
 
+    def _begin(self, name: str) -> Metrics:
+        """In place of any earlier run of this name."""
+        metrics = self._by_name[name] = Metrics()
+        return metrics
+
     def plot(self, metric: str, *names: str) -> "Figure":
         """A matplotlib figure of one metric's mean over the ranks, a line for each run named, or for all."""
         from nbddp.charts.figure import comparison_figure
@@ -216,11 +226,11 @@ class Runs(Mapping[str, Metrics]):
         return comparison_figure(metric, {n: m[metric]._curves() for n, m in chosen.items() if metric in m})
 
 
-class Board:
+class RunMetrics:
     """What one run has logged and gathered, in the order of first appearance."""
 
-    def __init__(self, world_size: int, kept: Sequence[Metrics], files: EventFiles | None = None) -> None:
-        self._world_size, self._kept, self._files = world_size, kept, files
+    def __init__(self, world_size: int, kept: Sequence[Metrics] = ()) -> None:
+        self._world_size, self._kept = world_size, kept
         self._entries: dict[tuple[type, str], Metric | dict[int, Gathered]] = {}
         self._versions: dict[tuple[type, str], int] = {}
 
@@ -251,12 +261,16 @@ class Board:
                 for metrics in self._kept:
                     metrics._by_name[name] = metric
             self._versions[key] = self._versions.get(key, 0) + 1
-        if self._files:
-            self._files.write(rank, points)
 
-    def close(self) -> None:
-        if self._files:
-            self._files.close()
+    def is_in(self, holders: Iterable[Metrics]) -> bool:
+        """Whether any of them still has one of its metrics."""
+        own = [entry for entry in self._entries.values() if isinstance(entry, Metric)]
+        return any(metrics._by_name.get(metric.name) is metric for metrics in holders for metric in own)
+
+    def replay(self) -> Iterator[tuple[int, Points | Gathered]]:
+        """Events that give an empty one all that this holds."""
+        for entry in self._entries.values():
+            yield from entry._replay() if isinstance(entry, Metric) else entry.items()
 
     def steps_per_s(self) -> dict[int, float]:
         """By rank, going by the first metric."""
@@ -270,5 +284,10 @@ class Board:
         entry = self._entries[key]
         if isinstance(entry, Metric):
             return entry._curves()
-        entry = entry.copy()  # the driver's thread goes on adding to it
+        entry = entry.copy()  # the connection's thread goes on adding to it
         return Gathering(key[1], {r: entry[r].value for r in sorted(entry)}, min(g.calls for g in entry.values()))
+
+
+def for_new_run(world_size: int, name: str | None, metrics: Metrics, runs: Runs) -> RunMetrics:
+    """What it takes in appears in ``metrics`` too, and with a name in ``runs``."""
+    return RunMetrics(world_size, [metrics] if name is None else [metrics, runs._begin(name)])

@@ -1,5 +1,6 @@
 """Writing a run's metrics as TensorBoard events, a folder for each rank."""
 
+import importlib.util
 import os
 import time
 from typing import Any
@@ -8,23 +9,29 @@ from nbddp.errors import UsageError
 from nbddp.protocol.rank import Points
 
 
+def prepare_folder(folder: str | os.PathLike[str]) -> str:
+    """In the notebook, so that even a run for the background is refused at once."""
+    if not importlib.util.find_spec("tensorboard"):
+        raise UsageError("--tensorboard needs the tensorboard package. Try %pip install tensorboard")
+    path = os.path.abspath(os.path.expanduser(folder))
+    try:
+        os.makedirs(path, exist_ok=True)
+        if not os.access(path, os.W_OK):
+            raise PermissionError(0, "Permission denied")
+    except OSError as error:
+        raise UsageError(f"--tensorboard {folder}: {error.strerror}. Name a folder that you can write to.") from None
+    return path
+
+
 class EventFiles:
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        try:
-            from tensorboard.compat.proto import event_pb2, summary_pb2
-            from tensorboard.summary.writer.event_file_writer import EventFileWriter
-        except ImportError:
-            raise UsageError("--tensorboard needs the tensorboard package. Try %pip install tensorboard") from None
+    """The supervisor writes them, so they grow while no notebook is attached."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = prepare_folder(folder)
+        from tensorboard.compat.proto import event_pb2, summary_pb2
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
         self._event, self._summary, self._open = event_pb2.Event, summary_pb2.Summary, EventFileWriter
-        self._folder = os.path.abspath(os.path.expanduser(folder))
-        try:
-            os.makedirs(self._folder, exist_ok=True)
-            if not os.access(self._folder, os.W_OK):
-                raise PermissionError(0, "Permission denied")
-        except OSError as error:
-            raise UsageError(
-                f"--tensorboard {folder}: {error.strerror}. Name a folder that you can write to."
-            ) from None
         self._writers: dict[int, Any] = {}
 
     def write(self, rank: int, points: Points) -> None:

@@ -8,6 +8,8 @@ Code = Literal["repaired", "suspect-state"]
 
 @dataclass(frozen=True)
 class RunWarning:
+    """An item of ``cluster.warnings``."""
+
     code: Code
     ranks: list[int]
     """Those that it is about."""

@@ -16,39 +16,41 @@ from nbddp.wording import name_ranks, ranges
 Survey = Mapping[int, Holdings]
 
 
-def copy(run: Run, driver: Driver, names: tuple[str, ...], source: int | None, targets: list[int] | None) -> None:
+async def copy(
+    run: Run, driver: Driver, names: tuple[str, ...], source: int | None, chosen: Collection[int] | None
+) -> None:
     """With no ``names``, every model goes, with all that is trained along with it."""
     driver.require(Feature.COPY)
-    driver.settle(run)
-    survey: Survey = driver.recovery.perform(run, driver.ranks.all, p.Survey(names))
-    targets = targets or _choose_targets(driver, survey, names, source)
+    await driver.settle(run)
+    survey: Survey = await driver.recovery.perform(run, driver.ranks.all, p.Survey(names))
+    targets = list(chosen) if chosen else _choose_targets(driver, survey, names, source)
     source = _choose_source(survey, source, targets)
     names = _with_companions(names, survey[source])
     alike = defaultdict(list)
     for target in targets:
         alike[_fit_in_place(names, survey[source], survey[target], target)].append(target)
     for in_place, ranks in alike.items():
-        _send(run, driver, names, in_place, source, ranks)
+        await _send(run, driver, names, in_place, source, ranks)
     run.notify(f"Copied {', '.join(names)} from rank {source} to {name_ranks(targets)}.")
-    after: Survey = driver.recovery.perform(run, [driver.ranks.all[rank] for rank in targets], p.Survey(names))
+    after: Survey = await driver.recovery.perform(run, [driver.ranks.all[rank] for rank in targets], p.Survey(names))
     for text in _left_behind(names, survey[source], after):
         run.warn(RunWarning("suspect-state", targets, text))
 
 
-def _send(
+async def _send(
     run: Run, driver: Driver, names: tuple[str, ...], in_place: tuple[str, ...], source: int, targets: list[int]
 ) -> None:
     keys: set[str] = set()
     if pickled := tuple(name for name in names if name not in in_place):
-        payload = driver.perform(run, {source: p.Fetch(pickled, for_rank=True, in_place=in_place)})[source]
-        keys.update(transfers.deliver(run, driver, dict.fromkeys(targets, p.Stage(payload)))[targets[0]].models)
+        payload = (await driver.perform(run, {source: p.Fetch(pickled, for_rank=True, in_place=in_place)}))[source]
+        keys.update((await transfers.deliver(run, driver, dict.fromkeys(targets, p.Stage(payload))))[targets[0]].models)
     if in_place:
         keys.update(
-            driver.recovery.perform(run, driver.ranks.all, p.Fill(in_place, source, tuple(targets)))[targets[0]]
+            (await driver.recovery.perform(run, driver.ranks.all, p.Fill(in_place, source, tuple(targets))))[targets[0]]
         )
     # A newcomer has no history of backward passes, so every rank starts again from the same buckets.
     afresh = WrapperRepair(WrapperReset(rebuilds_buckets=True, syncs_buffers=True, leaves_join=True))
-    driver.recovery.perform(run, driver.ranks.all, p.Repair(wrappers=dict.fromkeys(keys, afresh)))
+    await driver.recovery.perform(run, driver.ranks.all, p.Repair(wrappers=dict.fromkeys(keys, afresh)))
 
 
 def _lacks(holdings: Holdings, names: Collection[str]) -> bool:

@@ -1,24 +1,38 @@
-"""The cluster's processes as the notebook sees them: how to reach each, and what it last said."""
+"""The ranks as the supervisor knows them: how to reach each, what it last said, and what it has been given to do."""
 
-import contextlib
+import asyncio
 import dataclasses
 import itertools
+import logging
 import os
-import queue
-import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from enum import Enum, auto
 from typing import Any
 
 from nbddp.launch.launcher import Launcher
+from nbddp.protocol import client as c
 from nbddp.protocol import host as m
 from nbddp.protocol import rank as p
+from nbddp.supervisor.clock import Changes
 from nbddp.supervisor.runs.run import Run
 
 _FAREWELL_S = 2.0
-_LOOKUP_S = 1.0
-_LONGEST_PUMP_S = 0.02
+_MOST_UNSHOWN = 10_000
+_log = logging.getLogger(__name__)
+
+
+class Phase(Enum):
+    """Where one incarnation of a rank is in its life. It only moves down this list."""
+
+    STARTING = auto()
+    READY = auto()
+    """It hears commands, but is in no process group yet."""
+    MEMBER = auto()
+    DEAD = auto()
+    """The user has yet to be told."""
+    RETIRED = auto()
+    """The user knows of its death, or has asked for it."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,47 +40,62 @@ class Rank:
     """One incarnation of a rank."""
 
     spec: p.RankSpec
+    phase: Phase = Phase.STARTING
     info: p.RankInfo | None = None
     state: p.RankState = dataclasses.field(default_factory=p.RankState)
-    finished: p.Finished | None = None
     epochs: Mapping[str, int] = dataclasses.field(default_factory=dict)
     answers: int = 0
     questions: int = 0
     located: m.Located | None = None
     exit: m.Exited | None = None
-    in_group: bool = False
     handling: p.Failure | None = None
     """The user's error in whose handler it last issued a collective."""
     resumed: int = 0
     """The last of its parkings that has been ended."""
 
+    def advance_to(self, phase: Phase) -> None:
+        if phase.value > self.phase.value:
+            _log.info("%s: %s", self.spec.name, phase.name)
+            self.phase = phase
+
     @property
     def is_parked(self) -> bool:
         return self.state.parking > self.resumed
-
-    def has_finished(self, task: int) -> bool:
-        return self.finished is not None and self.finished.task == task
 
     @property
     def has_answered(self) -> bool:
         return self.answers >= self.questions
 
 
-class Ranks:
-    """Only the thread that drives the current run may call this, but for ``wake``, ``reply`` and ``look_up``."""
+@dataclasses.dataclass(eq=False)
+class Assignment:
+    """One task that has been sent. Its results and its points come here, whatever has been sent since."""
 
-    def __init__(self, launcher: Launcher) -> None:
-        self._events: queue.SimpleQueue[tuple[int, m.News | None]] = queue.SimpleQueue()
-        self.launcher, launcher.on_news = launcher, self._on_news
+    id: int
+    run: Run
+    ranks: dict[int, Rank]
+    results: dict[int, p.Finished] = dataclasses.field(default_factory=dict)
+
+    def busy(self) -> list[Rank]:
+        return [rank for number, rank in self.ranks.items() if number not in self.results and rank.exit is None]
+
+
+class Ranks:
+    """It takes in the launcher's news as they come, on the loop, whether or not a run is in progress."""
+
+    def __init__(self, launcher: Launcher, changes: Changes) -> None:
+        self.launcher, self._changes = launcher, changes
+        self._loop, launcher.on_news = asyncio.get_running_loop(), self._on_news
         self.log_pattern = ""
         self.answers: dict[tuple[int, type], Any] = {}
         """What each host has said during start-up, by kind."""
-        self._lookups: dict[int, Future[Any]] = {}
-        self._lookup_ids = itertools.count()
-        self._remarks: list[str] = []
-        self._unshown: list[tuple[int, p.Event]] = []
+        self._lookups: dict[int, p.Found | None] = {}
+        self._ids = itertools.count(1)
+        self._open: dict[int, Assignment] = {}
+        self._showing: Run | None = None
+        self._unshown: deque[Callable[[Run], None]] = deque(maxlen=_MOST_UNSHOWN)
         self._by_name: dict[str, Rank] = {}
-        self._tasks = self._groups_made = 0
+        self._groups_made = 0
         self.all: list[Rank] = []
         self.lost: m.Exited | None = None
         """Set when a process that the cluster cannot do without has ended."""
@@ -76,9 +105,26 @@ class Ranks:
 
     def note_folders(self, folders: Sequence[str]) -> None:
         folder = folders[0] if len(folders) == 1 else f"{os.path.dirname(folders[0])}/nbddp-*"
-        self.log_pattern = f"{folder}/rank*.std*" + " on the rank's host" * self.launcher.is_remote
+        self.log_pattern = f"{folder}/rank*.std*" + (" on the rank's host" if self.launcher.is_remote else "")
+
+    def alive(self) -> list[Rank]:
+        return [rank for rank in self.all if rank.exit is None]
+
+    def states(self) -> dict[int, p.RankState]:
+        return {rank.spec.rank: rank.state for rank in self.alive()}
+
+    @property
+    def are_reachable(self) -> bool:
+        """The store is needed only to form groups."""
+        return self.lost is None or self.lost.name == m.STORE
+
+    def is_at_work_for(self, run: Run) -> bool:
+        return any(assignment.run is run for assignment in self._open.values())
+
+    # --- Down to the ranks
 
     def ask(self, request: m.StartRank | m.Interrupt | m.Kill | m.Locate) -> None:
+        _log.info("%s: %s", request.spec.name, type(request).__name__)
         self.launcher.ask(request.spec.node, request)
 
     def start(self, spec: p.RankSpec) -> None:
@@ -90,26 +136,37 @@ class Ranks:
         del self._by_name[rank.spec.name]
         self.start(dataclasses.replace(rank.spec, incarnation=rank.spec.incarnation + 1))
 
-    def alive(self) -> list[Rank]:
-        return [rank for rank in self.all if rank.exit is None]
-
-    def states(self) -> dict[int, p.RankState]:
-        return {rank.spec.rank: rank.state for rank in self.alive()}
-
     def send(self, ranks: Iterable[Rank], command: p.Command) -> None:
         names: dict[int, list[str]] = {}
         for rank in ranks:
             if rank.exit is None:
                 names.setdefault(rank.spec.node, []).append(rank.spec.name)
+        if isinstance(command, p.Stop | p.Seal | p.Release | p.Resume):
+            _log.info("%.300s to %s", command, names)
         for node, own in names.items():
             self.launcher.ask(node, m.Deliver(own, command))
 
-    def assign(self, work: Mapping[int, p.Work], check_collectives: bool = False, run_ahead: bool = False) -> int:
-        """Give each rank its work, and return the task's id."""
-        self._tasks += 1
+    def greet(self) -> bool:
+        """Whether all have answered. A message to an engine that has not connected yet is lost, so ask again."""
+        silent = [rank for rank in self.all if rank.info is None]
+        self.send(silent, p.Hello())
+        return not silent
+
+    def assign(
+        self,
+        run: Run,
+        work: Mapping[int, p.Work],
+        check_collectives: bool = False,
+        run_ahead: bool = False,
+        only_reads: bool = False,
+    ) -> Assignment:
+        """Give each rank its work. A rank does its tasks in the order of their ids."""
+        assignment = Assignment(next(self._ids), run, {number: self.all[number] for number in work})
+        if assignment.busy():
+            self._open[assignment.id] = assignment
         alike: dict[int, list[Rank]] = {}
-        for rank, own in work.items():
-            alike.setdefault(id(own), []).append(self.all[rank])
+        for number, own in work.items():
+            alike.setdefault(id(own), []).append(self.all[number])
         epochs: Counter[str] = Counter()
         for other in self.all:
             epochs |= Counter(other.epochs)
@@ -117,11 +174,20 @@ class Ranks:
         alone = frozenset(work if work.keys() <= newcomers and len(work) < len(self.all) else ())
         for ranks in alike.values():
             own = work[ranks[0].spec.rank]
+            _log.info("run %s: task %d, %s on %d ranks", run.id, assignment.id, type(own).__name__, len(ranks))
             task = p.Task(
-                self._tasks, own, len(work), check_collectives, run_ahead, self._groups_made, dict(epochs), alone
+                assignment.id,
+                own,
+                len(work),
+                check_collectives,
+                run_ahead,
+                self._groups_made,
+                dict(epochs),
+                alone,
+                only_reads,
             )
             self.send(ranks, task)
-        return self._tasks
+        return assignment
 
     def question(self, ranks: Iterable[Rank], command: p.Probe | p.Hold | p.Seal) -> None:
         """Ask for fresh states. A rank that has not answered the last probe is not sent another."""
@@ -130,101 +196,123 @@ class Ranks:
             rank.questions += 1
         self.send(asked, command)
 
-    def wake(self) -> None:
-        self._events.put((0, None))
-
     def reply(self, rank: int, answer: p.Answer) -> None:
         self.send([self.all[rank]], answer)
 
-    def look_up(self, rank: int, kind: Any, code: str, cursor: int, detail: int) -> Any:
-        """``None`` if the rank does not answer in time."""
-        request = p.LookUp(next(self._lookup_ids), kind, code, cursor, detail)
-        found = self._lookups[request.id] = Future()
-        self.send([self.all[rank]], request)
-        try:
-            return found.result(_LOOKUP_S)
-        except TimeoutError:
-            return None
-        finally:
-            del self._lookups[request.id]
+    async def look_up(self, asked: c.LookUp) -> Any:
+        """On the rank that has lived longest, and so has the most variables."""
+        request = p.LookUp(next(self._ids), asked.kind, asked.code, asked.cursor, asked.detail)
+        self._lookups[request.id] = None
+        self.send(sorted(self.alive(), key=lambda rank: rank.spec.incarnation)[:1], request)
+        await self.until(lambda: self._lookups[request.id], asked.timeout_s)
+        found = self._lookups.pop(request.id)
+        return found and found.value
 
-    def _on_news(self, node: int, news: m.News) -> None:
-        if not (isinstance(news, p.Batch) and isinstance(answer := news.events[0], p.Found)):
-            self._events.put((node, news))
-        elif found := self._lookups.get(answer.id):
-            found.set_result(answer.value)
-
-    def pump(self, run: Run | None, timeout_s: float) -> None:
-        """Take in what has arrived, waiting up to ``timeout_s`` for the first of it."""
-        while run is not None and self._unshown:
-            run.record(*self._unshown.pop(0))
-        while run is not None and self._remarks:
-            run.notify(self._remarks.pop(0))
-        with contextlib.suppress(queue.Empty):
-            self._take_in(run, *self._events.get(timeout=timeout_s))
-            deadline = time.monotonic() + _LONGEST_PUMP_S  # a flood must not keep Stop waiting
-            while time.monotonic() < deadline:
-                self._take_in(run, *self._events.get_nowait())
-
-    def pump_until(self, run: Run | None, condition: Callable[[], object], timeout_s: float) -> bool:
-        deadline = time.monotonic() + timeout_s
-        while not condition() and not self.lost and (left_s := deadline - time.monotonic()) > 0:
-            self.pump(run, left_s)
-        return bool(condition())
-
-    def end_if_taken_away(self, suspected: bool) -> None:
+    async def end_if_taken_away(self, suspected: bool) -> None:
         """If a scheduler is ending the hosts, give them back at once, and count the cluster as lost."""
-        if cause := self.launcher.ending(suspected):
+        if self.launcher.is_remote and (cause := await asyncio.to_thread(self.launcher.ending, suspected)):
             self.lost = m.Exited(m.KEEPER, 1, "", f"{cause}.")
-            self.launcher.close()
+            await asyncio.to_thread(self.launcher.close)
 
-    def close(self, farewell: bool, keep_hosts: bool = False) -> None:
+    async def close(self, farewell: bool, keep_hosts: bool = False) -> None:
         """With ``farewell``, idle ranks first get a moment to close their files and run their exit handlers."""
         if farewell:
             self.send(self.all, p.Exit())
-            self.pump_until(None, lambda: not self.alive(), _FAREWELL_S)
+            await self.until(lambda: not self.alive(), _FAREWELL_S)
+        self._take_in(0, m.Exited(m.KEEPER, 0, ""))  # for a run that is in progress
         if keep_hosts:
             for node in range(len(self.launcher.hosts)):
                 self.launcher.ask(node, m.End())
         else:
-            self.launcher.close()
-        self._events.put((0, m.Exited(m.KEEPER, 0, "")))  # for a run that is in progress
+            await asyncio.to_thread(self.launcher.close)
 
-    def _take_in(self, run: Run | None, node: int, news: m.News | None) -> None:
+    # --- Up from the ranks
+
+    async def news(self, timeout_s: float) -> None:
+        await self._changes.next(timeout_s)
+
+    async def until(self, condition: Callable[[], object], timeout_s: float) -> bool:
+        await self._changes.until(lambda: condition() or not self.are_reachable, timeout_s)
+        return bool(condition())
+
+    def show_in(self, run: Run) -> None:
+        """From now on it takes the output of no task's, or of a run that has ended, and what has waited for a run."""
+        self._showing = run
+        while self._unshown:
+            self._unshown.popleft()(run)
+
+    def _show(self, add: Callable[[Run], None]) -> None:
+        if self._showing and not self._showing.outcome:
+            add(self._showing)
+        else:
+            self._unshown.append(add)
+
+    def _on_news(self, node: int, news: m.News) -> None:
+        """In the launcher's threads. It is their only way to the loop."""
+        self._loop.call_soon_threadsafe(self._take_in, node, news)
+
+    def _take_in(self, node: int, news: m.News) -> None:
+        if isinstance(news, p.Batch):
+            if rank := self._by_name.get(f"rank{news.rank}.{news.incarnation}"):
+                for event in news.events:
+                    self._take_event(rank, news.task, event)
+            return
+        _log.info("host %d: %s", node, news)
         match news:
-            case p.Batch():
-                if rank := self._by_name.get(f"rank{news.rank}.{news.incarnation}"):
-                    for event in news.events:
-                        self._take_event(run, rank, event)
             case m.Exited() if news.name in self._by_name:
                 self._by_name[news.name].exit = news
+                self._by_name[news.name].advance_to(Phase.DEAD)
+                self._open = {task: own for task, own in self._open.items() if own.busy()}
                 self.changes += 1
-            case m.Exited() if not self.lost:
+            case m.Exited() if self.are_reachable:
                 self.lost, self.lost_on = news, node
             case m.Located() if news.name in self._by_name:
                 self._by_name[news.name].located = news
-            case m.Remark() if run is None:
-                self._remarks.append(news.text)
-            case m.Remark() if run is not None:
-                run.notify(news.text)
+            case m.Remark(text=text):
+                self._show(lambda run: run.notify(text))
             case _ if isinstance(news, m.Answer):
                 self.answers[node, type(news)] = news
+        self._changes.announce()
 
-    def _take_event(self, run: Run | None, rank: Rank, event: p.Event) -> None:
-        if isinstance(event, p.Ready):
-            rank.info = event.info
-        elif isinstance(event, p.Handling):
-            rank.handling = event.failure
-        elif isinstance(event, p.StateReport | p.Finished):
-            if event.state.serial > rank.state.serial:
-                rank.state = event.state
-            if isinstance(event, p.Finished):
-                rank.finished, rank.epochs, rank.handling = event, event.epochs, None
-            elif event.is_answer:
-                rank.answers += 1
-            self._groups_made = max(self._groups_made, event.state.groups_made)
-            self.changes += 1
-        elif run is not None:
-            run.record(rank.spec.rank, event)
-        else:
-            self._unshown.append((rank.spec.rank, event))
+    def _take_event(self, rank: Rank, task: int, event: p.Event) -> None:
+        match event:
+            case p.Ready():
+                rank.info = event.info
+                rank.advance_to(Phase.READY)
+            case p.Handling():
+                rank.handling = event.failure
+            case p.Found():
+                if event.id in self._lookups:
+                    self._lookups[event.id] = event
+            case p.StateReport():
+                self._take_state(rank, event.state)
+                rank.answers += event.is_answer
+            case p.Finished():
+                self._take_state(rank, event.state)
+                self._take_result(rank, event)
+            case _:
+                self._take_output(rank.spec.rank, self._open.get(task), event)
+                return
+        self._changes.announce()
+
+    def _take_state(self, rank: Rank, state: p.RankState) -> None:
+        if state.serial > rank.state.serial:
+            rank.state = state
+        self._groups_made = max(self._groups_made, state.groups_made)
+        self.changes += 1
+
+    def _take_result(self, rank: Rank, result: p.Finished) -> None:
+        rank.epochs, rank.handling = result.epochs, None
+        if failure := result.failure:
+            _log.info("%s: task %d ended in %s (%s)", rank.spec.name, result.task, failure.name, failure.kind)
+        if assignment := self._open.get(result.task):
+            assignment.results[rank.spec.rank] = result
+            if not assignment.busy():
+                del self._open[result.task]
+
+    def _take_output(self, number: int, assignment: Assignment | None, event: p.Event) -> None:
+        """Points stay with their run even after its end. Text then goes to the next, whose cell can still show it."""
+        if assignment and (not assignment.run.outcome or isinstance(event, p.Points | p.Gathered)):
+            assignment.run.record(number, event)
+        elif isinstance(event, p.Text | p.Display | p.Clear | p.Ask):
+            self._show(lambda run: run.record(number, event))

@@ -1,12 +1,11 @@
 """The words for what went wrong. Pure functions."""
 
 import re
-import signal
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from textwrap import indent
 
-from nbddp.protocol.host import Exited, Located
+from nbddp.protocol.host import STORE, Exited, Located
 from nbddp.protocol.rank import ANY_SOURCE, Failure, Op
 from nbddp.supervisor.recovery.diagnosis import States
 from nbddp.wording import cell_names, name_ranks, ranges, sentence
@@ -52,22 +51,14 @@ def also_handling(failures: Mapping[int, Failure]) -> str:
     return f"\n\nMeanwhile, code on {name_ranks(failures)} was handling an error.\n\n{tracebacks(failures)}"
 
 
-def _signal_name(exit: Exited) -> str:
-    return next((known.name for known in signal.Signals if known == -exit.status), f"signal {-exit.status}")
-
-
-def ending(exit: Exited) -> str:
-    return f"exited with code {exit.status}" if exit.status >= 0 else f"was killed by {_signal_name(exit)}"
-
-
 def death(rank: int, exit: Exited) -> str:
     if exit.cause:
         return exit.cause
-    cause = "os._exit, or exit() in compiled code" if exit.status >= 0 else _CAUSES.get(_signal_name(exit))
-    if _signal_name(exit) == "SIGABRT" and re.search(_CUDA_WORDS, exit.last_output):
+    cause = "os._exit, or exit() in compiled code" if exit.status >= 0 else _CAUSES.get(exit.signal_name)
+    if exit.signal_name == "SIGABRT" and re.search(_CUDA_WORDS, exit.last_output):
         cause = f"its CUDA context is ruined, and torch gave up while freeing memory. {_USUAL_RUIN}"
     output = f"\nIts last output:\n{indent(exit.last_output, '  ')}" if exit.last_output else ""
-    return f"Rank {rank} {ending(exit)}" + (f": {cause}." if cause else ".") + f" {exit.advice}".rstrip() + output
+    return f"Rank {rank} {exit.ending}" + (f": {cause}." if cause else ".") + f" {exit.advice}".rstrip() + output
 
 
 def ruin(rank: int, failure: Failure) -> str:
@@ -104,14 +95,26 @@ def after_lost_host(dead: Collection[int]) -> str:
     )
 
 
+def not_replaced(dead: Collection[int]) -> str:
+    return (
+        f"No fresh rank could take the place of {name_ranks(dead)}. The other ranks keep their variables: "
+        "%ddp_pull --rank R reads one, and %ddp_restart starts afresh."
+    )
+
+
 def lost(exit: Exited) -> str:
     if exit.cause:
         return f"{exit.cause}\nThe ranks are gone, and their variables with them. %ddp_restart starts afresh."
     if exit.status == 0:
         return "The cluster was shut down during this run."
     output = f"\n{indent(exit.last_output, '  ')}" if exit.last_output else ""
+    if exit.name == STORE:
+        return (
+            f"The cluster's store {exit.ending}, so no process group can be formed. The ranks keep their variables: "
+            f"%ddp_pull what you need, then %ddp_restart{output}"
+        )
     return (
-        f"The cluster's {exit.name} {ending(exit)}, so the ranks are out of reach. %ddp_restart starts afresh.{output}"
+        f"The cluster's {exit.name} {exit.ending}, so the ranks are out of reach. %ddp_restart starts afresh.{output}"
     )
 
 

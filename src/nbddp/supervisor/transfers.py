@@ -2,36 +2,35 @@
 
 from collections.abc import Collection, Mapping
 
-from nbddp.errors import UsageError
+from nbddp.errors import Stopped
 from nbddp.protocol import rank as p
 from nbddp.results.warnings import RunWarning
 from nbddp.supervisor.driver import Driver
+from nbddp.supervisor.recovery.recovery import Postponed
 from nbddp.supervisor.runs.run import Run
 from nbddp.wording import name_ranks, ranges, size
 
 
-def check_names(names: Collection[str]) -> None:
-    for name in names:
-        if not (isinstance(name, str) and name.isidentifier()):
-            raise UsageError(f"{name!r} is not the name of a variable. Assign it to one first, and use that name.")
-
-
-def deliver(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> dict[int, p.Committed]:
+async def deliver(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> dict[int, p.Committed]:
     """All ranks take their values, or none does."""
     most_bytes = max(stage.payload.nbytes for stage in work.values())
     if most_bytes >= p.LARGE_BYTES:
         run.activity = f"Sending {size(most_bytes)} to {name_ranks(work)}"
     try:
-        driver.perform(run, work)
+        await driver.perform(run, work)
     except BaseException:
         if not driver.ranks.lost:
-            driver.ranks.assign(dict.fromkeys(work, p.Commit(keep=False)))
+            driver.ranks.assign(run, dict.fromkeys(work, p.Commit(keep=False)))
         raise
-    return driver.recovery.perform(run, [driver.ranks.all[rank] for rank in work], p.Commit(keep=True))
+    try:
+        return await driver.recovery.perform(run, [driver.ranks.all[rank] for rank in work], p.Commit(keep=True))
+    except Postponed:
+        raise Stopped("Stop came too late: every rank has the values, and takes them before its next cell.") from None
 
 
-def push(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> None:
-    results = deliver(run, driver, work)
+async def push(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> None:
+    driver.has_variables = True
+    results = await deliver(run, driver, work)
     if names := list(dict.fromkeys(name for result in results.values() for name in result.displaced)):
         ranks = [rank for rank, result in results.items() if result.displaced]
         text = (
@@ -43,9 +42,9 @@ def push(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> None:
         run.warn(RunWarning("suspect-state", ranks, text))
 
 
-def fetch(run: Run, driver: Driver, names: tuple[str, ...], ranks: Collection[int]) -> list[p.Payload]:
-    payloads = driver.perform(run, dict.fromkeys(ranks, p.Fetch(names)))
+async def fetch(run: Run, driver: Driver, names: tuple[str, ...], ranks: Collection[int]) -> list[p.Payload]:
+    payloads = await driver.read(run, dict.fromkeys(ranks, p.Fetch(names)))
     if None in payloads.values():  # they hold shards
         everyone = range(len(driver.ranks.all))
-        payloads = driver.perform(run, {r: p.Fetch(names, together=True, keep=r in ranks) for r in everyone})
+        payloads = await driver.perform(run, {r: p.Fetch(names, together=True, keep=r in ranks) for r in everyone})
     return [payloads[rank] for rank in ranks]

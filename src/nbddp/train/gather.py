@@ -13,7 +13,7 @@ from nbddp import _torch
 from nbddp.errors import UsageError
 from nbddp.train import sink
 from nbddp.train.world import collective_device, own_device, world_size
-from nbddp.wording import name_ranks
+from nbddp.wording import name_ranks, plain
 
 
 @_torch.outside_graph
@@ -32,7 +32,7 @@ def all_gather(value: Any, *, name: str | None = None, uneven: bool = False) -> 
         _promote_numbers(leaves, layouts)
     gathered = {path: _gather_leaf(leaves[path], uneven) for path in layout}
     if name is not None:
-        sink.current.gathered(str(name), value)
+        sink.current.gathered(plain(str(name)), value)
     return _rebuild(value, "", gathered)
 
 

@@ -10,6 +10,7 @@ from nbddp import _torch
 from nbddp.errors import UsageError
 from nbddp.train import sink
 from nbddp.train.snapshots import Snapshot
+from nbddp.wording import plain
 
 
 def log(values: Mapping[str, Any] | None = None, /, *, step: int | None = None, **scalars: Any) -> None:
@@ -33,7 +34,7 @@ def _record(scalars: Mapping[str, Any], step: int | None) -> None:
         step = _whole(step)
     for name, value in scalars.items():
         if type(name) is not str:
-            name = str(name)
+            name = plain(str(name))
         sink.current.point(name, step, value if type(value) is float else _scalar(name, value))
 
 

@@ -1,8 +1,10 @@
 """Where this process stands: in nbddp's ranks, under torchrun, or alone."""
 
 import atexit
+import contextlib
 import os
 import time
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from nbddp.protocol.rank import loopback_interface
 
 _GLOO_RELEASE_S = 0.1
+_is_alone = False
 
 
 def own_device() -> torch.device:
@@ -23,8 +26,21 @@ def own_device() -> torch.device:
     return torch.device("cuda", current or int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
 
 
+@contextlib.contextmanager
+def as_if_alone() -> Iterator[None]:
+    """For a rank that must write a checkpoint without the others."""
+    global _is_alone
+    _is_alone = True
+    try:
+        yield
+    finally:
+        _is_alone = False
+
+
 def world_size() -> int:
     """The number of ranks. Under torchrun this joins them, if the script has not."""
+    if _is_alone:
+        return 1
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         ensure_group()
     return dist.get_world_size() if dist.is_initialized() else 1

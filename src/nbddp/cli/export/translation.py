@@ -21,6 +21,7 @@ _CHANGES_NOTHING = frozenset(
 _AROUND_CODE = ("time", "capture", "prun")
 _WHY = {
     "!": "a script has no shell commands; run it beforehand",
+    "ddp_attach": "a script starts with ranks of its own, which have none of the kept cluster's variables",
     "ddp_restart": "a script has one set of ranks, so its variables carry on past here",
     "ddp_stop": "in a script, the background cell runs to its end",
     "ddp_copy": "a script's ranks are never replaced",

@@ -31,7 +31,7 @@ def script(options: Options, name: str, words: Sequence[str]) -> tuple[str, tupl
     own = options.changed(setup=(), sbatch=request.container).words_from(Options(setup=options.setup, slurm=True))
     # With a container, --python names the image's interpreter, and this command runs outside it.
     python = shlex.quote(sys.executable) if request.container else preamble.PYTHON
-    command = shlex.join(["-m", "nbddp", "run", "--slurm", *own, *words])
+    command = shlex.join(["-P", "-m", "nbddp", "run", "--slurm", *own, *words])
     return batch_script(flags, request, [f"exec {python} {command}"]), flags
 
 

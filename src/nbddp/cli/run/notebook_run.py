@@ -88,5 +88,5 @@ def override_init(overrides: dict[str, Any]) -> None:
 
 def merged(own: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """The notebook's options go too if the command line's contradict them."""
-    dropped = displaced(own, overrides)
+    dropped = (*displaced(own, overrides), "keep", "idle")  # a run neither leaves a cluster behind nor takes one over
     return {name: value for name, value in own.items() if name not in dropped} | overrides

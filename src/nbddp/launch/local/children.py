@@ -33,7 +33,8 @@ def python_command(module: str, function: str, *arguments: str) -> list[str]:
     """A command that calls ``function(*arguments)`` in this interpreter, with this ``sys.path``."""
     boot = f"import sys, json; sys.path[:] = json.loads(sys.argv[1]); import {module} as m; m.{function}(*sys.argv[2:])"
     # -u leaves C's stdio unbuffered too, so that a printf shows when it happens.
-    return [sys.executable, "-u", "-c", boot, json.dumps(list(map(str, sys.path))), *arguments]
+    # -P keeps the working folder out of the path meanwhile, where a json.py of the user's would be taken for Python's.
+    return [sys.executable, "-u", "-P", "-c", boot, json.dumps(list(map(str, sys.path))), *arguments]
 
 
 class Children:
@@ -58,25 +59,31 @@ class Children:
 
     def fork(self, name: str, role: Callable[..., None], *arguments: Any) -> int:
         """Run ``role(*arguments)`` in a copy of this process, which shares the memory of what it has imported."""
-        # Until the child has dropped our handlers, a signal meant for it would run our clean-up.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
-        pid = os.fork()
-        if pid == 0:
-            os.setpgid(0, 0)
-            signal.set_wakeup_fd(-1)
-            for number in (*NOTICES, signal.SIGHUP, signal.SIGCHLD, signal.SIGALRM):
-                signal.signal(number, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            nothing = os.open(os.devnull, os.O_RDWR)
-            for descriptor in self._private:  # not closed, as the objects that own them live on in this copy
-                os.dup2(nothing, descriptor, inheritable=False)
-            for descriptor, path in self._logs(name):
-                os.dup2(log := os.open(path, _LOG_FLAGS, 0o600), descriptor)
-                os.close(log)
-            _live(lambda: role(*arguments), self._folder, self._lifeline)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with contextlib.ExitStack() as undo:
+            logs = {fd: undo.enter_context(open(path, "ab")).fileno() for fd, path in self._logs(name)}
+            # Until the child has dropped our handlers, a signal meant for it would run our clean-up.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            if (pid := os.fork()) == 0:
+                try:
+                    self._become_child(logs)
+                    undo.close()
+                    _live(lambda: role(*arguments), self._folder, self._lifeline)
+                finally:
+                    os._exit(1)  # back in the keeper's code, this copy would end all its siblings
         self.pids[name] = pid
         return pid
+
+    def _become_child(self, logs: Mapping[int, int]) -> None:
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        for number in (*NOTICES, signal.SIGHUP, signal.SIGCHLD, signal.SIGALRM):
+            signal.signal(number, signal.SIG_DFL)
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for descriptor in self._private:  # not closed, as the objects that own them live on in this copy
+            os.dup2(nothing, descriptor, inheritable=False)
+        for descriptor, log in logs.items():
+            os.dup2(log, descriptor)
 
     def signal_group(self, name: str, number: int) -> None:
         if name in self.pids:
@@ -136,6 +143,14 @@ def kill_tree(pid: int) -> None:
     for descendant in descendants:
         with contextlib.suppress(psutil.Error):
             descendant.kill()
+
+
+def keep_from_cleaners(folder: str) -> None:
+    """Cleaners of the temporary folder go by the age of each file."""
+    for parent, _, names in os.walk(folder):
+        for name in (".", *names):
+            with contextlib.suppress(OSError):
+                os.utime(os.path.join(parent, name))
 
 
 def remove_files(folder: str) -> None:

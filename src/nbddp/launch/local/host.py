@@ -98,7 +98,7 @@ class Host:
                 if isinstance(notice, m.Started):
                     self._pids[notice.name] = notice.pid
                 elif isinstance(notice, m.Exited):
-                    del self._pids[notice.name]
+                    self._pids.pop(notice.name, None)
                 self._on_news(notice)
         status = self._keeper.wait()
         if status != 0:  # it was killed, so its work falls to us

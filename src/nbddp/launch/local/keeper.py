@@ -1,11 +1,12 @@
-"""The keeper: the parent of the controller and the ranks, which sees to it that none outlives the notebook.
+"""The keeper: the parent of the controller and the ranks, which sees to it that none outlives the supervisor.
 
 It runs no user code and has one thread, so it can act when a rank cannot: blocked in a collective, or with C code
-holding its GIL. It ends everything when its stdin closes or its parent goes, as when the notebook is killed.
+holding its GIL. It ends everything when its stdin closes or its parent goes, as when the supervisor is killed.
 """
 
 import contextlib
 import dataclasses
+import errno
 import getpass
 import os
 import pickle
@@ -24,18 +25,20 @@ import psutil
 
 from nbddp.launch import machine
 from nbddp.launch.local import roles
-from nbddp.launch.local.children import NOTICES, Children, remove_files
+from nbddp.launch.local.children import NOTICES, Children, keep_from_cleaners, remove_files
+from nbddp.protocol import codec
 from nbddp.protocol import host as m
 from nbddp.protocol.rank import STACK_SIGNAL, RankSpec
 
 _PARENT_CHECK_S = 0.5
+_TOUCH_S = 3600.0
 _REAPING_S = 3.0
 _STACK_DUMP_S = 0.05
 _SURVEYOR = "surveyor"
 
 
-def main(folder: str, notebook_pid: str) -> None:
-    Keeper(folder, int(notebook_pid)).serve()
+def main(folder: str, parent_pid: str) -> None:
+    Keeper(folder, int(parent_pid)).serve()
 
 
 def _autograd_threads(pid: int) -> Iterator[int]:
@@ -47,8 +50,10 @@ def _autograd_threads(pid: int) -> Iterator[int]:
 
 
 class Keeper:
-    def __init__(self, folder: str, notebook_pid: int) -> None:
-        self._folder, self._notebook_pid = folder, notebook_pid
+    """Takes requests from its stdin, and writes notices to its stdout."""
+
+    def __init__(self, folder: str, parent_pid: int) -> None:
+        self._folder, self._parent_pid = folder, parent_pid
         self._requests, self._notices = Connection(os.dup(0), writable=False), Connection(os.dup(1), readable=False)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
@@ -57,6 +62,7 @@ class Keeper:
         self._children = Children(folder, [end.fileno() for end in private])
         self._store_file: str | None = None
         self._forks = False
+        self._touched_at = time.monotonic()
 
     def serve(self) -> NoReturn:
         signal.signal(signal.SIGHUP, lambda *_: self._end())
@@ -106,13 +112,16 @@ class Keeper:
         return facts if moved is None else dataclasses.replace(facts, moved=moved)
 
     def _turn(self) -> None:
-        # The parent is checked too, since a process that the notebook forked holds the pipe open.
         ready = wait([self._requests, self._woken], _PARENT_CHECK_S)
         self._end_if_orphaned()
         if self._woken in ready:
             self._woken.recv(4096)
         for name, status in self._children.reap():
+            codec.sweep(self._folder, name)
             self._tell(m.Exited(name, status, self._children.last_output(name)))
+        if time.monotonic() > self._touched_at + _TOUCH_S:
+            self._touched_at = time.monotonic()
+            keep_from_cleaners(self._folder)
         if self._requests in ready:
             self._handle(self._requests.recv())
 
@@ -124,11 +133,7 @@ class Keeper:
                 except OSError as error:
                     self._tell(m.Refused(error.strerror or str(error)))
             case m.StartRank(spec=spec):
-                if self._forks:
-                    pid = self._children.fork(spec.name, roles.rank, spec)
-                else:
-                    pid = self._children.spawn(spec.name, roles.rank, spec, env=spec.env)
-                self._tell(m.Started(spec.name, pid))
+                self._start_rank(spec)
             case m.Interrupt():
                 self._children.signal_group(request.spec.name, signal.SIGINT)
             case m.Kill():
@@ -141,6 +146,18 @@ class Keeper:
                     os.kill(self._children.pids[name], request.signal)
             case _:
                 assert_never(request)
+
+    def _start_rank(self, spec: RankSpec) -> None:
+        try:
+            if self._forks:
+                pid = self._children.fork(spec.name, roles.rank, spec)
+            else:
+                pid = self._children.spawn(spec.name, roles.rank, spec, env=spec.env)
+        except OSError as error:  # the other ranks hold the user's variables, and must not go with it
+            why = f"the cluster's folder {self._folder} has been removed" if error.errno == errno.ENOENT else error
+            self._tell(m.Exited(spec.name, 1, "", f"Rank {spec.rank} could not be started: {why}."))
+        else:
+            self._tell(m.Started(spec.name, pid))
 
     def _open_store(self, url: str) -> str:
         if url.startswith("file://"):
@@ -175,7 +192,7 @@ class Keeper:
         self._notices.send(notice)
 
     def _end_if_orphaned(self) -> None:
-        if os.getppid() != self._notebook_pid:
+        if os.getppid() != self._parent_pid:
             self._end()
 
     def _end(self) -> NoReturn:

@@ -1,7 +1,7 @@
-"""The agent: the notebook's stand-in on another host. It holds a keeper there, and carries records both ways.
+"""The agent: the supervisor's stand-in on another host. It holds a keeper there, and carries records both ways.
 
-python -m nbddp.launch.remote.agent                # under ssh: the notebook is at the other end of stdin and stdout
-python -m nbddp.launch.remote.agent INVITATION     # under srun: it calls the notebook
+python -m nbddp.launch.remote.agent                # under ssh: the supervisor is at the other end of the pipes
+python -m nbddp.launch.remote.agent INVITATION     # under srun: it calls the supervisor
 """
 
 import contextlib
@@ -9,7 +9,6 @@ import os
 import queue
 import shutil
 import signal
-import socket
 import sys
 import threading
 import time
@@ -17,12 +16,13 @@ from collections.abc import Iterable
 from typing import NoReturn
 
 from nbddp.errors import LaunchError
-from nbddp.launch import versions
-from nbddp.launch.launcher import LocalLauncher
+from nbddp.launch import surroundings, versions
 from nbddp.launch.local.children import NOTICES
+from nbddp.launch.local.launcher import LocalLauncher
 from nbddp.launch.remote import network, wire
 from nbddp.launch.remote.curve import CurveLink, Invitation
 from nbddp.launch.remote.pipes import PipeLink
+from nbddp.protocol import codec
 from nbddp.protocol import host as m
 from nbddp.protocol.rank import Batch
 
@@ -32,6 +32,8 @@ _LONGEST_SAVE_S = 600.0
 
 
 class Agent:
+    """Serves the supervisor's requests on this host, until it is told to leave or is abandoned."""
+
     def __init__(self, send: wire.Send) -> None:
         self._send = send
         self._launcher = LocalLauncher()
@@ -42,7 +44,7 @@ class Agent:
         self._terminated = False
 
     def serve(self, chunks: Iterable[bytes]) -> bool:
-        """Returns whether the notebook is still there."""
+        """Returns whether the supervisor is still there."""
         for number in NOTICES:
             signal.signal(number, lambda number, _: self._inbox.put(m.Signalled(number)))
         threading.Thread(target=self._receive, args=(chunks,), name="nbddp-receive", daemon=True).start()
@@ -81,7 +83,8 @@ class Agent:
             case m.Exited():
                 self._ranks.discard(item.name)
             case m.Adopt():
-                self._adopt(item)
+                if remark := surroundings.adopt(item):
+                    self._tell(m.Remark(remark))
             case m.Listen():
                 try:
                     self._beacon = network.Beacon(item.interface)
@@ -99,36 +102,19 @@ class Agent:
                     self._beacon.close()
                 self._launcher.ask(0, item)
 
-    def _adopt(self, notebook: m.Adopt) -> None:
-        for name, default in notebook.defaults.items():
-            os.environ.setdefault(name, default)
-        for name, value in notebook.changes.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-        if os.path.dirname(notebook.executable) == os.path.dirname(sys.executable):  # python or python3
-            sys.path[:] = dict.fromkeys([*notebook.path, *sys.path])
-        try:
-            os.chdir(notebook.folder)
-        except OSError:
-            self._tell(
-                m.Remark(f"{socket.gethostname()} has no {notebook.folder}, so its ranks work in {os.getcwd()}.")
-            )
-
     def _on_news(self, _node: int, news: m.News) -> None:
         self._tell(news)
         if isinstance(news, m.Exited):
             self._inbox.put(news)
 
     def _tell(self, news: m.Notice | Batch) -> None:
-        self._send(wire.encode(news))
+        self._send(wire.split(codec.encode(news)))
 
     def _receive(self, chunks: Iterable[bytes]) -> None:
         try:
-            for request in filter(None, map(wire.Decoder().feed, chunks)):
-                self._inbox.put(request)
-                del request  # it may be gigabytes
+            for frames in filter(None, map(wire.Joiner().feed, chunks)):
+                self._inbox.put(codec.decode(frames))
+                del frames  # they may be gigabytes
         finally:
             self._inbox.put(None)
 
@@ -139,10 +125,7 @@ class Agent:
 
 
 def _under_ssh() -> None:
-    link = PipeLink(os.dup(0), os.dup(1))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    link.write_mark()
+    link = PipeLink.over_own_stdio()
     link.send([versions.hello()])
     Agent(link.send).serve(link.receive())
 

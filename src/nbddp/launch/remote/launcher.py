@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 import threading
 from abc import abstractmethod
@@ -10,25 +9,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nbddp.errors import LaunchError
-from nbddp.launch import hostlist, versions
+from nbddp.launch import hostlist, surroundings, versions
 from nbddp.launch.launcher import Launcher
 from nbddp.launch.remote import wire
 from nbddp.launch.remote.curve import LOST_AFTER_S
+from nbddp.protocol import codec
 from nbddp.protocol import host as m
 
 UNREACHABLE_AFTER_S = 6
 AGENT = "nbddp.launch.remote.agent"
 _LEAVING_S = 8.0
-_HOST_BOUND = re.compile(
-    r"(PATH|HOME|USER|LOGNAME|SHELL|SHLVL|(OLD)?PWD|TMP(DIR)?|TEMP|HOSTNAME|DISPLAY|LANG|MAIL|KRB5CCNAME|VIRTUAL_ENV|_"
-    r"|PYTHON(HOME|PATH)|CUDA_(HOME|PATH)|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|LOADEDMODULES|SLURM.*|MODULE.*"
-    r"|(LD|DYLD|LC|SSH|XDG|DBUS|NVIDIA|CONDA|JPY|LMOD|BASH|_)_.*)"
-)
-_INSTALLED = re.compile(
-    r"CC|CXX|CPP|FC|CUDAHOSTCXX|(C|CPP|CXX|LD)FLAGS|CPATH|(LIBRARY|C_INCLUDE|CPLUS_INCLUDE|PKG_CONFIG|HIP|ROCM)_PATH"
-    r"|ROCM_HOME|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE"
-)
-"""These name what a machine has installed. A cluster's nodes have the same, but a laptop and a server do not."""
 
 
 @dataclass(eq=False)
@@ -39,13 +29,15 @@ class Line:
     node: int = -1
     host: str = ""
     hello: versions.Hello | None = None
-    decoder: wire.Decoder = field(default_factory=wire.Decoder)
+    joiner: wire.Joiner = field(default_factory=wire.Joiner)
     silent_s: int = 0
     unanswered_begins: int = 0
     closed: threading.Event = field(default_factory=threading.Event)
 
 
 class RemoteLauncher(Launcher):
+    """The base of the launchers for SSH and Slurm."""
+
     is_remote = True
     exports_env = False
     """Whether the agents start with the notebook's environment."""
@@ -78,9 +70,10 @@ class RemoteLauncher(Launcher):
         if isinstance(request, m.Begin):
             line.unanswered_begins += 1
             self._forget_processes(node)
-            line.send(wire.encode(self._surroundings()))
+            adopt = surroundings.for_another_host(surroundings.current(), self._first_env, self.exports_env)
+            line.send(wire.split(codec.encode(adopt)))
         if not line.closed.is_set():
-            line.send(wire.encode(request))
+            line.send(wire.split(codec.encode(request)))
 
     def close(self) -> None:
         with self._closing_once:
@@ -89,7 +82,7 @@ class RemoteLauncher(Launcher):
             self._closing.set()
             heard = [line for line in list(self._lines.values()) if line.silent_s < UNREACHABLE_AFTER_S]
             for line in heard:
-                line.send(wire.encode(m.Leave()))
+                line.send(wire.split(codec.encode(m.Leave())))
             for line in heard:
                 if not line.closed.wait(_LEAVING_S):
                     break
@@ -123,7 +116,8 @@ class RemoteLauncher(Launcher):
             self._lines[line.node] = line
             if len(self._lines) == (nodes or hello["nodes"]):
                 self._admit([self._lines[node] for node in sorted(self._lines)])
-        elif self.hosts and (news := line.decoder.feed(chunk)) is not None:
+        elif self.hosts and (frames := line.joiner.feed(chunk)):
+            news = codec.decode(frames)
             if isinstance(news, m.Signalled):
                 self._on_signal(line, news.signal)
             elif isinstance(news, m.Begun):
@@ -154,10 +148,3 @@ class RemoteLauncher(Launcher):
                 line.silent_s = min(line.silent_s + 1, UNREACHABLE_AFTER_S if self._is_suspended() else sys.maxsize)
                 if line.silent_s > LOST_AFTER_S and not line.closed.is_set():
                     self._lose(line, f"{line.host} is lost: it has not answered for {LOST_AFTER_S} s.")
-
-    def _surroundings(self) -> m.Adopt:
-        names = [name for name in os.environ.keys() | self._first_env.keys() if not _HOST_BOUND.fullmatch(name)]
-        names = [name for name in names if self.exports_env or not _INSTALLED.fullmatch(name)]
-        changes = {name: os.environ.get(name) for name in names if os.environ.get(name) != self._first_env.get(name)}
-        defaults = {} if self.exports_env else {name: os.environ[name] for name in names if name in os.environ}
-        return m.Adopt(os.getcwd(), sys.executable, tuple(map(str, sys.path)), defaults, changes)

@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
+from typing import Self
 
 from nbddp.launch.remote.wire import Chunk
 
@@ -18,11 +19,17 @@ class PipeLink:
     def __init__(self, reading: int, writing: int) -> None:
         self._reading, self._writing = Connection(reading, writable=False), Connection(writing, readable=False)
         self._outbox: queue.SimpleQueue[Sequence[Chunk] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._write, name="nbddp-pipe", daemon=True).start()
+        self._writer = threading.Thread(target=self._write, name="nbddp-pipe", daemon=True)
+        self._writer.start()
 
-    def write_mark(self) -> None:
-        """A login script may have printed anything before this."""
-        os.write(self._writing.fileno(), _MARK)
+    @classmethod
+    def over_own_stdio(cls) -> Self:
+        """The far end of an ssh connection. What this process prints from now on goes to stderr."""
+        link = cls(os.dup(0), os.dup(1))
+        os.write(1, _MARK)  # a login script may have printed anything before this
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        return link
 
     def send(self, chunks: Sequence[Chunk]) -> None:
         self._outbox.put(chunks)
@@ -37,8 +44,9 @@ class PipeLink:
             while True:
                 yield self._reading.recv_bytes()
 
-    def close(self) -> None:
+    def close(self, flush_s: float = 0) -> None:
         self._outbox.put(None)
+        self._writer.join(flush_s)
 
     def _write(self) -> None:
         with contextlib.suppress(OSError), self._writing:  # whoever receives notices the end

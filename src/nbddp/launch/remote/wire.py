@@ -1,10 +1,10 @@
-"""Records as chunks of bounded size, so that a host that is sending gigabytes is never taken for a silent one."""
+"""The codec's frames as small chunks, so that a host that is sending gigabytes is never taken for a silent one."""
 
-import pickle
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+
+from nbddp.protocol import codec
 
 Chunk = bytes | memoryview
 Send = Callable[[Sequence[Chunk]], None]
@@ -14,22 +14,22 @@ HEARTBEAT = b""
 _CHUNK_BYTES = 1 << 18
 
 
-def encode(record: object) -> list[Chunk]:
-    """The sizes of the parts, and then the parts. Large buffers are not copied."""
-    buffers: list[pickle.PickleBuffer] = []
-    parts = [memoryview(pickle.dumps(record, protocol=5, buffer_callback=buffers.append))]
-    parts += [buffer.raw() for buffer in buffers]
+def split(frames: codec.Frames) -> list[Chunk]:
+    """The sizes of the frames, and then the frames, uncopied."""
+    parts = [memoryview(frame) for frame in frames]
     sizes = struct.pack(f"!{len(parts)}Q", *map(len, parts))
     return [sizes, *(part[at : at + _CHUNK_BYTES] for part in parts for at in range(0, len(part), _CHUNK_BYTES))]
 
 
-class Decoder:
+class Joiner:
+    """Puts frames together again, from one sender's chunks."""
+
     def __init__(self) -> None:
         self._parts: list[bytearray] = []
         self._unfilled: deque[memoryview] = deque()
 
-    def feed(self, chunk: bytes) -> Any:
-        """The record that this chunk completes, or ``None``."""
+    def feed(self, chunk: bytes) -> codec.Frames | None:
+        """The frames that this chunk completes, or ``None``."""
         if chunk == HEARTBEAT:
             return None
         if not self._unfilled:
@@ -42,5 +42,5 @@ class Decoder:
             self._unfilled.appendleft(room[len(chunk) :])
         if self._unfilled:
             return None
-        (data, *buffers), self._parts = self._parts, []
-        return pickle.loads(data, buffers=buffers)
+        frames, self._parts = self._parts, []
+        return frames

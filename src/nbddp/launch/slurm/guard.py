@@ -1,4 +1,4 @@
-"""The guard: a small process that cancels the job if the notebook is killed, even while the job is still queued."""
+"""The guard: a small process that cancels the job if the supervisor goes, even while the job is still queued."""
 
 import os
 import select
@@ -10,9 +10,8 @@ _PARENT_CHECK_S = 0.5
 _SCANCEL_S = 120
 
 
-def main(number: str, cluster: str, folder: str, notebook_pid: str) -> None:
-    # The parent is checked too, since a process that the notebook forked holds the pipe open.
-    while os.getppid() == int(notebook_pid) and not select.select([0], [], [], _PARENT_CHECK_S)[0]:
+def main(number: str, cluster: str, folder: str, supervisor_pid: str) -> None:
+    while os.getppid() == int(supervisor_pid) and not select.select([0], [], [], _PARENT_CHECK_S)[0]:
         pass
     try:
         job.cancel(job.JobId(number, cluster), _SCANCEL_S)

@@ -49,7 +49,7 @@ def script_for(request: Request, folder: str, step: allocation.Step | None, wher
     if request.container and not request.python:
         python = f"sh -c {shlex.quote(_IN_AN_IMAGE.format(notebooks=shlex.quote(sys.executable)))} {python}"
     start = srun([*flags, *with_mount(request.container, os.path.dirname(folder))])
-    body = [*step_settings(), f"exec {start} {python} -m {AGENT} {shlex.quote(f'{folder}/invitation')}"]
+    body = [*step_settings(), f"exec {start} {python} -P -m {AGENT} {shlex.quote(f'{folder}/invitation')}"]
     return batch_script([] if step else _job_options(request, folder), request, body, first)
 
 
@@ -69,6 +69,8 @@ def _job_options(request: Request, folder: str) -> tuple[str, ...]:
 
 
 class SlurmLauncher(RemoteLauncher):
+    """One task on each node runs an agent, which calls us. A thread follows the job's state."""
+
     exports_env = True
 
     def __init__(self, request: Request, interface: str | None) -> None:
@@ -83,7 +85,7 @@ class SlurmLauncher(RemoteLauncher):
         self._state: job.State | None = None
         self._helper: subprocess.Popen[bytes] | None = None
         """The guard of a job of ours, or else srun."""
-        self._ending, self._warned = "", False
+        self._ending, self._warned, self._has_verdict = "", False, False
         self._terminated: set[str] = set()
         """The hosts that have had SIGTERM."""
         self._asking_slurm = threading.Lock()
@@ -123,6 +125,9 @@ class SlurmLauncher(RemoteLauncher):
         return "\n".join(
             filter(None, [where, self._step.remark if self._step else "", self._time_warning(), self.alert()])
         )
+
+    def is_accepted(self) -> bool:
+        return not self._is_ours or self._has_verdict
 
     def ending(self, suspected: bool = False) -> str:
         if self._state and not self._ending and (suspected or self._terminated):
@@ -268,6 +273,7 @@ class SlurmLauncher(RemoteLauncher):
             elif state.is_over or closed or self._helper.poll() is not None:
                 what = state.ending() if state.name not in ("RUNNING", "COMPLETING") else f"Slurm job {state.id} failed"
                 self.failure = self.failure or LaunchError(f"{what}, before the ranks had started.{self.last_words()}")
+            self._has_verdict = state.name != "PENDING" or state.reason != "None"
             return self.failure is not None
         if not self._ending:
             for host in self._taken_nodes():

@@ -3,6 +3,8 @@
 The user's ``ProcessGroup`` objects stay the same for good. Behind each stands the group that now does its work.
 """
 
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -280,9 +282,14 @@ def _set_timeout(group: Group, timeout: timedelta) -> None:
         group.timeout_s = timeout.total_seconds()
 
 
+def _lasting_name(path: str) -> str:
+    """torch opens the file anew each time, and waits for ever if a cleaner has taken it. Linux can name an open one."""
+    return f"/proc/self/fd/{os.open(path, os.O_RDWR)}" if sys.platform == "linux" else path
+
+
 def _open_store(url: str) -> dist.Store:
     if url.startswith("file://"):
-        store: dist.Store = dist.FileStore(url.removeprefix("file://"))
+        store: dist.Store = dist.FileStore(_lasting_name(url.removeprefix("file://")))
     else:
         address = urlsplit(url)
         store = dist.TCPStore(str(address.hostname), int(address.port or 0), timeout=_FORMING_TIMEOUT)

@@ -13,6 +13,7 @@ from nbddp.errors import UsageError
 from nbddp.protocol.rank import Answer, Ask
 from nbddp.rank import frames
 from nbddp.rank.patches.wrapping import around
+from nbddp.wording import plain
 
 
 class Prompter:
@@ -22,7 +23,7 @@ class Prompter:
         self._send = send
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self._asked = 0
-        around(builtins, "input", lambda _, prompt="": self._ask(str(prompt), password=False))
+        around(builtins, "input", lambda _, prompt="": self._ask(prompt, password=False))
         around(getpass, "getpass", lambda _, prompt="Password: ", stream=None: self._ask(prompt, password=True))
         around(sys, "breakpointhook", _break)
 
@@ -32,7 +33,7 @@ class Prompter:
     def _ask(self, prompt: str, password: bool) -> str:
         debugger = any(isinstance(frame.f_locals.get("self"), pdb.Pdb) for frame in _callers(depth=6))
         self._asked += 1
-        self._send(Ask(self._asked, prompt, password, debugger))
+        self._send(Ask(self._asked, plain(prompt), password, debugger))
         while (answer := self._answers.get()).number != self._asked:
             pass  # it was for a question that Stop ended
         if answer.text is None:

@@ -5,6 +5,7 @@ holds the GIL, and it still has the last words of a process that crashed.
 """
 
 import codecs
+import errno
 import io
 import os
 import sys
@@ -22,6 +23,7 @@ TAIL_BYTES = 4096
 LARGEST_LOG_BYTES = 256_000_000
 _BYTES_PER_EVENT = 50
 _MARK_BYTES = 32
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _Log:
@@ -71,14 +73,27 @@ class _Log:
 class _Stream(io.TextIOWrapper):
     """A rank's ``sys.stdout`` or ``sys.stderr``: unbuffered, with a callback before and after each write."""
 
-    def __init__(self, descriptor: int, before_write: Callable[[], None], after_write: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        descriptor: int,
+        before_write: Callable[[], None],
+        after_write: Callable[[], None],
+        bypass: Callable[[str], None],
+    ) -> None:
         raw = io.FileIO(descriptor, "w", closefd=False)
         super().__init__(raw, encoding="utf-8", errors="backslashreplace", write_through=True)
         self._before_write, self._after_write = before_write, after_write
+        self._bypass = bypass
 
     def write(self, text: str) -> int:
         self._before_write()
-        written = super().write(text)
+        try:
+            written = super().write(text)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            self._bypass(text)
+            written = len(text)
         self._after_write()
         return written
 
@@ -98,8 +113,12 @@ class Capture:
         self.renew_allowance()
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
         self._streams = (
-            _Stream(1, lambda: self._keep_order(stdout, stderr), after_write),
-            _Stream(2, lambda: self._keep_order(stderr, stdout), after_write),
+            _Stream(
+                1, lambda: self._keep_order(stdout, stderr), after_write, lambda text: self._bypass("stdout", text)
+            ),
+            _Stream(
+                2, lambda: self._keep_order(stderr, stdout), after_write, lambda text: self._bypass("stderr", text)
+            ),
         )
         sys.stdout, sys.stderr = self._streams
 
@@ -123,6 +142,13 @@ class Capture:
         with self._reading:
             for log in self._logs:
                 log.trim(log.size())
+
+    def _bypass(self, stream: Literal["stdout", "stderr"], text: str) -> None:
+        """The disk is full. What Python prints is still shown, at the usual rate, but no log has it."""
+        self.drain()
+        if not self._forked and (shown := text[: self._allowance_bytes].encode(errors="backslashreplace").decode()):
+            self._allowance_bytes = max(0, self._allowance_bytes - len(shown) - _BYTES_PER_EVENT)
+            self._emit(Text(stream, shown))
 
     def _keep_order(self, own: _Log, other: _Log) -> None:
         if self._allowance_bytes > TAIL_BYTES and other.has_news():

@@ -13,7 +13,7 @@ from IPython.core.error import UsageError as MagicUsageError
 
 from nbddp.protocol.rank import Failure
 from nbddp.rank import frames
-from nbddp.wording import cell_names
+from nbddp.wording import cell_names, plain
 
 _LONGEST_MESSAGE = 20_000
 _GROUP_WORDS = re.compile(
@@ -91,7 +91,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _message(error: BaseException) -> str:
     try:
-        return _shorten(str(error))
+        return _shorten(plain(str(error)))
     except Exception:
         return "<str() of this exception failed>"
 

@@ -23,6 +23,7 @@ class Reporter:
 
     def __init__(self, spec: RankSpec, send: Callable[[Batch], None], after_write: Callable[[], None]) -> None:
         self._spec, self._send, self._pid = spec, send, os.getpid()
+        self._task = 0
         self._outbox: list[Event] = []
         self._sending = threading.Lock()
         self._busy = threading.Event()
@@ -32,7 +33,8 @@ class Reporter:
     def start(self, on_tick: Callable[[], Iterable[Event | None]]) -> None:
         threading.Thread(target=self._tick, args=(on_tick,), name="nbddp-reporter", daemon=True).start()
 
-    def begin(self) -> None:
+    def begin(self, task: int) -> None:
+        self._task = task
         self._capture.renew_allowance()
         self.metrics.restart_steps()
         self._busy.set()
@@ -55,7 +57,7 @@ class Reporter:
     def send_alone(self, event: Event) -> None:
         """For answers that may come between tasks, when there is no run to show output in."""
         with self._sending:
-            self._send(Batch(self._spec.rank, self._spec.incarnation, (event,)))
+            self._send(Batch(self._spec.rank, self._spec.incarnation, self._task, (event,)))
 
     def flush(self, last: Event | None = None, most_names: int | None = None) -> None:
         with self._sending:
@@ -64,7 +66,7 @@ class Reporter:
             del self._outbox[: len(events)]
             events = [*_still_visible(events), *self.metrics.take(most_names), *filter(None, [last])]
             if events:
-                self._send(Batch(self._spec.rank, self._spec.incarnation, tuple(events)))
+                self._send(Batch(self._spec.rank, self._spec.incarnation, self._task, tuple(events)))
 
     def _tick(self, on_tick: Callable[[], Iterable[Event | None]]) -> None:
         jitter = random.Random()  # ticks sample the training loop, and must not fall in step with it

@@ -1,6 +1,7 @@
 """Answering the notebook's editor about this rank's namespace, even while a cell runs."""
 
 import builtins
+import json
 import keyword
 import re
 import threading
@@ -34,6 +35,7 @@ class Lookups:
             value = {"complete": self._complete, "inspect": self._inspect, "exists": self._exists}[request.kind](
                 request
             )
+            value = json.loads(json.dumps(value))  # none of the user's own types may leave this process
         except Exception:  # the user's objects may raise anything, and the editor then has nothing to offer
             value = None
         self._looking.release()

@@ -3,22 +3,25 @@
 import asyncio
 import bdb
 import contextlib
+import json
 import os
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ipykernel.displayhook import ZMQShellDisplayHook
 from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell
 from IPython.core.compilerop import CachingCompiler
+from jupyter_client.jsonutil import json_default
 from traitlets import Type
 
 from nbddp import _ipython
 from nbddp.protocol.rank import Clear, Display, Execute
 from nbddp.rank.reporting.failures import describe
 from nbddp.rank.safe_points import calls_users_code
+from nbddp.wording import plain
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _REMEMBERED_CELLS = 100
@@ -55,11 +58,12 @@ class _DisplayPublisher(ZMQDisplayPublisher):
         if _WIDGET in data:
             data = {"text/plain": f"A widget made on a rank cannot be shown: {data.get('text/plain', '')[:60]}"}
         display_id = (options.get("transient") or {}).get("display_id")
-        self.shell.emit(Display(data, metadata or {}, display_id, options.get("update", False)))
+        own_id = None if display_id is None else plain(display_id)
+        self.shell.emit(Display(_as_json(data), _as_json(metadata or {}), own_id, bool(options.get("update"))))
         self.shell.after_output()
 
     def clear_output(self, wait: bool = False) -> None:
-        self.shell.emit(Clear(wait))
+        self.shell.emit(Clear(bool(wait)))
         self.shell.after_output()
 
 
@@ -154,8 +158,21 @@ class RankShell(_ipython.Shell, ZMQInteractiveShell):
         return contextlib.nullcontext()  # IPython would keep a copy of everything that is printed
 
 
+def _as_json(bundle: Mapping[str, Any]) -> dict[str, Any]:
+    """As a kernel would send it. The user's own objects might not pickle here, or not unpickle in the supervisor."""
+    forms = {}
+    for kind, form in bundle.items():
+        try:
+            forms[plain(kind)] = form if type(form) is str else json.loads(json.dumps(form, default=json_default))
+        except (TypeError, ValueError, RecursionError) as error:
+            print(f"This value cannot be shown as {kind}: {error}", file=sys.stderr)
+    if not isinstance(forms.get("text/plain", ""), str):
+        forms["text/plain"] = str(forms["text/plain"])
+    return forms
+
+
 def _page(_shell: RankShell, data: Any, start: int = 0, screen_lines: int = 0) -> None:
-    _shell.emit(Display({"text/plain": data["text/plain"] if isinstance(data, dict) else data}, {}))
+    _shell.emit(Display({"text/plain": plain(data["text/plain"] if isinstance(data, dict) else data)}, {}))
 
 
 def _cancel_abandoned_await() -> None:

@@ -1,10 +1,10 @@
 """Cutting process groups for a task, so that the ranks that wait in them raise."""
 
 import math
-import time
 from collections.abc import Callable
 
 from nbddp.protocol import rank as p
+from nbddp.supervisor.clock import now
 from nbddp.supervisor.membership import Rank, Ranks
 from nbddp.supervisor.recovery import diagnosis
 
@@ -24,14 +24,14 @@ class Cutter:
         """The ranks that did not answer the last seal in time, and which of their answers that will be."""
         self._sealed_at = math.inf
 
-    def release(self, groups: frozenset[str]) -> None:
+    async def release(self, groups: frozenset[str]) -> None:
         if groups := groups - self.released:
             self.released |= groups
-            self._cut(groups)
+            await self._cut(groups)
 
-    def release_all(self) -> None:
+    async def release_all(self) -> None:
         self.released |= {channel.group for state in self._ranks.states().values() for channel in state.tallies}
-        self._cut(None)
+        await self._cut(None)
 
     def forget(self) -> None:
         """The groups have been formed again."""
@@ -39,20 +39,20 @@ class Cutter:
 
     def deaf(self) -> list[Rank]:
         """Ranks that cannot be released: C code waits for the GPU with the GIL held, so they cannot abort."""
-        is_late = time.monotonic() > self._sealed_at + _DEAF_S
+        is_late = now() > self._sealed_at + _DEAF_S
         return [rank for rank in self._busy() if is_late and rank.answers < self._unsealed.get(rank, 0)]
 
-    def _cut(self, groups: frozenset[str] | None) -> None:
+    async def _cut(self, groups: frozenset[str] | None) -> None:
         alive, spec = self._ranks.alive(), self._ranks.all[0].spec
         if spec.device != "cpu" and spec.recovery:
-            self._seal(alive, groups)
+            await self._seal(alive, groups)
         self._ranks.send(alive, p.Release(groups, frozenset(rank.spec.rank for rank in self._unsealed)))
 
-    def _seal(self, alive: list[Rank], groups: frozenset[str] | None) -> None:
+    async def _seal(self, alive: list[Rank], groups: frozenset[str] | None) -> None:
         """On NCCL no rank may abort until every rank knows whether that spoils it. ``rank/nccl`` says why."""
         states = self._ranks.states()
         gone = states.keys() - {rank.spec.rank for rank in self._busy() if not rank.is_parked}
         self._ranks.question(alive, p.Seal(groups, diagnosis.final_counts(states, gone, groups or ()), _DRAIN_S))
-        self._ranks.pump_until(None, lambda: all(r.has_answered or r.exit for r in alive), _DRAIN_S + _SEAL_S)
+        await self._ranks.until(lambda: all(r.has_answered or r.exit for r in alive), _DRAIN_S + _SEAL_S)
         self._unsealed = {rank: rank.questions for rank in alive if rank.info and not rank.has_answered}
-        self._sealed_at = time.monotonic()
+        self._sealed_at = now()

@@ -1,208 +1,134 @@
-"""A run: one cell or call on the ranks, with its output, metrics and outcome.
+"""A run: one cell or call on the ranks, with its output, metrics, warnings and outcome."""
 
-One thread drives the run and writes here. Views read from another, so Stop and slow drawing never disturb the driver.
-"""
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Protocol
 
-import contextlib
-import contextvars
-import getpass
-import signal
-import threading
-import time
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, Protocol
-
+from nbddp.protocol import client as c
 from nbddp.protocol import rank as p
-from nbddp.results.metrics import Board
+from nbddp.results.tensorboard import EventFiles
 from nbddp.results.warnings import RunWarning
-from nbddp.supervisor.runs.prompts import Prompts, Question
-from nbddp.supervisor.runs.transcript import Output, Transcript
+from nbddp.supervisor.clock import Changes, now
+from nbddp.supervisor.runs.prompts import Prompts
+from nbddp.supervisor.runs.transcript import Transcript
 
-_REFRESH_S = 0.1
+_REPORT_S = 0.1
+_log = logging.getLogger(__name__)
 
 
 class Link(Protocol):
-    """What a run needs of the ranks from outside the driver's thread."""
+    """What a run needs of the ranks."""
 
     log_pattern: str
-
-    def wake(self) -> None: ...
 
     def reply(self, rank: int, answer: p.Answer) -> None: ...
 
 
-class View(Protocol):
-    def update(self, run: "Run") -> None: ...
-
-    def close(self, run: "Run") -> None:
-        """The run has ended: show what is to stay."""
-
-
 class Run:
-    def __init__(self, ranks: Collection[int], board: Board, link: Link, shown: Collection[int] | None = None) -> None:
-        self.ranks, self.board = ranks, board
-        self._shown = set(ranks if shown is None else shown)
-        self._hidden = set(ranks) - self._shown
-        self._transcript = Transcript(self._shown, link.log_pattern)
-        self._using_transcript = threading.Lock()
-        self._wake = link.wake
-        self._news = threading.Event()
-        self._done = threading.Event()
-        self._viewer: threading.Thread | None = None
-        self._asking = False
-        self._value: Any = None
-        self.error: BaseException | None = None
-        self.prompts = Prompts(link.reply)
-        self.vitals: dict[int, p.Vitals] = {}
+    """One coroutine drives it and writes here. Ten times a second, what is new goes to ``publish``."""
+
+    def __init__(
+        self, header: c.RunHeader, changes: Changes, publish: Callable[[c.Progress], None], link: Link | None = None
+    ) -> None:
+        self.header, self.id, self.ranks = header, header.id, header.ranks
+        self._changes, self._publish = changes, publish
+        shown = set(header.ranks if header.shown is None else header.shown)
+        self._hidden = set(header.ranks) - shown
+        self._transcript = Transcript(shown, link.log_pattern if link else "")
+        self._points: list[tuple[int, p.Points | p.Gathered]] = []
+        self._vitals: dict[int, p.Vitals] = {}
+        self._warnings: list[RunWarning] = []
+        self._published = c.Moment()
+        self._timer: asyncio.TimerHandle | None = None
+        self.prompts = Prompts(link.reply if link else lambda *_: None)
+        self.event_files: EventFiles | None = None
         self.endings: dict[int, str] = {}
-        """How each rank that is done ended, in a word."""
         self.status = ""
         """What the user should know just now. It is gone when the run ends."""
+        self.is_queued = False
         self.activity = ""
         """What a large transfer is doing."""
         self.stop_times: list[float] = []
-        self.warnings: list[RunWarning] = []
-
-    # --- For the driver
+        self.outcome: c.Outcome | None = None
+        """Without its value, which may be gigabytes."""
+        self._report_later()
 
     def record(self, rank: int, event: p.Event) -> None:
         match event:
             case p.Points() | p.Gathered():
-                self.board.add(rank, event)
+                self._points.append((rank, event))
+                self._write_event_files(rank, event)
+                self._report_later()
             case p.Vitals():
-                self.vitals[rank] = event
+                self._vitals[rank] = event
             case p.Activity():
                 self.activity = event.text
             case p.Ask():
                 self._hidden.discard(rank)
                 self.prompts.add(rank, event)
-                self._news.set()
+                self.report()
             case p.Text() | p.Display() | p.Clear() if rank not in self._hidden:
-                with self._using_transcript:
-                    self._transcript.add(rank, event, time.monotonic())
+                self._transcript.add(rank, event, now())
 
     def notify(self, text: str) -> None:
         """Add a line of nbddp's own to the output."""
-        with self._using_transcript:
-            self._transcript.add_notice(text)
+        self._transcript.add_notice(text)
 
     def warn(self, warning: RunWarning) -> None:
-        if warning not in self.warnings:
-            self.warnings.append(warning)
+        if warning not in self._warnings:
+            _log.info("run %s: %s", self.id, warning)
+            self._warnings.append(warning)
             self.notify(warning.text)
 
-    # --- For views
-
-    def take_output(self) -> tuple[list[Output], list[Output]]:
-        """What has become final since the last call, and the lines that are still changing."""
-        now = time.monotonic()
-        with self._using_transcript:
-            return self._transcript.take(now, hold=not self.prompts.next()), self._transcript.live_lines(now)
-
-    def state_of(self, rank: int) -> str:
-        waiting_in = self.vitals[rank].waiting_in if rank in self.vitals else ""
-        return self.endings.get(rank) or (f"waiting in {waiting_in}" if waiting_in else "running")
-
     def stop(self) -> None:
-        """Safe in a signal handler."""
-        self.stop_times.append(time.monotonic())
-        self._wake()
+        _log.info("run %s: Stop", self.id)
+        self.stop_times.append(now())
+        self._changes.announce()
 
-    def is_done(self, within_s: float = 0) -> bool:
-        return self._done.wait(within_s)
+    def answer(self, question: c.Question, text: str | None) -> None:
+        self.prompts.answer(question, text)
+        self.report()
 
-    # --- For callers
+    def end(self, outcome: c.Outcome) -> None:
+        _log.info("run %s: ended, error: %s", self.id, outcome.error and type(outcome.error).__name__)
+        self.outcome, self.status = dataclasses.replace(outcome, value=None), ""
+        self._transcript.close()
+        self.report(outcome)
+        self._changes.announce()
 
-    def follow(self, view: View, job: Callable[["Run"], Any]) -> Any:
-        """Do ``job`` and show it, with Ctrl-C or Jupyter's Stop passed on to it. Returns or raises its outcome."""
-        with self._taking_interrupts():
-            self._start(job)
-            self._show(view, may_ask=True)
-        return self._outcome()
+    def moment(self) -> c.Moment:
+        return c.Moment(
+            tuple(self._transcript.live_lines(now())),
+            self.status,
+            self.is_queued,
+            dict(self._vitals),
+            dict(self.endings),
+            None if self.outcome else self.prompts.next(),
+            tuple(self._warnings),
+        )
 
-    def follow_in_background(self, view: View, job: Callable[["Run"], Any]) -> None:
-        self._start(job)
-        # The context tells the kernel which cell this thread's messages belong to.
-        arguments = (self._show, view, False)
-        self._viewer = threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True)
-        self._viewer.start()
+    def report(self, outcome: c.Outcome | None = None) -> None:
+        """Publish what is new, if anything is."""
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if not self.outcome:
+            self._report_later()  # lines that wait for other ranks become due by time alone
+        moment, points, self._points = self.moment(), tuple(self._points), []
+        outputs = tuple(self._transcript.take(now(), hold=not moment.question))
+        if outputs or points or outcome or moment != self._published:
+            self._published = moment
+            self._publish(c.Progress(self.id, moment, outputs, points, outcome))
 
-    def join(self) -> Any:
-        """Wait for a run in the background, and answer its questions."""
-        assert self._viewer is not None
-        with self._taking_interrupts():
-            while self._viewer.is_alive() or not self.is_done(within_s=_REFRESH_S):
-                self._viewer.join(_REFRESH_S)
-                if question := self.prompts.next():
-                    self._ask(question)
-        return self._outcome()
+    def _report_later(self) -> None:
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_REPORT_S, self.report)
 
-    def _start(self, job: Callable[["Run"], Any]) -> None:
-        def drive() -> None:
-            try:
-                try:
-                    self._value = job(self)
-                finally:
-                    self.board.close()
-            except BaseException as error:
-                self.error = error
-            with self._using_transcript:
-                self._transcript.close()
-            self.status = ""
-            self._done.set()
-            self._news.set()
-
-        threading.Thread(target=drive, name="nbddp-run", daemon=True).start()
-
-    def _show(self, view: View, may_ask: bool) -> None:
+    def _write_event_files(self, rank: int, event: p.Points | p.Gathered) -> None:
         try:
-            while True:
-                self._news.wait(_REFRESH_S)
-                self._news.clear()
-                if self.is_done():
-                    break
-                question = self.prompts.next()
-                view.update(self)
-                if question and may_ask:
-                    self._ask(question)
-        except BaseException:
-            self.stop()
-            raise
-        view.close(self)
-
-    def _ask(self, question: Question) -> None:
-        if self.stop_times:
-            return
-        text = None
-        # The second is what Jupyter raises where nobody can answer, as under nbconvert.
-        with contextlib.suppress(EOFError, NotImplementedError, OSError, KeyboardInterrupt):
-            try:
-                self._asking = True
-                text = (getpass.getpass if question.ask.password else input)(question.prompt)
-            finally:
-                self._asking = False
-        if not self.stop_times:
-            self.prompts.answer(question, text)
-
-    def _outcome(self) -> Any:
-        (error, value), (self.error, self._value) = (self.error, self._value), (None, None)
-        if error is not None:
-            raise error
-        return value
-
-    @contextlib.contextmanager
-    def _taking_interrupts(self) -> Iterator[None]:
-        def on_interrupt(*_: object) -> None:
-            self.stop()
-            if self._asking:
-                self._asking = False
-                raise KeyboardInterrupt
-
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        previous = signal.signal(signal.SIGINT, on_interrupt)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler if previous is None else previous)
+            if self.event_files and isinstance(event, p.Points):
+                self.event_files.write(rank, event)
+        except Exception as error:  # its writer passes on whatever the file system raised
+            self.event_files = None
+            self.notify(f"--tensorboard: no more events are written, and the run goes on. {error}")

@@ -1,14 +1,14 @@
 """Watching one piece of the user's work on the ranks until it ends, and saying how it ended."""
 
 import math
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from nbddp.errors import DeadlockError, NbddpError, RankDiedError, RankError, Stopped, UsageError
 from nbddp.protocol import host as m
 from nbddp.protocol import rank as p
 from nbddp.supervisor import reports
+from nbddp.supervisor.clock import now
 from nbddp.supervisor.membership import Rank, Ranks
 from nbddp.supervisor.recovery import deadlocks, diagnosis
 from nbddp.supervisor.recovery.cutting import Cutter
@@ -25,17 +25,27 @@ _ERROR_SHOWS_S = 0.2
 _ALERT_S = 1.0
 _ALERT_POLL_S = 0.01
 _IDLE_POLL_S = 0.25
+RecoverInRun = Callable[[Run, "Task"], Awaitable[None]]
 
 
 class Task:
+    """One that ``is_alone`` needs no other rank and no group, so their troubles are none of its own."""
+
     def __init__(
-        self, ranks: Ranks, work: Mapping[int, p.UserWork], check_collectives: bool = False, run_ahead: bool = False
+        self,
+        ranks: Ranks,
+        run: Run,
+        work: Mapping[int, p.UserWork],
+        check_collectives: bool = False,
+        run_ahead: bool = False,
+        is_alone: bool = False,
     ) -> None:
-        self._ranks = ranks
+        self._ranks, self._is_alone = ranks, is_alone
         self._everyone = list(ranks.all)  # these incarnations, even after one is replaced
-        self.chosen = {number: ranks.all[number] for number in work}
-        self.id = ranks.assign(work, check_collectives, run_ahead)
+        self._assignment = ranks.assign(run, work, check_collectives, run_ahead, is_alone)
+        self.id, self.chosen = self._assignment.id, self._assignment.ranks
         self._results: dict[int, p.Finished] = {}
+        """Those of the assignment's that have been acted on."""
         self._unprovoked: set[int] = set()
         """Ranks whose error sounded like a broken group's, though we had cut none."""
         self._stopping: Stopping | None = None
@@ -44,7 +54,7 @@ class Task:
         self._trouble_at: float | None = None
         self._death_at: float | None = None
         self._waits_since: dict[tuple[int, p.Op], float] = {}
-        self._probed_at, self._began = 0.0, time.monotonic()
+        self._probed_at, self._began = 0.0, now()
         self._already_dead = {rank.spec.rank for rank in ranks.all if rank.exit}
         self._cutter = Cutter(ranks, self.busy)
         self._timeout: RankError | None = None
@@ -56,8 +66,13 @@ class Task:
     def busy(self) -> list[Rank]:
         return [rank for number, rank in self.chosen.items() if number not in self._results and rank.exit is None]
 
+    def still_at_work(self) -> list[Rank]:
+        """Unlike ``busy``, this does not wait for ``advance``."""
+        return self._assignment.busy()
+
     def dead(self) -> list[Rank]:
-        return [rank for rank in self._everyone if rank.exit and rank.spec.rank not in self._already_dead]
+        concerned = self.chosen.values() if self._is_alone else self._everyone
+        return [rank for rank in concerned if rank.exit and rank.spec.rank not in self._already_dead]
 
     def values(self) -> dict[int, Any]:
         return {number: self._results[number].value for number in self.chosen}
@@ -79,74 +94,81 @@ class Task:
     def unsound(self) -> dict[int, str]:
         return {number: failure.unsound for number, failure in self._failures().items() if failure.unsound}
 
-    def wait(self, run: Run, recover: Callable[[Run, "Task"], None] | None) -> None:
+    async def wait(self, run: Run, recover: RecoverInRun | None) -> None:
         """Until all ranks are done; or the user gives up on one; or survivors of a death have had their moment."""
-        while self.advance(run):
+        while await self.advance(run):
             if run.stop_times:
-                self._stopping = self._stopping or Stopping(self._ranks, self.id, self._cutter.release, bool(recover))
+                self._stopping = self._stopping or Stopping(
+                    self._ranks, self._assignment, self._cutter.release, bool(recover)
+                )
                 if recover and self._death_at is None and all(rank.is_parked for rank in self.busy()):
-                    self._recover_under_handlers(run, recover)
-                elif self._stopping.advance(run, self.busy()):
+                    await self._recover_under_handlers(run, recover)
+                elif await self._stopping.advance(run, self.busy()):
                     break
-            elif self._death_at is not None and time.monotonic() > self._death_at + _SURVIVORS_S:
+            elif self._death_at is not None and now() > self._death_at + _SURVIVORS_S:
                 break
             elif deaf := self._cutter.deaf():
                 run.notify(reports.deaf([rank.spec.rank for rank in deaf]))
                 break
             else:
-                self._enforce_timeouts(run)
+                await self._enforce_timeouts()
                 run.status = self._ranks.launcher.alert() or self._status() or self._progress(run)
-            self.pause(run)
+            await self.pause(run)
         run.status = ""
 
-    def _recover_under_handlers(self, run: Run, recover: Callable[[Run, "Task"], None]) -> None:
+    async def _recover_under_handlers(self, run: Run, recover: RecoverInRun) -> None:
         """Every rank has ended, or is in a handler of Stop that needs the others."""
         parked = self.busy()
-        self._cutter.release(diagnosis.unequal_groups(self._ranks.states()))
+        await self._cutter.release(diagnosis.unequal_groups(self._ranks.states()))
         try:
-            recover(run, self)
+            await recover(run, self)
             self._cutter.forget()
         finally:
             for rank in parked:
                 rank.resumed = max(rank.resumed, rank.state.parking)
         self._ranks.send(self._ranks.alive(), p.Resume())
 
-    def advance(self, run: Run) -> bool:
+    async def advance(self, run: Run) -> bool:
         """Act on the news so far. Returns whether any rank is still at work."""
+        changes = self._ranks.changes
         for number, rank in self.chosen.items():
-            if rank.finished and rank.has_finished(self.id) and number not in self._results:
-                self._results[number], rank.finished = rank.finished, None
+            if number in self._assignment.results and number not in self._results:
+                self._results[number] = self._assignment.results[number]
                 failure = self._results[number].failure
                 if failure and failure.is_guess and not self.released:
                     self._unprovoked.add(number)
                 run.endings[number] = "done" if not failure else "failed" if failure.kind == "error" else "stopped"
                 if failure:
-                    self._trouble_at = time.monotonic()
+                    self._trouble_at = now()
                     if failure.ruined_device:
-                        self._end_ruined(run, rank)
+                        await self._end_ruined(rank)
         if self._death_at is None and self.dead():
-            self._death_at = self._trouble_at = time.monotonic()
-            self._cutter.release_all()
-        if self._judged_changes != self._ranks.changes and self._death_at is None:
-            self._judged_changes = self._ranks.changes
-            self._judge(run)
-        return bool(self.busy()) and not self._ranks.lost
+            self._death_at = self._trouble_at = now()
+            await self._cutter.release_all()
+        if self._judged_changes != changes and self._death_at is None:
+            self._judged_changes = changes
+            if not self._is_alone:
+                await self._judge()
+        return bool(self.busy()) and not self._loss()
 
-    def pause(self, run: Run) -> None:
-        now = time.monotonic()
-        alert = self._trouble_at is not None and now < self._trouble_at + _ALERT_S
-        if alert and now > self._probed_at + _ALERT_POLL_S:
+    def _loss(self) -> m.Exited | None:
+        return None if self._is_alone and self._ranks.are_reachable else self._ranks.lost
+
+    async def pause(self, run: Run) -> None:
+        alert = self._trouble_at is not None and now() < self._trouble_at + _ALERT_S
+        if alert and now() > self._probed_at + _ALERT_POLL_S:
             self._probe()  # ranks report a stall by themselves, but only after a tick or two
-        if self._judged_changes == self._ranks.changes or self._death_at is not None:
-            self._ranks.pump(run, _ALERT_POLL_S if alert or self._stopping else _IDLE_POLL_S)
+        has_news = self._judged_changes != self._ranks.changes and self._death_at is None
+        if not has_news and (self._stopping or not run.stop_times):
+            await self._ranks.news(_ALERT_POLL_S if alert or self._stopping else _IDLE_POLL_S)
 
     def _probe(self) -> None:
-        self._probed_at = time.monotonic()
+        self._probed_at = now()
         self._ranks.question(self._ranks.alive(), p.Probe())
 
-    def _end_ruined(self, run: Run, rank: Rank) -> None:
+    async def _end_ruined(self, rank: Rank) -> None:
         self._ranks.ask(m.Kill(rank.spec))
-        self._ranks.pump_until(run, lambda: rank.exit, timeout_s=30)
+        await self._ranks.until(lambda: rank.exit, timeout_s=30)
 
     # --- Deadlocks
 
@@ -161,22 +183,21 @@ class Task:
         is_news = finding and (finding.groups - self.released or finding.cause == "mismatch")
         return finding if is_news else None
 
-    def _judge(self, run: Run) -> None:
+    async def _judge(self) -> None:
         finding = self._diagnose()
         unexplained = not self._failures("error", "refusal", "interrupt") and not self._stopping
         unexplained = unexplained and not self._unprovoked
         if finding and finding.ops and unexplained and not self._deadlock and not self._timeout:
             # Fresh states, both for the report and because a thread may have moved an idle rank on.
             self._probe()
-            self._ranks.pump_until(run, lambda: all(r.has_answered for r in self._ranks.alive()), _TESTIFY_S)
+            await self._ranks.until(lambda: all(r.has_answered for r in self._ranks.alive()), _TESTIFY_S)
             finding = None if self.dead() else self._diagnose()
             if finding and finding.ops and not self._had_given_up(finding):
-                done = [n for n, r in self.chosen.items() if n in self._results or r.has_finished(self.id)]
-                done = [n for n in done if n not in self._failures("group")]
+                done = [n for n in sorted(self._assignment.results) if n not in self._failures("group")]
                 text = deadlocks.report(finding, self._ranks.states(), self.chosen, done)
-                self._deadlock, self._trouble_at = DeadlockError(text, finding.ops), time.monotonic()
+                self._deadlock, self._trouble_at = DeadlockError(text, finding.ops), now()
         if finding:
-            self._cutter.release(finding.groups)
+            await self._cutter.release(finding.groups)
 
     def _had_given_up(self, finding: diagnosis.Finding) -> bool:
         """The operations had raised already, as on the user's own timeout. That error is still on its way."""
@@ -186,61 +207,61 @@ class Task:
 
     # --- Timeouts
 
-    def _enforce_timeouts(self, run: Run) -> None:
+    async def _enforce_timeouts(self) -> None:
         """A ``timeout=`` that the user gave an NCCL group. gloo enforces its own."""
         if self._timeout or self.released or not self._overdue():
             return
         self._probe()
-        self._ranks.pump_until(run, lambda: all(rank.has_answered for rank in self._ranks.alive()), _TESTIFY_S)
+        await self._ranks.until(lambda: all(rank.has_answered for rank in self._ranks.alive()), _TESTIFY_S)
         if overdue := self._overdue():
             self._timeout = RankError(reports.timed_out(self._ranks.states(), overdue), overdue)
-            self._trouble_at = time.monotonic()
-            self._cutter.release(frozenset(op.channel.group for op, _ in overdue.values()))
+            self._trouble_at = now()
+            await self._cutter.release(frozenset(op.channel.group for op, _ in overdue.values()))
 
     def _overdue(self) -> dict[int, tuple[p.Op, set[int]]]:
-        states, now = self._ranks.states(), time.monotonic()
+        states, at = self._ranks.states(), now()
         if not any(state.timeouts_s for state in states.values()):
             return {}
         return {
             rank: (op, late)
             for rank, (op, late) in diagnosis.waits(states).items()
-            if now - self._waits_since.get((rank, op), now) > states[rank].timeouts_s.get(op.channel.group, math.inf)
+            if at - self._waits_since.get((rank, op), at) > states[rank].timeouts_s.get(op.channel.group, math.inf)
         }
 
     # --- What to tell the user
 
     def _progress(self, run: Run) -> str:
-        done = f"{len(self._results)} of {len(self.chosen)} ranks done, " * (len(self.chosen) > 1)
-        return run.activity and f"{run.activity} ({done}{time.monotonic() - self._began:.0f} s)"
+        done = f"{len(self._results)} of {len(self.chosen)} ranks done, " if len(self.chosen) > 1 else ""
+        return run.activity and f"{run.activity} ({done}{now() - self._began:.0f} s)"
 
     def _status(self) -> str:
-        now = time.monotonic()
+        at = now()
         if self._trouble_at is not None and (error := self._fault(certain_only=True)):
-            if now < self._trouble_at + _ERROR_SHOWS_S and len(self._failures()) < 2:
+            if at < self._trouble_at + _ERROR_SHOWS_S and len(self._failures()) < 2:
                 return ""
             rest = sentence(name_ranks(rank.spec.rank for rank in self.busy()))
             return f"{type(error).__name__}: {error}\n\n{rest} will finish first. Stop interrupts them."
-        if now < self._began + _CONFIRM_S:  # most cells are over by then
+        if at < self._began + _CONFIRM_S:  # most cells are over by then
             return ""
         waits = diagnosis.waits(self._ranks.states())
-        self._waits_since = {(r, op): self._waits_since.get((r, op), now) for r, (op, _) in waits.items()}
-        for_s = now - min(self._waits_since.values(), default=now)
-        silent = [r.spec.rank for r in self._ranks.alive() if not r.has_answered and now > self._probed_at + _CONFIRM_S]
-        if for_s > WAITING_NOTE_S - 1 and now > self._probed_at + 1 and not silent:
+        self._waits_since = {(r, op): self._waits_since.get((r, op), at) for r, (op, _) in waits.items()}
+        for_s = at - min(self._waits_since.values(), default=at)
+        silent = [r.spec.rank for r in self._ranks.alive() if not r.has_answered and at > self._probed_at + _CONFIRM_S]
+        if for_s > WAITING_NOTE_S - 1 and at > self._probed_at + 1 and not silent:
             self._probe()
         return reports.waiting(self._ranks.states(), waits, silent, for_s) if for_s >= WAITING_NOTE_S else ""
 
-    def error(self, run: Run) -> BaseException | None:
+    async def error(self, run: Run) -> BaseException | None:
         """How it ended, if not well."""
         if self.dead() or self._failures():
-            self._ranks.end_if_taken_away(suspected=bool(self.dead()))
-        if self._ranks.lost:
-            return NbddpError(reports.lost(self._ranks.lost))
+            await self._ranks.end_if_taken_away(suspected=bool(self.dead()))
+        if loss := self._loss():
+            return NbddpError(reports.lost(loss))
         is_unexplained = self._failures("group") and not self._fault(certain_only=True) and not self._stopping
         if (is_unexplained or self._unprovoked) and not self.dead():
             # A dying rank's sockets close a moment before its death is reported.
-            self._ranks.pump_until(run, self.dead, _CONFIRM_S)
-            self.advance(run)
+            await self._ranks.until(self.dead, _CONFIRM_S)
+            await self.advance(run)
         fault = self._fault(certain_only=self._stopping is not None)
         if isinstance(fault, RankDiedError) or not (self._stopping or self._failures("interrupt")):
             return fault
@@ -309,7 +330,9 @@ def death_error(dead: list[Rank], failures: Mapping[int, p.Failure], world_size:
             reports.ruin(number, failure) if failure and failure.ruined_device else reports.death(number, rank.exit)
         )
     numbers = [rank.spec.rank for rank in dead]
-    if any(rank.exit and rank.exit.cause for rank in dead):
+    if dead[0].spec.incarnation and dead[0].info is None:
+        after = reports.not_replaced(numbers)
+    elif any(rank.exit and rank.exit.cause for rank in dead):
         after = reports.after_lost_host(numbers)
     else:
         after = reports.after_death(numbers, world_size, dead[0].spec.recovery)

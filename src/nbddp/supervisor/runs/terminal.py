@@ -10,6 +10,8 @@ _UNFINISHED_CONTROL = re.compile(r"\x1b(\[[0-9?]{0,8})?$")
 
 
 class Screen:
+    """The rows of one rank's stream that may still be written over."""
+
     def __init__(self) -> None:
         self._rows = [""]
         self._row = 0

@@ -1,12 +1,10 @@
 """A run's output: each rank's in its own order, with what ranks print alike merged into one."""
 
-import json
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from nbddp.protocol.rank import Clear, Display, Text
+from nbddp.results.output import Line, Output, Shown, sent_bytes
 from nbddp.supervisor.runs.merging import HOLD_S, Merger
 from nbddp.supervisor.runs.terminal import Screen, shorten
 from nbddp.wording import name_ranks
@@ -24,33 +22,9 @@ _MOST_LIVE_LINES = 100
 _LONGEST_LIVE_LINE = 1000
 
 
-class Line(NamedTuple):
-    stream: str
-    text: str
-
-
-@dataclass(frozen=True)
-class Shown:
-    """A rich output. Two are equal if they look the same."""
-
-    look: int
-    display: Display = field(compare=False)
-
-
-class Output(NamedTuple):
-    ranks: tuple[int, ...]
-    """Empty for a line of nbddp's own."""
-    item: Line | Shown | Clear
-
-
-def sent_bytes(text: str) -> int:
-    """Its size in a Jupyter message, where a control character takes six bytes."""
-    if text.isascii() and text.isprintable():
-        return len(text)
-    return len(json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace"))
-
-
 class Transcript:
+    """Takes the ranks' raw output, and gives lines and displays that are ready to show, within a run's limits."""
+
     def __init__(self, ranks: Collection[int], log_pattern: str = "") -> None:
         self._log_pattern = log_pattern
         self._screens: dict[tuple[int, str], Screen] = defaultdict(Screen)

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
+from typing import Literal
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _DOUBLE_CLICK_S = 1.0
@@ -42,6 +43,14 @@ def deferred() -> Iterator[EndRequest]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def job_in_progress() -> Literal["", "running", "ending"]:
+    """For any thread."""
+    request = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
+    if not isinstance(request, EndRequest):
+        return ""
+    return "ending" if request.signal else "running"
 
 
 def outcome(number: int) -> BaseException:

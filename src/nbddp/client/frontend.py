@@ -1,0 +1,27 @@
+"""Where a ``Cluster`` shows its runs."""
+
+from nbddp.client.run import View
+from nbddp.client.textview import TextView
+
+
+class Frontend:
+    """A script's or a terminal's. The magics have their own, for a notebook."""
+
+    def __init__(self) -> None:
+        self._cells = 0
+
+    def view(self, background: bool = False) -> View:
+        return TextView(in_background=background)
+
+    def cell_number(self) -> int:
+        """By which messages name the code that ``run`` is given."""
+        self._cells += 1
+        return self._cells
+
+    def advice_on_name(self, name: str) -> str:
+        """What to tell a user whose code on the ranks does not find this name."""
+        return ""
+
+    def report_earlier(self, text: str, has_unseen_work: bool) -> None:
+        """What became of a kept cluster. ``has_unseen_work``: a run is in progress, or has ended with nobody there."""
+        print(text, flush=True)

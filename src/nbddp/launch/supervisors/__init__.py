@@ -1,0 +1,1 @@
+"""Starting a supervisor and reaching it, on this machine or through SSH."""

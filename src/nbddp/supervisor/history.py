@@ -1,0 +1,73 @@
+"""What a kept cluster remembers of its runs, for clients that attach later and for saving."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from nbddp.protocol import client as c
+from nbddp.results.metrics import Metrics, RunMetrics, Runs, for_new_run
+from nbddp.results.output import Output, remember
+
+MOST_OUTPUTS_KEPT = 20
+"""Runs, beyond those whose metrics are still the latest of their name."""
+
+
+@dataclass
+class Remembered:
+    """One run, as far as it has been published. It takes no more room than a cell that shows it."""
+
+    header: c.RunHeader
+    world_size: int
+    metrics: RunMetrics | None
+    """``None`` once later runs have logged all the same names."""
+    outputs: list[Output] = field(default_factory=list)
+    moment: c.Moment = field(default_factory=c.Moment)
+    outcome: c.Outcome | None = None
+    is_seen: bool = False
+
+    def replay(self) -> c.Replay:
+        points = tuple(self.metrics.replay()) if self.metrics else ()
+        progress = c.Progress(self.header.id, self.moment, tuple(self.outputs), points, self.outcome)
+        return c.Replay(self.header, self.world_size, progress)
+
+
+class History:
+    """It takes the very ``Progress`` that clients get. So a replay and what follows it miss and repeat nothing."""
+
+    def __init__(self) -> None:
+        self.metrics, self.runs = Metrics(), Runs()
+        self.by_id: dict[str, Remembered] = {}
+        self.latest: Remembered | None = None
+        """Of the user's code."""
+
+    def begin(self, header: c.RunHeader, world_size: int) -> None:
+        new = Remembered(header, world_size, for_new_run(world_size, header.name, self.metrics, self.runs))
+        self.by_id[header.id] = new
+        if header.label:
+            self.latest = new
+            self._prune()
+
+    def add(self, progress: c.Progress) -> None:
+        if not (run := self.by_id.get(progress.run)):
+            return
+        run.moment, run.outcome = progress.moment, progress.outcome or run.outcome
+        remember(run.outputs, progress.outputs)
+        for rank, event in progress.points:
+            if run.metrics:
+                run.metrics.add(rank, event)
+        if run.outcome and not run.header.label:
+            del self.by_id[progress.run]
+
+    def replays(self) -> Iterator[c.Replay]:
+        return (run.replay() for run in self.by_id.values() if run.metrics)
+
+    @property
+    def has_unseen_end(self) -> bool:
+        return bool(self.latest and self.latest.outcome and not self.latest.is_seen)
+
+    def _prune(self) -> None:
+        holders = [self.metrics, *self.runs.values()]
+        for run in self.by_id.values():
+            if run.metrics and run.outcome and not run.outcome.may_log_on and not run.metrics.is_in(holders):
+                run.metrics = None
+        for spent in [run for run in self.by_id.values() if not run.metrics][:-MOST_OUTPUTS_KEPT]:
+            del self.by_id[spent.header.id]
