@@ -1,9 +1,10 @@
 """How costs grow with the number of ranks: python benchmarks/scale.py [ROW...]
 
-`real` starts ranks through a kernel. `replayed` has none: it feeds their events to the notebook's own code, and counts
-CPU time. It needs Linux.
+`real` starts ranks through a kernel. `replayed` has none: it feeds their events to the supervisor's and the
+notebook's own code, and counts CPU time. It needs Linux.
 """
 
+import asyncio
 import contextlib
 import io
 import pickle
@@ -11,24 +12,28 @@ import random
 import statistics
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from contenders import Nbddp
 from meters import cpu_s, memory_mb, number, run_rows
 
 from nbddp.charts import figure
+from nbddp.client.run import Run as ClientRun
 from nbddp.client.textview import print_outputs
 from nbddp.launch.launcher import Launcher
 from nbddp.launch.options import Options
+from nbddp.protocol import codec
 from nbddp.protocol import host as m
 from nbddp.protocol import rank as p
-from nbddp.results.metrics import Board
+from nbddp.protocol.client import RunHeader
+from nbddp.results.metrics import RunMetrics
+from nbddp.supervisor.clock import Changes
 from nbddp.supervisor.driver import Driver
-from nbddp.supervisor.membership import Ranks
+from nbddp.supervisor.membership import Phase, Ranks
 from nbddp.supervisor.runs.run import Run
 
 LOGGING = "import random, time\nfor _ in range(250): nbddp.log(loss=random.random()); time.sleep(0.02)"
-TICKS, POINTS_PER_TICK = 100, 10
+CELLS, TICKS, POINTS_PER_TICK = 20, 100, 10
 
 
 def _table(sizes: list[int], measure: Callable[[int], dict[str, float]]) -> None:
@@ -41,13 +46,13 @@ def _table(sizes: list[int], measure: Callable[[int], dict[str, float]]) -> None
 def _real(ranks: int) -> dict[str, float]:
     with Nbddp(ranks) as notebook:
         cell_s = statistics.median(notebook.run("pass") for _ in range(30))
-        kernel = notebook.processes()[:1]
+        kernel = notebook.processes()[:2]
         before_s = cpu_s(kernel)
         logging_s = notebook.run(LOGGING)
         return {
             "start to the first collective (s)": notebook.start_s,
             "an empty cell (ms)": cell_s * 1e3,
-            "the notebook during 5 s of logging (% of a core)": 100 * (cpu_s(kernel) - before_s) / logging_s,
+            "notebook and supervisor in 5 s of logs (% core)": 100 * (cpu_s(kernel) - before_s) / logging_s,
             "memory of all processes (MB)": memory_mb(notebook.processes()),
         }
 
@@ -64,7 +69,7 @@ class _Replay(Launcher):
         channel = p.Channel("collective", "0", range(self._size))
         op = p.Op(channel, task, "all_reduce", "all_reduce(float32[1], SUM)")
         finished = p.Finished(task, p.RankState(task, {channel: p.Tally(task, 0)}, (op,)))
-        self.script = [pickle.dumps(p.Batch(rank, 0, (finished,))) for rank in range(self._size)]
+        self.script = [pickle.dumps(p.Batch(rank, 0, task, (finished,))) for rank in range(self._size)]
 
     def ask(self, node: int, request: m.Request) -> None:
         while self.script and isinstance(request, m.Deliver):
@@ -78,38 +83,45 @@ def _tick(rank: int, tick: int) -> bytes:
     """A tenth of a second of training: ten points, a gathered value, and a line that all ranks print."""
     steps = range(tick * POINTS_PER_TICK, (tick + 1) * POINTS_PER_TICK)
     points = p.Points({"loss": len(steps)}, array("q", steps), array("d", (random.random() for _ in steps)), tick / 10)
-    return pickle.dumps(p.Batch(rank, 0, (points, p.Gathered("norm", tick, 1.0), p.Text("stdout", f"{tick}\n"))))
+    return pickle.dumps(
+        p.Batch(rank, 0, CELLS + 1, (points, p.Gathered("norm", tick, 1.0), p.Text("stdout", f"{tick}\n")))
+    )
 
 
-def _cpu_ms(work: Callable[[], object]) -> float:
+@contextlib.contextmanager
+def _cpu_ms(samples: list[float]) -> Iterator[None]:
     began = time.process_time()
-    work()
-    return (time.process_time() - began) * 1e3
+    yield
+    samples.append((time.process_time() - began) * 1e3)
 
 
-def _replayed(size: int) -> dict[str, float]:
-    ranks = Ranks(launcher := _Replay(size))
+async def _replayed(size: int) -> dict[str, float]:
+    ranks, header = Ranks(launcher := _Replay(size), changes := Changes()), RunHeader("run", tuple(range(size)))
     for rank in range(size):
         ranks.start(p.RankSpec(rank, size, "cpu", "gloo", "", 1, "", True, {}))
-        ranks.all[rank].in_group = True
-    driver, run = Driver(ranks, Options()), Run(range(size), Board(size, []), ranks)
-    cells, ticks, picture = [], [], figure.LivePicture()
-    for task in range(1, 21):
+        ranks.all[rank].advance_to(Phase.MEMBER)
+    seen = ClientRun(header, RunMetrics(size))
+    run = Run(header, changes, lambda progress: seen.take(codec.decode(codec.encode(progress))), ranks)
+    driver, work = Driver(ranks, Options()), dict.fromkeys(range(size), p.Execute("", 1))
+    cells, ticks, pictures, picture = [], [], [], figure.LivePicture()
+    for task in range(1, CELLS + 1):
         launcher.rehearse(task)
-        cells.append(_cpu_ms(lambda: driver.perform(run, dict.fromkeys(range(size), p.Execute("", 1)))))
-
-    def take_in(batches: list[bytes]) -> None:
-        for batch in batches:
-            launcher.on_news(0, pickle.loads(batch))
-            ranks.pump(run, 0)
-        print_outputs(run.take_output()[0])
-
+        with _cpu_ms(cells):
+            await driver.perform(run, work)
+    ranks.assign(run, work)
     with contextlib.redirect_stdout(io.StringIO()) as shown:
         for tick in range(TICKS):
             batches = [_tick(rank, tick) for rank in range(size)]
-            ticks.append(_cpu_ms(lambda batches=batches: take_in(batches)))
+            with _cpu_ms(ticks):
+                for batch in batches:
+                    launcher.on_news(0, pickle.loads(batch))
+                await asyncio.sleep(0)
+                run.report()
+                print_outputs(seen.take_output()[0])
     assert shown.getvalue().splitlines() == [f"[0-{size - 1}] {tick}" for tick in range(TICKS)]
-    pictures = [_cpu_ms(lambda: figure.png(picture.draw(run.board.data((p.Points, "loss"))), True)) for _ in range(9)]
+    for _ in range(9):
+        with _cpu_ms(pictures):
+            figure.png(picture.draw(seen.metrics.data((p.Points, "loss"))), True)
     return {
         "a cell (ms)": statistics.median(cells),
         "taking in 0.1 s of training (ms)": statistics.median(ticks),
@@ -122,7 +134,7 @@ def real() -> None:
 
 
 def replayed() -> None:
-    _table([32, 128, 512], _replayed)
+    _table([32, 128, 512], lambda size: asyncio.run(_replayed(size)))
 
 
 if __name__ == "__main__":

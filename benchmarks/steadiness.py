@@ -29,7 +29,8 @@ def _notebook() -> Iterator[tuple[Kernel, dict[str, psutil.Process]]]:
         kernel.ok("%ddp nbddp.log(warm=1.0)")
         rank = psutil.Process(kernel.value("nbddp.current_cluster().status()[0].pid"))
         controller = next(p for p in kernel.descendants() if "controller" in p.cmdline()[-3])
-        yield kernel, {"notebook": kernel.process, "controller": controller, "rank 0": rank}
+        (supervisor,) = kernel.process.children()
+        yield kernel, {"notebook": kernel.process, "supervisor": supervisor, "controller": controller, "rank 0": rank}
 
 
 def _memory(processes: dict[str, psutil.Process]) -> str:

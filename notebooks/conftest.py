@@ -1,6 +1,10 @@
 """For nbmake: the tutorial that downloads a model skips where it cannot, but never in CI."""
 
 import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -15,3 +19,15 @@ def pytest_runtest_setup(item):
             hf_hub_download("distilbert/distilgpt2", "config.json")
         except Exception as error:
             pytest.skip(f"needs to download distilbert/distilgpt2: {error}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A tutorial must not meet the user's own kept clusters, nor leave one behind if it fails."""
+    with tempfile.TemporaryDirectory() as state, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", state)
+        try:
+            return (yield)
+        finally:
+            for record in Path(state).glob("nbddp/kept/*.json"):
+                subprocess.run([sys.executable, "-m", "nbddp", "shutdown", record.stem], check=True)

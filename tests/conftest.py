@@ -3,6 +3,7 @@ import pytest
 from hypothesis import settings
 
 import nbddp
+from keeping import kept  # noqa: F401  (a fixture)
 from support import Kernel, wait_until
 from testbed import testbed  # noqa: F401  (a fixture)
 

@@ -179,6 +179,9 @@ class Kernel:
         self.manager.start_kernel(cwd=folder, env=os.environ | {"IPYTHONDIR": str(folder / ".ipython")} | env)
         self.client = self.manager.client()
         self.client.start_channels()
+        self._greet()
+
+    def _greet(self):
         self.client.wait_for_ready(60)
         self.process = psutil.Process(self.manager.provisioner.pid)
         self.ok("%load_ext nbddp\nimport nbddp")
@@ -192,6 +195,11 @@ class Kernel:
         self.manager.shutdown_kernel(now=True)
         self._sockets.cleanup()
         wait_until(lambda: all(map(has_ended, started)), timeout_s=5, what="the end of the kernel's processes")
+
+    def restart(self):
+        """As Jupyter does it: an interrupt, a request to shut down, and a new kernel."""
+        self.manager.restart_kernel()
+        self._greet()
 
     def descendants(self):
         return [] if has_ended(self.process) else self.process.children(recursive=True)

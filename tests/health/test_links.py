@@ -26,7 +26,7 @@ def examine(talks, backend="gloo"):
 
     sound, found = {rank: Device(Seat(f"host{rank}", 0), "cpu", rank) for rank in range(4)}, {}
     bench = SimpleNamespace(
-        ranks=[SimpleNamespace(spec=SimpleNamespace(backend=backend))],
+        ranks=[SimpleNamespace(backend=backend)],
         ask=lambda _, asked, *__, **___: {rank: answer(request) for rank, request in asked.items()},
     )
     exam = LinkExam(bench, sound, condemn, timeout_s=1, seed=0)

@@ -99,18 +99,21 @@ def test_completion_a_control_pdb_and_a_reload_in_the_middle_of_a_run(tmp_path):
         expect(browser.run(page, 5)).to_contain_text("Every rank keeps its variables")
 
 
-def test_a_run_in_the_foreground_outlives_a_reload_with_its_metrics(tmp_path):
-    until_told = (
-        "%%ddp\nimport os, time\nwhile not os.path.exists('end'): nbddp.log(loss=time.time() % 1); time.sleep(0.01)"
-    )
-    with browser.jupyterlab(
-        tmp_path, [INIT, until_told, "import nbddp; nbddp.current_cluster().metrics['loss']"]
-    ) as page:
+def test_a_kept_run_outlives_a_reload_and_a_restart_and_stops_run_all(tmp_path, kept):
+    counting = "%%ddp\nimport time; print('began'); step = 0\nwhile True: nbddp.log(loss=step % 50); step += 1; time.sleep(0.01)"
+    verdict = "import nbddp; c = nbddp.current_cluster(); c.stop(); print('missing:', abs(c.pull('step') - len(c.metrics['loss'].steps)) // 2)"
+    with browser.jupyterlab(tmp_path, ["%load_ext nbddp\n%ddp_init --nprocs 2 --keep mine", counting, verdict]) as page:
         start(page)
-        training = browser.run(page, 1)
-        await_pictures(training, 2)
+        await_pictures(browser.run(page, 1), 2)
         save_and_reload(page, tmp_path / "train.ipynb", "nbddp dashboard")
-        expect(training).to_be_visible()
-        (tmp_path / "end").touch()
+        page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel")
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
         browser.await_idle_kernel(page)
-        expect(browser.run(page, 2)).to_contain_text("points from 2 of 2 ranks")
+        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+        attached = browser.cell(page, 0)
+        expect(attached).to_contain_text("This only stops Run All")
+        expect(attached).to_contain_text("[0-1] began")
+        await_pictures(attached, 3)
+        attached.get_by_role("button", name="Stop").click()
+        expect(attached).to_contain_text("Every rank keeps its variables")
+        expect(browser.run(page, 2)).to_contain_text("missing: 0")

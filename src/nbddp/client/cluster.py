@@ -20,7 +20,7 @@ from nbddp.results.metrics import Metrics, Runs
 from nbddp.results.warnings import RunWarning
 from nbddp.transfer.pickling import pack, unpack
 from nbddp.transfer.scattering import shares
-from nbddp.wording import name_ranks, parse_ranges, plain, ranges
+from nbddp.wording import clock, name_ranks, parse_ranges, plain, ranges
 
 T = TypeVar("T")
 RankList = int | str | Iterable[int] | None
@@ -188,6 +188,9 @@ class Cluster:
         """A table of the ranks. It does not wait for them."""
         rows, note = self._attached().connection.ask(c.GetStatus())
         status = Status(rows)
+        if name := self._options.keep:
+            kept = f"Kept as {name}. With no run and no notebook for {clock(self._options.idle_s)}, it saves and ends."
+            note = f"{note}\n{kept}".strip()
         status.note = note
         return status
 

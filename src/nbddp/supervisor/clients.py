@@ -17,10 +17,12 @@ class Clients:
         self.send = send
         self.names: dict[bytes, str] = {}
         self.driver: bytes | None = None
+        self.arrivals = 0
 
     def add(self, client: bytes, asked: c.Attach) -> None:
         _log.info("%s has attached, to %s", asked.who, "drive" if asked.drives else "watch")
         self.names[client] = asked.who
+        self.arrivals += 1
         if asked.drives:
             self.driver = client
 

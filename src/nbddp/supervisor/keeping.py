@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Awaitable, Callable
 
 from nbddp.launch import kept, versions
 from nbddp.supervisor.clock import now
@@ -38,7 +39,9 @@ class Keeping:
         lease = self._lease = Lease(supervisor, Saver(self._record.name, self.history).save)
         # This is how `nbddp shutdown` asks, so that any version of it can.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, supervisor.shut_down)
-        await asyncio.gather(self._server.watch(), lease.watch(), self._keep_record(supervisor, lease))
+        await asyncio.gather(
+            *map(_persist, (self._server.watch, lease.watch, lambda: self._keep_record(supervisor, lease)))
+        )
 
     def close(self) -> bool:
         """Returns whether a record stays, to say where the results are."""
@@ -84,6 +87,16 @@ class Keeping:
         if not (latest and latest.outcome):
             return "none"
         return f"{type(latest.outcome.error).__name__ if latest.outcome.error else 'done'}: {latest.header.label}"
+
+
+async def _persist(chore: Callable[[], Awaitable[None]]) -> None:
+    """A fault in a chore must not end days of training."""
+    while True:
+        try:
+            return await chore()
+        except Exception:
+            _log.exception("A chore failed, and is taken up again")
+            await asyncio.sleep(kept.REFRESH_S)
 
 
 def _devices(supervisor: Supervisor) -> str:

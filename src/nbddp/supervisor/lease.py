@@ -26,10 +26,10 @@ class Lease:
         """Once it has run out: what the next to attach is told."""
 
     async def watch(self) -> None:
-        supervisor = self._supervisor
+        supervisor, arrivals = self._supervisor, 0
         while supervisor.state is not State.ENDED:
-            if not self._is_idle():
-                self.idle_since = None
+            if not self._is_idle() or arrivals != supervisor.clients.arrivals:  # one may have come and gone
+                self.idle_since, arrivals = None, supervisor.clients.arrivals
             elif self.idle_since is None:
                 self.idle_since = self._counted_from = now()
             elif driver := supervisor.life.driver:

@@ -1,5 +1,6 @@
 """Watching one piece of the user's work on the ranks until it ends, and saying how it ended."""
 
+import functools
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -56,15 +57,14 @@ class Task:
         self._waits_since: dict[tuple[int, p.Op], float] = {}
         self._probed_at, self._began = 0.0, now()
         self._already_dead = {rank.spec.rank for rank in ranks.all if rank.exit}
+        # Not a bound method: in a cycle, this would hold pulled gigabytes until Python next collects garbage.
+        self.busy = functools.partial(_busy, self.chosen, self._results)
         self._cutter = Cutter(ranks, self.busy)
         self._timeout: RankError | None = None
 
     @property
     def released(self) -> set[str]:
         return self._cutter.released
-
-    def busy(self) -> list[Rank]:
-        return [rank for number, rank in self.chosen.items() if number not in self._results and rank.exit is None]
 
     def still_at_work(self) -> list[Rank]:
         """Unlike ``busy``, this does not wait for ``advance``."""
@@ -319,6 +319,10 @@ class Task:
         return (
             RankError(reports.rank_error(failures), failures) if failures and not self._failures("interrupt") else None
         )
+
+
+def _busy(chosen: Mapping[int, Rank], results: Mapping[int, p.Finished]) -> list[Rank]:
+    return [rank for number, rank in chosen.items() if number not in results and rank.exit is None]
 
 
 def death_error(dead: list[Rank], failures: Mapping[int, p.Failure], world_size: int) -> RankDiedError:
