@@ -41,7 +41,7 @@ class Testbed:
     def queue(self, fields="%i"):
         return self.run("login", "squeue", "--noheader", "-o", fields).splitlines()
 
-    def processes(self, module="nbddp.(launch|supervisor)"):
+    def processes(self, module="nbddp.launch"):
         """Ours, on any of its hosts."""
         found = []
         for process in psutil.process_iter():

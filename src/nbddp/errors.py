@@ -6,6 +6,8 @@ from collections.abc import Iterable
 class NbddpError(Exception):
     """The base of every nbddp error."""
 
+    _is_ours = False
+
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of a traceback, whose frames would be ours and not the user's.
         return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}", *getattr(self, "__notes__", ())]

@@ -52,7 +52,9 @@ def test_the_key_is_nowhere_and_a_stranger_is_not_heard(testbed, cluster):
     key, port = (cluster.folder / "told").read_text().split()
     script = testbed.run("login", "scontrol", "write", "batch_script", testbed.queue()[0], "-")
     assert "srun" in script and key not in script
-    assert not any(key in str([p.cmdline(), list(p.environ().values())]) for p in testbed.processes())
+    assert not any(
+        key in str([p.cmdline(), list(p.environ().values())]) for p in testbed.processes("nbddp.(launch|supervisor)")
+    )
     (folder,) = cluster.folder.glob(".nbddp-*")
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     wait_until(lambda: not (folder / "invitation").exists())

@@ -101,7 +101,7 @@ def test_completion_a_control_pdb_and_a_reload_in_the_middle_of_a_run(tmp_path):
 
 def test_a_kept_run_outlives_a_reload_and_a_restart_and_stops_run_all(tmp_path, kept):
     counting = "%%ddp\nimport time; print('began'); step = 0\nwhile True: nbddp.log(loss=step % 50); step += 1; time.sleep(0.01)"
-    verdict = "import nbddp; c = nbddp.current_cluster(); c.stop(); print('missing:', abs(c.pull('step') - len(c.metrics['loss'].steps)) // 2)"
+    verdict = "import nbddp; c = nbddp.current_cluster(); c.stop(); print('missing:', abs(c.pull('step') - (c.metrics['loss'].values[:, 0] >= 0).sum()) // 2)"
     with browser.jupyterlab(tmp_path, ["%load_ext nbddp\n%ddp_init --nprocs 2 --keep mine", counting, verdict]) as page:
         start(page)
         await_pictures(browser.run(page, 1), 2)

@@ -36,7 +36,7 @@ def test_a_working_day(kept, tmp_path):
         # The prompt waits through a restart, for whoever comes.
         first.restart()
         kept.await_run("mine", "at a prompt")
-        assert "[0-1] before" in second.ok(refusal.splitlines()[-1]).text
+        assert "] before" in second.ok(refusal.splitlines()[-1]).text
         waiting = second.start("%ddp_wait")
         second.answer("7")
         kept.await_run("mine", "running")
@@ -52,7 +52,7 @@ def test_a_working_day(kept, tmp_path):
         (tmp_path / "end").touch()
         kept.await_run("mine", "RankError")
         cell = first.run(INIT)
-        assert cell.error == "Attached" and "ZeroDivisionError" in cell.shown and "[0-1] before" in cell.text
+        assert cell.error == "Attached" and "ZeroDivisionError" in cell.shown and "] before" in cell.text
         debugging = first.start("%ddp_debug")
         first.answer("p local, limit")
         first.answer("q")

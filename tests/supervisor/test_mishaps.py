@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -121,7 +122,10 @@ def test_a_notebook_keeps_its_ranks_through_bad_restarts_and_bad_charts_and_its_
         for options in ("--device cuda", "--hosts localhost --python /no/python", "--init-method file:///no/such/file"):
             cell = kernel.run(f"%ddp_restart {options}")
             assert "The running cluster is unchanged" in cell.traceback
-            assert "Start" in open(cell.traceback.split()[-1]).read()  # noqa: SIM115
+        (broken := tmp_path / "torch.py").write_text("raise ImportError('half installed')")
+        cell = kernel.run("%ddp_restart")
+        assert "unchanged" in cell.traceback and "half installed" in Path(cell.traceback.split()[-1]).read_text()
+        broken.unlink()
 
         kernel.ok("import nbddp.charts.figure as figure; figure.LivePicture.draw = None")
         cell = kernel.ok("%%ddp\nfor _ in range(10): nbddp.log(x=1.0); time.sleep(0.1)\nprint('trained')")

@@ -108,7 +108,7 @@ class Driver:
         if self.unsettled:
             await self._outwait(run, self.unsettled, range(len(self.ranks.all)))
         if self.ranks.lost:
-            raise NbddpError(reports.lost(self.ranks.lost))
+            raise reports.loss(self.ranks.lost)
         if dead := self._untold_deaths():
             error = death_error(dead, {}, len(self.ranks.all))
             self._retire(dead)
@@ -126,7 +126,7 @@ class Driver:
         if self.ranks.launcher.lost_nodes:
             raise NbddpError(f"{self.ranks.launcher.alert()}\nSo no rank can be replaced. %ddp_restart starts afresh.")
         if self.ranks.lost:
-            raise NbddpError(reports.lost(self.ranks.lost))
+            raise reports.loss(self.ranks.lost)
         doomed = [self.ranks.all[number] for number in numbers]
         self._retire(doomed)
         for rank in doomed:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from nbddp.errors import NbddpError, RankDiedError
+from nbddp.errors import RankDiedError
 from nbddp.features import Feature
 from nbddp.protocol import client as c
 from nbddp.protocol import rank as p
@@ -66,7 +66,7 @@ class Inspection:
             results = {number: result for number, result in assignment.results.items() if number not in handed_out}
             handed_out.update(results)
         if self._ranks.lost:
-            raise NbddpError(reports.lost(self._ranks.lost))
+            raise reports.loss(self._ranks.lost)
         silent = self._ranks.launcher.silent_nodes()
         facts = (
             c.RankFacts(

@@ -36,7 +36,7 @@ class Keeping:
         kept.claim(self._record)
 
     async def watch(self, supervisor: Supervisor) -> None:
-        lease = self._lease = Lease(supervisor, Saver(self._record.name, self.history).save)
+        lease = self._lease = Lease(supervisor, Saver(self._record.name, self.history, supervisor.life).save)
         # This is how `nbddp shutdown` asks, so that any version of it can.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, supervisor.shut_down)
         await asyncio.gather(

@@ -37,6 +37,8 @@ class Life:
         self._first_env: Mapping[str, str] = {}
         self.driver: Driver | None = None
         self.has_group = True
+        self.folder = ""
+        """Where the ranks were started."""
 
     @property
     def layout(self) -> c.Layout | None:
@@ -89,7 +91,7 @@ class Life:
             await ranks.close(farewell=False)
             raise
         self.driver, self._sites, self._plans = Driver(ranks, options), startup.sites, startup.plans
-        self.has_group = order.queue_timeout_s is None
+        self.has_group, self.folder = order.queue_timeout_s is None, surroundings.current().folder
 
     async def end(self, run: Run, keep_hosts: bool = False) -> None:
         if not (driver := self.driver):
@@ -158,9 +160,10 @@ class Life:
     def _check(self, options: Options) -> None:
         """Refuse at once what is known not to work."""
         if not options.is_remote:
-            placement.refuse_too_many(options.nprocs, machine.describe())
-        else:
-            self._plan(options)
+            placement.refuse_too_many(options.nprocs, here := machine.describe())
+            if self._sites and here.env != self._sites[0].machine.env:
+                return  # torch may see other GPUs now
+        self._plan(options)
 
     def _plan(self, options: Options) -> tuple[placement.Placement, ...] | None:
         """``None`` if they need other hosts."""
@@ -199,4 +202,5 @@ def _say_unchanged(error: BaseException) -> None:
     if isinstance(error, Stopped):
         error.args = (f"The restart was stopped. {_UNCHANGED}",)
     elif isinstance(error, LaunchError):
-        error.args = (f"{error}\n{_UNCHANGED}",)
+        separator = "\n" if "\n" in str(error) else " "
+        error.args = (f"{error}{separator}{_UNCHANGED}",)

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, Coroutine
 from enum import Enum
 from typing import TYPE_CHECKING, Any, assert_never
 
-from nbddp.errors import LaunchError, NbddpError, Stopped, UsageError
+from nbddp.errors import NbddpError, Stopped, UsageError
 from nbddp.protocol import client as c
 from nbddp.results.tensorboard import EventFiles
-from nbddp.supervisor import orders
+from nbddp.supervisor import orders, reports
 from nbddp.supervisor.clients import Clients, Send, without_value
 from nbddp.supervisor.clock import Changes
 from nbddp.supervisor.driver import Driver
@@ -291,8 +291,8 @@ class Supervisor:
             return Stopped("Stopped while the ranks were at nbddp's own work, which they finish before the next cell.")
         if not isinstance(error, NbddpError | Stopped):
             _log.error("A fault of the supervisor's own", exc_info=error)
-            error = NbddpError(f"nbddp's supervisor failed at this: {type(error).__name__}: {error}")
-        if isinstance(error, LaunchError) or type(error) is NbddpError:
+            error = reports.ours(NbddpError(f"nbddp's supervisor failed at this: {type(error).__name__}: {error}"))
+        if isinstance(error, NbddpError) and error._is_ours:
             _log.error("%s", error)
             error.add_note(f"The supervisor's log: {self._log_path}")
             self.has_cited_log = True

@@ -4,12 +4,15 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from textwrap import indent
+from typing import TypeVar
 
+from nbddp.errors import NbddpError
 from nbddp.protocol.host import STORE, Exited, Located
 from nbddp.protocol.rank import ANY_SOURCE, Failure, Op
 from nbddp.supervisor.recovery.diagnosis import States
 from nbddp.wording import cell_names, name_ranks, ranges, sentence
 
+E = TypeVar("E", bound=NbddpError)
 _CUDA_WORDS = "CUDA (kernel )?error|device-side assert|CUDA_LAUNCH_BLOCKING"
 _CAUSES = {
     "SIGKILL": "most likely by the system, for lack of memory. Try smaller batches or fewer loader workers",
@@ -102,7 +105,18 @@ def not_replaced(dead: Collection[int]) -> str:
     )
 
 
-def lost(exit: Exited) -> str:
+def ours(error: E) -> E:
+    """Mark a fault in nbddp's own machinery, for which the user is given the supervisor's log."""
+    error._is_ours = True
+    return error
+
+
+def loss(exit: Exited) -> NbddpError:
+    error = NbddpError(_lost(exit))
+    return ours(error) if exit.status and not exit.cause else error
+
+
+def _lost(exit: Exited) -> str:
     if exit.cause:
         return f"{exit.cause}\nThe ranks are gone, and their variables with them. %ddp_restart starts afresh."
     if exit.status == 0:

@@ -12,6 +12,7 @@ from nbddp.protocol.rank import Clear
 from nbddp.results.output import as_text
 from nbddp.supervisor.driver import Driver
 from nbddp.supervisor.history import History
+from nbddp.supervisor.life import Life
 from nbddp.supervisor.runs.run import Run
 from nbddp.wording import name_ranks
 
@@ -21,14 +22,14 @@ _LONGEST_NAME = 100
 class Saver:
     """A save that fails is tried again later, into the same folder."""
 
-    def __init__(self, name: str, history: History) -> None:
-        self._name, self._history, self._folder = name, history, ""
+    def __init__(self, name: str, history: History, life: Life) -> None:
+        self._name, self._history, self._life, self._folder = name, history, life, ""
 
     async def save(self, run: Run, driver: Driver) -> str:
         """Returns where it all is."""
         try:
             if not os.path.isdir(self._folder):  # beside the notebook, whose disk has room for models
-                self._folder = os.path.abspath(f"nbddp-{self._name}-{time.strftime('%Y%m%d-%H%M%S')}")
+                self._folder = os.path.join(self._life.folder, f"nbddp-{self._name}-{time.strftime('%Y%m%d-%H%M%S')}")
                 os.mkdir(self._folder, 0o700)
             await asyncio.to_thread(self._write_history)
         except OSError as error:

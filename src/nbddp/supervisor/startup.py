@@ -181,13 +181,11 @@ class Startup:
             elapsed_s, hosts = now() - self._began, late() if self._launcher.is_remote else []
             what = (doing if isinstance(doing, str) else doing()) + (f" on {hostlist.compress(hosts)}" if hosts else "")
             if elapsed_s > self._options.timeout:
-                raise LaunchError(
+                text = (
                     f"The cluster was still {what} after {self._options.timeout:g} s. "
                     f"If that is just slow, try --timeout {max(300, 3 * self._options.timeout):g}"
-                    + advice
-                    + self._launcher.last_words(),
-                    hosts,
                 )
+                raise reports.ours(LaunchError(text + advice + self._launcher.last_words(), hosts))
             ready = sum(rank.info is not None for rank in self._ranks.all)
             counted = f", {ready} of {len(self._ranks.all)} ready" if self._ranks.all else ""
             self._run.status = f"Starting the cluster: {what}{counted} ({elapsed_s:.0f} s)"
@@ -205,18 +203,18 @@ class Startup:
         if lost := self._ranks.lost:
             who = "The ranks" if lost.name == m.KEEPER else f"The {lost.name}"
             text = lost.cause or f"{who}{self._on(self._ranks.lost_on)} failed to start.\n{lost.last_output}"
-            raise LaunchError(text, [] if lost.cause else self._blame(self._ranks.lost_on))
+            raise reports.ours(LaunchError(text, [] if lost.cause else self._blame(self._ranks.lost_on)))
         for rank in self._ranks.all:
             if rank.exit:
                 who = sentence(name_ranks([rank.spec.rank])) + self._on(rank.spec.node)
                 text = f"{who} failed to start: it {rank.exit.ending}.\n{rank.exit.last_output}"
-                raise LaunchError(text, self._blame(rank.spec.node))
+                raise reports.ours(LaunchError(text, self._blame(rank.spec.node)))
         results = self._joining.results if self._joining else {}
         if failures := {number: result.failure for number, result in results.items() if result.failure}:
             # A rank that crashed is the likelier cause of its peers' errors, and its end is reported a moment later.
             if await self._ranks.until(lambda: len(self._ranks.alive()) < len(self._ranks.all), 0.2):
                 await self._raise_if_failed()
-            raise LaunchError("The process group could not be formed.\n" + reports.tracebacks(failures))
+            raise reports.ours(LaunchError("The process group could not be formed.\n" + reports.tracebacks(failures)))
 
     def _blame(self, node: int) -> tuple[str, ...]:
         return self._launcher.hosts[node : node + 1]

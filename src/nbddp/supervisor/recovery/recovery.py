@@ -137,11 +137,12 @@ class Recovery:
         began = now()
         while not done():
             if self._ranks.lost:
-                raise NbddpError(reports.lost(self._ranks.lost))
+                raise reports.loss(self._ranks.lost)
             if ended := [(rank.spec.rank, rank.exit) for rank in ranks if rank.exit]:
                 raise NbddpError(reports.death(*ended[0]))
             if now() > began + timeout_s:
-                raise NbddpError(f"{doing} on {name_ranks(r.spec.rank for r in ranks)} took more than {timeout_s:g} s.")
+                late = name_ranks(rank.spec.rank for rank in ranks)
+                raise reports.ours(NbddpError(f"{doing} on {late} took more than {timeout_s:g} s."))
             if run.stop_times and run.stop_times[-1] > began and now() > run.stop_times[-1] + _STOP_PATIENCE_S:
                 raise Postponed
             if now() > began + _NOTE_AFTER_S:

@@ -68,7 +68,8 @@ class Run:
             case p.Ask():
                 self._hidden.discard(rank)
                 self.prompts.add(rank, event)
-                self.report()
+                if event.debugger:  # else the other ranks have a moment to print the same
+                    self.report()
             case p.Text() | p.Display() | p.Clear() if rank not in self._hidden:
                 self._transcript.add(rank, event, now())
 

@@ -256,7 +256,7 @@ class Task:
         if self.dead() or self._failures():
             await self._ranks.end_if_taken_away(suspected=bool(self.dead()))
         if loss := self._loss():
-            return NbddpError(reports.lost(loss))
+            return reports.loss(loss)
         is_unexplained = self._failures("group") and not self._fault(certain_only=True) and not self._stopping
         if (is_unexplained or self._unprovoked) and not self.dead():
             # A dying rank's sockets close a moment before its death is reported.
