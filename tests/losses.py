@@ -2,7 +2,7 @@
 
 CI plays a few rounds. For a long run, where ssh and slurm need root and `tests/testbed.sh install`:
 
-    python tests/losses.py local|ssh|slurm ROUNDS [SEED [SECONDS OF ONE LONG ABSENCE]]
+    python tests/losses.py local|ssh|slurm ROUNDS [SEED [SECONDS THAT THE FIRST CUT LINK LASTS]]
 """
 
 import contextlib
@@ -52,13 +52,14 @@ class Notebook:
             self.kernel = self._new()
         elif self._where == "ssh":  # the laptop changes networks, and the host is not told
             with self._bed.unplugged("login"):
+                time.sleep(absence_s)  # after a long one, each end has given the other up by itself
                 for ssh in old.descendants():
                     ssh.kill()
                 assert "%ddp_attach losses" in old.run("%ddp_wait\n%ddp pass").traceback
         else:  # a socket on one machine cannot be cut, but its other end can fall silent for good
             old.process.send_signal(signal.SIGSTOP)
             self.kernel = self._new()
-        time.sleep(absence_s)
+            time.sleep(absence_s)
         return old if old is not self.kernel and how == "cut link" else contextlib.nullcontext()
 
     def come_back(self, by_the_same_line):
@@ -78,7 +79,7 @@ def play(folder, where, bed, kept, losses, seed=0, long_absence_s=0):
         notebook.kernel.until(lambda: "step 1" in training.text)
         for number, how in enumerate(losses):
             time.sleep(chance.uniform(0, 0.5))
-            with notebook.lose(how, long_absence_s if number == len(losses) // 2 else 0):
+            with notebook.lose(how, long_absence_s if number == losses.index("cut link") else 0):
                 began = time.monotonic()
                 cell = notebook.come_back(by_the_same_line=chance.random() < 0.5)
                 seconds.append(time.monotonic() - began)
