@@ -180,7 +180,7 @@ class FakeClient:
         world.clients[self.id] = self
         self.outcomes, self.replies, self.moments, self.dismissal = {}, {}, {}, None
         self.lines, self.points = defaultdict(list), defaultdict(lambda: defaultdict(list))
-        self.attached = self.ask(c.Attach(drives, "a test", shares_files=False)).value
+        self.attached = self.ask(c.Attach(drives, "a test", pid=None)).value
 
     def take(self, event):
         match event:

@@ -8,7 +8,7 @@ import subprocess
 import losses
 from commands import NBDDP, command
 from keeping import TRAINING, UNTIL_TOLD
-from support import Kernel, connections, has_ended, wait_until
+from support import ROOT, Kernel, connections, has_ended, wait_until
 
 INIT = "%ddp_init --keep mine --nprocs 2 --device cpu"
 
@@ -42,7 +42,8 @@ def test_a_working_day(kept, tmp_path):
         kept.await_run("mine", "running")
 
         # The latest notebook drives, and the earlier one is told.
-        assert first.run(INIT).error == "Attached"
+        cell = first.run(INIT)
+        assert cell.error == "Attached" and "now it has --idle auto" in cell.text
         assert "Another notebook" in second.finish(waiting).traceback and "%ddp_attach mine" in waiting.traceback
         first.ok(INIT)
         assert "running in the background" in first.run("%ddp build()").traceback
@@ -61,9 +62,16 @@ def test_a_working_day(kept, tmp_path):
         second.ok(INIT)
         assert second.value("list(nbddp.current_cluster().runs)") == ["second"]
 
-        started = kept.processes("mine")
-        second.ok("%ddp_shutdown")
-        wait_until(lambda: all(map(has_ended, started)), 5)
+        # A shutdown lets a Job save, and a restart in the middle of that is no Stop.
+        started, slow = kept.processes("mine"), "lambda: (open(f'slow{rank}', 'w').close(), time.sleep(3))"
+        second.ok(f"%ddp import sys; sys.path.append({str(ROOT / 'tests')!r}); import jobs")
+        second.ok(f"%ddp --background jobs.make('run', step=jobs.step_that({slow}, 3))[0].start(epochs=9)")
+        wait_until(lambda: len(list(tmp_path.glob("slow*"))) == 2)
+        cell = second.start("%ddp_shutdown")
+        second.until(lambda: "Waiting for the Job" in cell.shown)
+        second.restart()
+        wait_until(lambda: all(map(has_ended, started)))
+        assert list(tmp_path.glob("run/*.pt"))
         assert not [path for path in kept.folder.rglob("*") if path.is_file()]
 
 
@@ -88,6 +96,7 @@ def test_a_terminal_lists_follows_and_ends_it_and_nobody_else_could(kept, kernel
     assert kernel.ok("%ddp_status").shown.count("idle") == 0
 
     assert "The kept clusters: mine" in command(tmp_path, "shutdown", "other").stderr
+    assert "Nothing was changed" in command(tmp_path, "shutdown", "mine", "--forget").stderr
     assert "mine has ended" in command(tmp_path, "shutdown", "mine").stdout and has_ended(supervisor)
     kernel.until(lambda: "shut down during this run" in cell.shown)
     assert "no kept cluster" in command(tmp_path, "list").stdout

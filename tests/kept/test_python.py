@@ -6,6 +6,8 @@ import os
 import re
 import shutil
 import socket
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -43,6 +45,11 @@ def test_left_alone_it_saves_and_ends_but_stays_for_as_long_as_it_cannot(kept, t
     monkeypatch.chdir(folder)
     with nbddp.Cluster(2, device="cpu", keep="idle", idle="1s") as cluster:
         cluster.run(TRAINING + "nets = {'critic': nn.Linear(2, 2)}; scale = torch.ones(2, requires_grad=True)")
+        cluster.run(
+            "import copy; best = copy.deepcopy(nets['critic'].state_dict()); plan = nn.Linear(2, 2, device='meta')\n"
+            "half = nn.Sequential(nn.Linear(1, 1), nn.LazyLinear(3))\n"
+            "trainer = [[[[torch.optim.lr_scheduler.StepLR(optimizer, 9)]]]]"
+        )
         cluster.run("train(lambda: step == 5); final = weights()", name="../a b")
         final = cluster.pull("final")
         monkeypatch.chdir(tmp_path)
@@ -56,9 +63,10 @@ def test_left_alone_it_saves_and_ends_but_stays_for_as_long_as_it_cannot(kept, t
     told = left_alone(kept, cluster)
     saved = Path(re.search(r"are in (\S+)", told)[1])
     assert saved.parent == folder and saved.stat().st_mode & 0o777 == 0o700
-    assert "has model, nets['critic'], optimizer, scale" in told
+    assert "has best, half, model, nets['critic'], optimizer, scale, scheduler, for" in told
     weights, steps, plain = loaded(saved / "checkpoint.pt")
     assert (weights, steps, plain["scale"].tolist()) == (final, 5, [1, 1])
+    assert (list(plain["best"]), list(plain["half"])) == (["weight", "bias"], ["0.weight", "0.bias"])
     assert re.search(
         r"(?s)\[0-1\] step 1\n.*\[0-1\] last words\n.*ZeroDivisionError", (saved / "output.txt").read_text()
     )
@@ -100,6 +108,24 @@ def test_a_restart_may_start_and_stop_keeping_and_a_killed_supervisor_is_reporte
     cluster.restart(keep=None)
     cluster.run("pass")
     cluster.shutdown()
+
+
+def test_an_abandoned_start_is_taken_up_and_a_dead_clients_child_does_not_hold_the_cluster(kept, tmp_path):
+    script = """
+import os, resource, sys, nbddp
+from nbddp.launch.supervisors.here import Here
+resource.setrlimit(resource.RLIMIT_NOFILE, (2000, 2000))
+many_files = [open(os.devnull) for _ in range(1100)]
+Here("early").start()
+nbddp.Cluster(1, device="cpu", keep="early", idle=1).run("pass")
+print("started", flush=True)
+os.kill(os.getpid(), 9) if os.fork() else sys.stdin.read()
+os._exit(0)
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, **pipes) as client:
+        assert client.stdout.readline() == b"started\n"
+        wait_until(lambda: "held no model" in kept.records()["early"]["ending"])
 
 
 @pytest.fixture

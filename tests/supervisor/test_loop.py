@@ -111,7 +111,7 @@ async def test_a_restart_that_fails_or_is_stopped_leaves_the_ranks_and_their_run
     world.can_launch = False
     assert "unchanged" in str((await client.do(world.start_order(nprocs=2))).error)
     assert (await client.outcome(training)).error is None
-    assert [len(launcher.ranks) for launcher in world.launchers] == [3, 0, 0]
+    assert [len(launcher.ranks) for launcher in world.launchers] == [3, 0]
 
 
 @story

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbddp.client import finding
 from nbddp.client.watching import watch
-from nbddp.errors import NbddpError
+from nbddp.errors import NbddpError, UsageError
 from nbddp.launch import kept
 from nbddp.launch.options import checked_name
 from nbddp.wording import clock, count, table
@@ -62,7 +62,9 @@ def _attach(arguments: argparse.Namespace) -> None:
 
 def _shut_down(arguments: argparse.Namespace) -> None:
     name = checked_name(arguments.name)
-    if arguments.forget and not ((own := kept.read(name)) and own.has_process()):
+    if arguments.forget:
+        if (own := kept.read(name)) and own.has_process():
+            raise UsageError(f"{name} is running here. Nothing was changed. To end it: nbddp shutdown {name}")
         if name not in kept.names():
             raise finding.unknown(name)
         kept.remove(name)

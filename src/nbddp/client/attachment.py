@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import math
 import os
 import secrets
 import sys
@@ -21,6 +22,7 @@ from nbddp.launch.options import Options
 from nbddp.launch.supervisors.link import Link, Place
 from nbddp.protocol import client as c
 from nbddp.results.metrics import Metrics, RunMetrics, Runs, for_new_run
+from nbddp.wording import plain
 
 RESTART_FOLLOWS_S = 1.0
 """Jupyter interrupts a kernel just before it restarts it. If no restart follows so soon, it was a Stop."""
@@ -108,8 +110,11 @@ class Attachment:
             if found.starting:
                 self._replayed[found.starting].follow(self._frontend.view())
                 found = self.connection.attach(drives=True, options=options)
+            if not found.layout and options:  # the notebook that began it went before it had asked for ranks
+                self.start(options)
+                return self
             if not found.layout:
-                raise UsageError(f"The kept cluster {record.name} has no ranks yet. Try again in a moment.")
+                raise UsageError(f"The kept cluster {record.name} has no ranks. Start them with %ddp_init --keep")
             self.layout = found.layout
             self._take_over(found)
         except BaseException:
@@ -124,7 +129,7 @@ class Attachment:
         is_running = bool(run and not run.is_done())
         text = f"Attached to {self._kept_as}, which has kept its variables."
         if run and found.is_unseen:
-            text += f" {run.header.label or 'A transfer'} {'is running' if is_running else 'has ended meanwhile'}."
+            text += f" {run.header.label or 'A command'} {'is running' if is_running else 'has ended meanwhile'}."
             self.background = run
         self._frontend.report_earlier(f"{text} {found.remark}".strip(), self.background is not None)
         if self.background:
@@ -150,11 +155,11 @@ class Attachment:
         self.begin(run, order)
         run.follow_in_background(self._frontend.view(background=True))
 
-    def new_run(self, ranks: Iterable[int], **fields: Any) -> Run:
-        header = c.RunHeader(secrets.token_hex(6), tuple(ranks), **fields)
+    def new_run(self, ranks: Iterable[int], name: Any = None, **fields: Any) -> Run:
+        header = c.RunHeader(secrets.token_hex(6), tuple(ranks), name=None if name is None else plain(name), **fields)
         with self._beginning:
             self.refuse_if_busy()
-            metrics = for_new_run(self.layout.world_size, header.name, self._metrics, self._runs)
+            metrics = for_new_run(self.layout.world_size, name, self._metrics, self._runs)
             run = self.latest = self._make(header, metrics)
         if self.layout.has_gpus:
             known, self._gpu_settings = self._gpu_settings, gpu_settings.among(os.environ)
@@ -174,7 +179,7 @@ class Attachment:
             return
         if self.latest is self.background:
             raise UsageError(
-                f"{self.latest.header.label or 'A transfer'} is running in the background. "
+                f"{self.latest.header.label or 'A command'} is running in the background. "
                 "%ddp_wait joins it, and %ddp_stop stops it."
             )
         raise UsageError("The ranks are busy with another run. A cluster does one thing at a time.")
@@ -215,6 +220,7 @@ class Attachment:
         with self._leaving:
             if not (self._shutdown or self.connection.ending):
                 self._shutdown = Run(c.RunHeader(secrets.token_hex(6)), RunMetrics(0), self.connection)
+                self._shutdown.interrupt_delay_s = RESTART_FOLLOWS_S if self._unhook else 0  # Stop costs a Job its save
                 self.connection.begin(self._shutdown, c.Shutdown())
             return self._shutdown
 
@@ -222,8 +228,8 @@ class Attachment:
         """The kernel is about to end, and may be killed before its exit handlers run."""
         if self._kept_as:
             self.connection.detach()
-        else:
-            self._ask_to_shut_down()
+        elif run := self._ask_to_shut_down():
+            run.interrupt_delay_s = math.inf
 
     def _at_exit(self) -> None:
         if not self._kept_as:

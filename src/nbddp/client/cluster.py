@@ -12,6 +12,7 @@ from nbddp.client.attachment import Attachment
 from nbddp.client.frontend import Frontend
 from nbddp.client.status import Status
 from nbddp.errors import Detached, NbddpError, Stopped, UsageError
+from nbddp.launch import kept
 from nbddp.launch.options import Options
 from nbddp.protocol import client as c
 from nbddp.protocol import rank as p
@@ -107,7 +108,7 @@ class Cluster:
             chosen,
             shown=tuple(rank for rank in chosen if rank in shown),
             label=f"Cell In[{cell.cell_number}] ({name or code.strip().partition(chr(10))[0][:_LONGEST_LABEL]})",
-            name=plain(name) if isinstance(name, str) else name,
+            name=name,
             tensorboard=None if tensorboard is None else event_files.prepare_folder(tensorboard),
         )
 
@@ -131,7 +132,7 @@ class Cluster:
     def debug(self, rank: int | None = None) -> None:
         """Open pdb where the last error was raised: on this rank, or on the first that raised."""
         chosen = self._attached().connection.ask(c.GetFirstToRaise()) if rank is None else rank
-        self._idle().follow(p.Debug(), self._choose(chosen, "--rank"))
+        self._idle().follow(p.Debug(), self._choose(chosen, "--rank"), label="%ddp_debug")
 
     def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         """Call ``function`` on every rank, and return the results by rank."""
@@ -189,8 +190,8 @@ class Cluster:
         rows, note = self._attached().connection.ask(c.GetStatus())
         status = Status(rows)
         if name := self._options.keep:
-            kept = f"Kept as {name}. With no run and no notebook for {clock(self._options.idle_s)}, it saves and ends."
-            note = f"{note}\n{kept}".strip()
+            lease = f"Kept as {name}. With no run and no notebook for {clock(self._options.idle_s)}, it saves and ends."
+            note = f"{note}\n{lease}".strip()
         status.note = note
         return status
 
@@ -246,6 +247,10 @@ class Cluster:
 
     def shutdown(self) -> None:
         """End every process, and remove every file, of the cluster. Calling it again does nothing."""
+        if isinstance(self.ending, Detached) and (name := self._options.keep) in kept.names():
+            print(
+                f"Nothing was ended, as this is detached. nbddp.attach({name!r}).shutdown() ends it.", file=sys.stderr
+            )
         self._attachment.shutdown()
 
     def __enter__(self) -> Self:

@@ -38,11 +38,11 @@ class Connection:
 
     def attach(self, drives: bool, options: Options | None = None) -> c.Attached:
         who = f"process {os.getpid()} on {socket.gethostname()}"
-        attached: c.Attached = self.ask(c.Attach(drives, who, self._link.parcels is not None, options))
+        attached: c.Attached = self.ask(c.Attach(drives, who, os.getpid() if self._link.parcels else None, options))
         return attached
 
     def begin(self, run: Run, order: c.Order) -> None:
-        frames = codec.encode(c.Request(c.Begin(run.header, order)), self._link.parcels, "request")
+        frames = codec.encode(c.Request(c.Begin(run.header, order)), self._link.parcels, str(os.getpid()))
         self._runs[run.header.id] = run
         self._link.send(frames)
         if self.ending:

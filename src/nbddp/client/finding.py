@@ -74,8 +74,8 @@ def dial(place: Place, record: kept.Record) -> Link:
         raise UsageError(
             f"The kept cluster {record.name} runs {', '.join(f'{n} {record.versions.get(n)}' for n in differing)}, and "
             f"this is {', '.join(f'{name} {ours[name]}' for name in differing)}. Nothing was changed. Attach with the "
-            f"versions that it has: it was started by {record.python}. Any version can end it: "
-            f"nbddp shutdown {record.name}"
+            f"versions that it has: it was started by {record.python}. Or leave it idle: it then saves its models "
+            f"and metrics, and `nbddp list` says when and where. To end it and lose them: nbddp shutdown {record.name}"
         )
     return place.dial(record)
 

@@ -38,6 +38,8 @@ class ClusterMagics(Session):
         if dry_run:
             print(choosing.dry_run(options), end="")
             return
+        if "keep" in given and options.keep is None:
+            print("--keep auto and --keep none mean that the cluster is not kept. To keep it, give another name.")
         cluster, frontend = self.live_cluster(), NotebookFrontend(self)
         if cluster is None or (cluster.options.keep and options.keep not in (None, cluster.options.keep)):
             self._turn_to(Cluster(frontend=frontend, **given))

@@ -276,10 +276,10 @@ SLURM_ONLY, REMOTE_ONLY = _names(scope="slurm"), _names(scope="remote")
 
 def checked_name(name: object) -> str:
     """A kept cluster's, which becomes a file's name and a word in commands."""
-    if not isinstance(name, str) or not re.fullmatch(_NAME, name):
+    if not isinstance(name, str) or not re.fullmatch(_NAME, name) or name.lower() in ("auto", "none"):
         raise UsageError(
             f"{name!r} cannot name a kept cluster. Use up to 64 letters, digits, dots, dashes and underscores, "
-            "as in --keep resnet-50"
+            "other than auto and none, as in --keep resnet-50"
         )
     return name
 

@@ -118,7 +118,8 @@ class Attach:
 
     drives: bool
     who: str
-    shares_files: bool
+    pid: int | None
+    """Its own, if it is on the supervisor's machine. Then it can take parcels, and gives its own this label."""
     options: "Options | None" = None
     """If they do not ask for the ranks that are running, it is refused."""
 

@@ -18,7 +18,7 @@ from nbddp.supervisor.lease import Lease
 from nbddp.supervisor.loop import State, Supervisor
 from nbddp.supervisor.saving import Saver
 from nbddp.supervisor.server import Server
-from nbddp.wording import count
+from nbddp.wording import count, name_ranks
 
 _CHECK_S = 1.0
 _log = logging.getLogger(__name__)
@@ -83,7 +83,10 @@ class Keeping:
         if driver and not driver.ranks.are_reachable:
             return "its ranks are gone"
         if work:
-            return f"{'at a prompt' if work.prompts.next() else 'running'}: {work.header.label or 'a transfer'}"
+            doing = "at a prompt" if work.prompts.next() else "running"
+            if failed := [rank for rank, ending in work.endings.items() if ending == "failed"]:
+                doing = f"{name_ranks(failed)} failed, the others are {doing}"
+            return f"{doing}: {work.header.label or 'a command'}"
         if not (latest and latest.outcome):
             return "none"
         return f"{type(latest.outcome.error).__name__ if latest.outcome.error else 'done'}: {latest.header.label}"

@@ -124,13 +124,15 @@ class Life:
                 return "same"
         return "would lose variables" if driver.has_variables else "nothing to lose"
 
-    def refuse_other(self, options: Options) -> None:
-        """For a notebook that is about to attach with these."""
+    def attach_with(self, options: Options) -> str:
+        """Refuses those that ask for other ranks. Returns what to say of any that have applied in place."""
         assert self.driver is not None
         running = self.driver.options
         with contextlib.suppress(LaunchError, UsageError):
-            if options == running or self._takes_on(options):
-                return
+            if options == running:
+                return ""
+            if self._takes_on(options):
+                return f"Your line differs from the last, so now it has {options.flags_from(running)}."
         raise UsageError(
             f"The kept cluster {running.keep} is running with other options: {running.flags_from(Options())}\n"
             f"Nothing was changed. To end it and lose its variables, run `nbddp shutdown {running.keep}`. "

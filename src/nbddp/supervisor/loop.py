@@ -127,8 +127,7 @@ class Supervisor:
     def _attach(self, client: bytes, asked: c.Attach) -> c.Attached:
         if self.state in (State.ENDING, State.ENDED):
             raise UsageError(f"The cluster {self.state.value}. Try again in a moment.")
-        if asked.options and self.life.driver:
-            self.life.refuse_other(asked.options)
+        changed = self.life.attach_with(asked.options) if asked.options and self.life.driver else ""
         for run in filter(None, (self.work, self._life_run)):
             run.report()  # what is replayed must be all that has been published
         if asked.drives and (earlier := self.clients.driver) and earlier != client:
@@ -145,7 +144,7 @@ class Supervisor:
         current = work.id if work and not is_unseen else latest.header.id if latest else None
         remark, self.remark = self.remark, "" if asked.drives else self.remark
         starting = self._life_run.id if self._life_run else None
-        return c.Attached(self.life.layout, starting, current, is_unseen or bool(work), remark)
+        return c.Attached(self.life.layout, starting, current, is_unseen or bool(work), f"{remark} {changed}".strip())
 
     def forget(self, client: bytes) -> None:
         """It has gone. Its run goes on, unless that was to take each step from it."""

@@ -52,7 +52,8 @@ async def _serve(token: str, parent_pid: int, name: str) -> NoReturn:
     supervisor = Supervisor(server.send, _open_launcher, keeping.history if name else None, str(log))
     server.on_request, server.on_gone = supervisor.handle, supervisor.forget
     server.has_local_ranks = lambda: not (supervisor.life.driver and supervisor.life.driver.options.is_remote)
-    _say(folder=server.folder, log=str(log), pid=os.getpid())
+    if not _say(folder=server.folder, log=str(log), pid=os.getpid()):
+        supervisor.shut_down()
     with open(log, "ab") as file:  # for a crash's last words
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -108,9 +109,12 @@ def _open_log(fallback_folder: str) -> Path:
     return path
 
 
-def _say(**words: object) -> None:
-    with contextlib.suppress(BrokenPipeError):
-        os.write(1, json.dumps(words).encode() + b"\n")
+def _say(**words: object) -> bool:
+    """Returns whether the notebook still listens."""
+    try:
+        return bool(os.write(1, json.dumps(words).encode() + b"\n"))
+    except BrokenPipeError:
+        return False
 
 
 def _leave(server: Server, log: Path | None) -> NoReturn:

@@ -49,7 +49,7 @@ class Saver:
                     print(f"{type(error).__name__}: {error}", file=file)
         history.metrics.to_csv(f"{self._folder}/metrics.csv")
         for number, (name, metrics) in enumerate(history.runs.items(), 1):
-            tame = re.sub(r"[^A-Za-z0-9_.=-]", "_", str(name))[:_LONGEST_NAME]
+            tame = re.sub(r"[^A-Za-z0-9_.=-]", "_", name)[:_LONGEST_NAME]
             metrics.to_csv(f"{self._folder}/metrics-{number}-{tame}.csv")
 
     async def _save_ranks(self, run: Run, driver: Driver) -> list[str]:

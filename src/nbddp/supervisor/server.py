@@ -8,6 +8,7 @@ import secrets
 import shutil
 from collections.abc import Callable
 
+import psutil
 import zmq
 import zmq.asyncio
 
@@ -29,8 +30,8 @@ class Server:
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.router_mandatory, self._socket.sndhwm = True, _MOST_QUEUED if is_kept else 0
-        self._sharing: dict[bytes, bool] = {}
-        """Whether each client is on this machine, and so can take a parcel."""
+        self._pids: dict[bytes, int | None] = {}
+        """Of each client that is on this machine."""
         self._behind: set[bytes] = set()
         self.on_request: Callable[[bytes, c.Request], None] = lambda *_: None
         self.on_gone: Callable[[bytes], None] = lambda _: None
@@ -51,8 +52,10 @@ class Server:
         """For a kept cluster: notice clients that have gone, and stay within reach of new ones."""
         while True:
             await asyncio.sleep(_CHECK_S)
-            for client in list(self._sharing):
+            for client, pid in list(self._pids.items()):
                 self._send_frames(client, [b""])
+                if pid and not _is_alive(pid):  # a process that it forked holds the connection open
+                    self._drop(client)
             for client in list(self._behind):
                 self._behind.discard(client)
                 self._send_frames(client, codec.encode(c.Dismissed("This notebook was suspended for too long.")))
@@ -65,7 +68,7 @@ class Server:
 
     def send(self, client: bytes, event: c.Event) -> None:
         # What has come from another host is in memory, and a parcel would be one more copy of it.
-        parcels = codec.Parcels(self.folder) if self._sharing.get(client) and self.has_local_ranks() else None
+        parcels = codec.Parcels(self.folder) if self._pids.get(client) and self.has_local_ranks() else None
         self._send_frames(client, codec.encode(event, parcels, client.hex()))
 
     def close(self) -> None:
@@ -85,7 +88,8 @@ class Server:
             self.send(client, c.Unreadable(f"The supervisor could not read a request, so try it again: {error}"))
             return
         if isinstance(request.body, c.Attach):
-            self._sharing[client] = request.body.shares_files
+            pid = request.body.pid  # which means nothing here if it is another container's
+            self._pids[client] = pid if pid and _is_alive(pid) else None
         self.on_request(client, request)
 
     def _send_frames(self, client: bytes, frames: codec.Frames) -> None:
@@ -94,6 +98,17 @@ class Server:
         except zmq.ZMQError as error:
             if isinstance(error, zmq.Again):
                 self._behind.add(client)
-            self._sharing.pop(client, None)
-            codec.sweep(self.folder, client.hex())
-            self.on_gone(client)
+            self._drop(client)
+
+    def _drop(self, client: bytes) -> None:
+        codec.sweep(self.folder, client.hex())
+        if (pid := self._pids.pop(client, None)) and pid not in self._pids.values():
+            codec.sweep(self.folder, str(pid))
+        self.on_gone(client)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

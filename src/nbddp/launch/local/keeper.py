@@ -7,6 +7,7 @@ holding its GIL. It ends everything when its stdin closes or its parent goes, as
 import contextlib
 import dataclasses
 import errno
+import gc
 import getpass
 import os
 import pickle
@@ -90,6 +91,7 @@ class Keeper:
         path = f"{self._folder}/{_SURVEYOR}.facts"
         moved = None
         if machine.can_fork_ranks():
+            gc.disable()  # imports make little garbage, and looking for it takes an eighth of their time
             import torch  # noqa: F401
 
             # Asking after the GPUs starts CUDA, which does not survive a fork. So a child asks.
@@ -98,6 +100,7 @@ class Keeper:
             from nbddp.rank.main import preload
 
             preload(self._folder)
+            gc.enable()
             moved = roles.moved_in_torch()  # here, where all that it looks at has been imported
             self._forks = not machine.has_started_cuda()
         else:

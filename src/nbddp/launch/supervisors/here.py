@@ -5,7 +5,6 @@ import json
 import os
 import queue
 import secrets
-import select
 import shutil
 import signal
 import socket
@@ -14,6 +13,7 @@ import subprocess
 import tempfile
 import threading
 import time
+from multiprocessing.connection import wait
 
 import psutil
 import zmq
@@ -45,7 +45,7 @@ class Here:
 
     def start(self) -> "SocketLink":
         if (record := self.record()) and not record.is_running:
-            kept.remove(record.name)
+            self.end(record)
         arguments = (secrets.token_hex(8), str(os.getpid()), self._name or "")
         with tempfile.TemporaryFile() as stderr:
             child = subprocess.Popen(
@@ -58,9 +58,9 @@ class Here:
             assert child.stdout is not None
             try:
                 with child.stdout:
-                    said = child.stdout.readline() if select.select([child.stdout], [], [], _START_S)[0] else b""
-                if not said:
-                    raise LaunchError(f"The supervisor did not start.\n{tail(stderr.fileno())}")
+                    said = child.stdout.readline() if wait([child.stdout.fileno()], _START_S) else b""
+                if not said.startswith(b"{"):
+                    raise LaunchError(f"The supervisor did not start.\n{os.fsdecode(said)}{tail(stderr.fileno())}")
                 words = json.loads(said)
                 if "error" in words:
                     raise LaunchError(words["error"])
