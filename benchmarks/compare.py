@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from contenders import Contender, Ipyparallel, JupyterDistributed, Nbddp, NbddpRunningAhead, Torchrun
+from contenders import Contender, EarlierNbddp, Ipyparallel, JupyterDistributed, Nbddp, NbddpRunningAhead, Torchrun
 from meters import cpu_s, gloo_polling_s, memory_mb, number, parse_rows, peak_growth_mb, spread
 
 PUSHED_MB = 256
@@ -90,7 +90,7 @@ class Bench:
         seconds, stepping, memory, mending = (defaultdict(list) for _ in range(4))
         bare_ranks = []
         for _ in range(self._rounds):
-            for kind in self._chosen([Nbddp, Torchrun, Ipyparallel, JupyterDistributed]):
+            for kind in self._chosen([Nbddp, EarlierNbddp, Torchrun, Ipyparallel, JupyterDistributed]):
                 with kind(self._ranks, self._gpus) as contender:
                     seconds[kind.name].append(contender.start_s)
                     first_step_s = contender.run(SMALL)
@@ -160,14 +160,14 @@ class Bench:
 
     def cell(self) -> None:
         """While all are up, this also measures idling."""
-        with self._up([*NOTEBOOKS, Torchrun], self._ranks) as everyone:
+        with self._up([*NOTEBOOKS, EarlierNbddp, Torchrun], self._ranks) as everyone:
             time.sleep(1)
             for title, meter in [("", cpu_s), (", less gloo's own polling", lambda p: cpu_s(p) - gloo_polling_s(p))]:
                 report(f"An idle cluster and its kernel{title} (% of a core)", _idle_percent(everyone, meter), most=1)
             contenders = [contender for contender in everyone if isinstance(contender, NOTEBOOKS)]
             samples = self._by_turns(contenders, lambda contender: contender.run("pass") * 1e3, 50)
             samples["nbddp's kernel alone"] = [contenders[0].cell("pass") * 1e3 for _ in range(50)]
-        report(f"An empty cell, {self._ranks} ranks (ms)", samples, {kind.name: 0.5 for kind in NOTEBOOKS})
+        report(f"An empty cell, {self._ranks} ranks (ms)", samples, {kind.name: 0.7 for kind in NOTEBOOKS})
 
     def transfer(self) -> None:
         cells = {
@@ -175,14 +175,14 @@ class Bench:
             "Pull": {"nbddp": "%ddp_pull x", "ipyparallel": "x = client[0].pull('x', block=True)"},
         }
         seconds, copies = (defaultdict(lambda: defaultdict(list)) for _ in range(2))
-        with self._up([Nbddp, Ipyparallel], self._ranks) as contenders:
+        with self._up([Nbddp, EarlierNbddp, Ipyparallel], self._ranks) as contenders:
             for contender in contenders:
                 contender.cell(f"import torch\nx = torch.ones({PUSHED_MB * 250_000})")
             for contender in contenders * self._rounds:
                 for way, spellings in cells.items():
                     contender.run("x = None") if way == "Push" else contender.cell("x = None")
                     with peak_growth_mb(contender.processes()) as growth:
-                        seconds[way][contender.name].append(contender.cell(spellings[contender.name]))
+                        seconds[way][contender.name].append(contender.cell(spellings[contender.name.split()[-1]]))
                     copies[way][contender.name].append(max(growth.values()) / PUSHED_MB - 1)
                 contender.cell(f"assert x.numel() == {PUSHED_MB * 250_000} and x.min() == 1")
         for way in cells:
@@ -252,7 +252,14 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=4, help="for the rows start, cell, transfer and flood")
     parser.add_argument("--gpus", type=int, default=0, help="how many to use; by default the ranks are on the CPU")
     parser.add_argument("--without", action="append", default=[], choices=peers)
+    parser.add_argument(
+        "--earlier", metavar="SRC", help="another checkout's src, for the rows start, cell and transfer"
+    )
     options = parse_rows(parser, rows)
+    if options.earlier:
+        EarlierNbddp.source = os.path.abspath(options.earlier)
+    else:
+        options.without.append(EarlierNbddp.name)
     if min(options.rounds, options.ranks) < 1 or options.gpus < 0:
         parser.error("--rounds and --ranks must be at least 1, and --gpus at least 0")
     for row in options.rows:

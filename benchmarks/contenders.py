@@ -162,6 +162,17 @@ class NbddpRunningAhead(Nbddp):
     _flags = " --run-ahead"
 
 
+class EarlierNbddp(Nbddp):
+    """Another checkout's, for figures from before and after a change."""
+
+    name = "earlier nbddp"
+    source = ""
+
+    def _start(self) -> float:
+        self._env["PYTHONPATH"] = self.source
+        return super()._start()
+
+
 class Ipyparallel(Notebook):
     name = "ipyparallel"
     _magic = "%%px\n"

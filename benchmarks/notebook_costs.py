@@ -1,7 +1,7 @@
 """What the notebook's side costs, through a real kernel: python benchmarks/notebook_costs.py
 
 It prints the dashboard's delay, frame rate and share of a core against the same loop with no dashboard, and the peak
-memory of JupyterLab's server, the kernel and the cluster during the quick start.
+memory of JupyterLab's server, the kernel and the cluster during the quick start, and how long attaching takes.
 """
 
 import contextlib
@@ -26,6 +26,12 @@ while nbddp.all_gather(time.time() - began).max() < 20:
     time.sleep(0.01)
 """
 LOGGING = "nbddp.log(loss=random.random(), accuracy=random.random()); nbddp.all_gather(random.random(), name='g')"
+BEHIND = """%%ddp
+import random, time
+for _ in range(500_000): nbddp.log(loss=random.random())
+print("logged")
+while True: nbddp.log(loss=random.random()); time.sleep(0.01)
+"""
 
 
 def dashboard(kernel: Kernel) -> None:
@@ -61,7 +67,28 @@ def memory(kernel: Kernel) -> None:
     print(f"the quick start peaked at {peak_bytes / 1e6:.0f} MB (PSS)")
 
 
+def attaching(kernel: Kernel) -> None:
+    kernel.ok(f"%env XDG_STATE_HOME={kernel.folder}\n%ddp_init --nprocs 2 --keep costs")
+    try:
+        cell = kernel.start(BEHIND)
+        kernel.until(lambda: "logged" in cell.text)
+        for _ in range(3):
+            kernel.restart()
+            kernel.ok(f"%env XDG_STATE_HOME={kernel.folder}")
+            began = time.time()
+            cell = kernel.ok("%ddp_attach costs")
+            returned_s = time.time() - began
+            kernel.until(lambda cell=cell: any(message["buffers"] for message in cell.messages))
+            drawn_s = next(sent_at(message) for message in cell.messages if message["buffers"]) - began
+            points = kernel.value("nbddp.current_cluster().metrics['loss'].values.size")
+            print(
+                f"attaching with {points:,} points behind: {returned_s:.2f} s, and the first picture at {drawn_s:.2f} s"
+            )
+    finally:
+        kernel.ok("%ddp_shutdown")
+
+
 if __name__ == "__main__":
-    for measure in (dashboard, memory):
+    for measure in (dashboard, memory, attaching):
         with tempfile.TemporaryDirectory() as folder, Kernel(Path(folder)) as started:
             measure(started)

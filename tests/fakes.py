@@ -21,7 +21,7 @@ from nbddp.protocol import client as c
 from nbddp.protocol import codec
 from nbddp.protocol import host as m
 from nbddp.protocol import rank as p
-from nbddp.supervisor.history import History
+from nbddp.supervisor.history import RunHistory
 from nbddp.supervisor.lease import Lease
 from nbddp.supervisor.loop import Supervisor
 
@@ -190,7 +190,7 @@ class FakeClient:
                 self.replies[event.id] = event
             case c.Dismissed():
                 self.dismissal = event.reason
-            case c.Progress(run=run):
+            case c.RunProgress(run=run):
                 self.moments[run] = event.moment
                 self.lines[run] += [output.item.text for output in event.outputs]
                 for rank, points in event.points:
@@ -201,7 +201,7 @@ class FakeClient:
 
     def ask(self, body):
         """The reply, if it comes at once."""
-        self._world.supervisor.handle(self.id, request := c.Request(body, next(self._world.ids)))
+        self._world.supervisor.handle(self.id, request := c.ClientRequest(body, next(self._world.ids)))
         return self.replies.get(request.id)
 
     def begin(self, order, ranks=(0, 1, 2)):
@@ -209,7 +209,7 @@ class FakeClient:
             order = p.Execute(repr(order), next(self._world.ids))
         run = str(order.cell_number if isinstance(order, p.Execute) else next(self._world.ids))
         named = {"label": run, "name": run} if isinstance(order, p.Execute) else {}
-        self.ask(c.Begin(c.RunHeader(run, tuple(ranks), **named), order))
+        self.ask(c.BeginRun(c.RunHeader(run, tuple(ranks), **named), order))
         return run
 
     async def outcome(self, run, within_s=300):
@@ -233,7 +233,7 @@ class World:
         """How many points each rank has sent, by cell."""
         self.start_s, self.can_replace, self.can_launch, self.slow_work_s = 0.5, True, True, {}
         self.saves, self.save_error = 0, None
-        self.supervisor = Supervisor(self._send, self._open_launcher, History(), "the.log")
+        self.supervisor = Supervisor(self._send, self._open_launcher, RunHistory(), "the.log")
         self.lease = Lease(self.supervisor, self._save)
         self._watching = asyncio.create_task(self.lease.watch())
 
@@ -273,4 +273,4 @@ class World:
 
 
 def push(value, ranks=(0, 1, 2)):
-    return c.Push(dict.fromkeys(ranks, p.Stage(p.Payload(value))))
+    return c.PushValues(dict.fromkeys(ranks, p.Stage(p.Payload(value))))

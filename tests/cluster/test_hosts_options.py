@@ -10,7 +10,7 @@ from nbddp.launch import machine
 from nbddp.launch.choosing import dry_run, same_hosts
 from nbddp.launch.options import Options
 from nbddp.protocol.host import HostFacts
-from nbddp.supervisor.placement import Site, lay_out, rank_env
+from nbddp.supervisor.placement import SurveyedHost, lay_out, rank_env
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +29,7 @@ def directives(line):
 
 def site(name, gpus, **env):
     own = dataclasses.replace(machine.describe(), env=env, most_ranks=8)
-    return Site(name, HostFacts(gpus, frozenset({"gloo", "nccl"})), own)
+    return SurveyedHost(name, HostFacts(gpus, frozenset({"gloo", "nccl"})), own)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from nbddp.audits import PartAudit, RankAudit, TrainingAudit
 from nbddp.supervisor.recovery.repair_warnings import explain
-from nbddp.supervisor.recovery.repairs import Fault, plan
+from nbddp.supervisor.recovery.repairs import RunFault, plan
 
 
 def audit(history, spoilage="", now=None):
@@ -30,7 +30,7 @@ def audit(history, spoilage="", now=None):
 def outcome(*audits, ran=None):
     audits = dict(enumerate(audits))
     ran = frozenset(audits if ran is None else ran)
-    fault = Fault(0, ran, cut=ran, raised=frozenset(), is_coupled=True, is_regrouped=True)
+    fault = RunFault(0, ran, cut=ran, raised=frozenset(), is_coupled=True, is_regrouped=True)
     repair = plan(audits, fault)
     sources = {target: copy.source for copy in repair.trainings["opt"].copies for target in copy.targets if copy.parts}
     return sources, " ".join(warning.text for warning in explain(audits, fault, repair) if warning.code != "repaired")

@@ -18,7 +18,7 @@ def examine(talks, backend="gloo"):
     def answer(request):
         if isinstance(request, requests.Communicate):
             return talks.get(request.meeting.members, requests.Talk(speed=FAST))
-        return ("address", 1) if isinstance(request, requests.OpenStore) else {}
+        return ("address", 1) if isinstance(request, requests.OpenProbeStore) else {}
 
     def condemn(rank, fault):
         del sound[rank]

@@ -12,9 +12,9 @@ from nbddp.errors import CheckpointError, LaunchError, RankDiedError, RankError,
 from nbddp.protocol import client as c
 from nbddp.protocol import host as m
 from nbddp.protocol import rank as p
-from nbddp.supervisor.loop import State
+from nbddp.supervisor.loop import ClusterState
 
-PULL = c.Pull(("x",))
+PULL = c.PullValues(("x",))
 
 
 def story(test):
@@ -32,7 +32,7 @@ async def stick(client, seconds):
     run = client.begin({"s": seconds, "deaf_s": seconds}, ranks=[1])
     for _ in range(2):
         await asyncio.sleep(2)
-        client.ask(c.Stop(run))
+        client.ask(c.StopRun(run))
     assert isinstance((await client.outcome(run)).error, Stopped)
 
 
@@ -76,7 +76,7 @@ async def test_stop_in_a_push_says_whether_the_ranks_have_the_values(world):
     world.slow_work_s[p.Commit] = 30
     run = client.begin(push(b"new"))
     await asyncio.sleep(1)
-    client.ask(c.Stop(run))
+    client.ask(c.StopRun(run))
     error = (await client.outcome(run, within_s=5)).error
     assert isinstance(error, Stopped) and "every rank has the values" in str(error)
     assert await pulled(client, 1) == b"new"
@@ -106,7 +106,7 @@ async def test_a_restart_that_fails_or_is_stopped_leaves_the_ranks_and_their_run
     training = client.begin({"s": 30})
     error = (await client.do(world.start_order(device="cuda"))).error
     assert isinstance(error, LaunchError) and "unchanged" in str(error)
-    client.ask(c.Stop(restart := client.begin(world.start_order(nprocs=2))))
+    client.ask(c.StopRun(restart := client.begin(world.start_order(nprocs=2))))
     assert "unchanged" in str((await client.outcome(restart)).error)
     world.can_launch = False
     assert "unchanged" in str((await client.do(world.start_order(nprocs=2))).error)
@@ -122,8 +122,8 @@ async def test_the_latest_notebook_drives_and_a_terminal_only_watches(world):
     await asyncio.sleep(1)
     second = world.attach()
     assert "Another notebook" in first.dismissal and (second.attached.current, second.attached.is_unseen) == (run, True)
-    first.ask(c.Stop(run))
-    assert isinstance(terminal.ask(c.Stop(run)).error, UsageError)
+    first.ask(c.StopRun(run))
+    assert isinstance(terminal.ask(c.StopRun(run)).error, UsageError)
     assert (await second.outcome(run)).error is None
     assert terminal.points[run] == second.points[run] and run not in first.outcomes
 
@@ -151,9 +151,9 @@ async def test_the_lease_counts_only_time_with_no_run_and_no_client(world):
     await asyncio.sleep(290)
     world.attach(drives=False).vanish()
     await asyncio.sleep(90)
-    assert (world.supervisor.state, world.saves) == (State.READY, 0)
+    assert (world.supervisor.state, world.saves) == (ClusterState.READY, 0)
     await asyncio.sleep(30)
-    assert (world.supervisor.state, world.saves) == (State.ENDED, 1)
+    assert (world.supervisor.state, world.saves) == (ClusterState.ENDED, 1)
     assert world.lease.epitaph.endswith("Saved.") and not world.launchers[0].ranks
 
 
@@ -164,12 +164,12 @@ async def test_a_prompt_waits_for_the_next_notebook_and_counts_as_idle(world):
     client.vanish()
     await asyncio.sleep(300)
     back = world.attach()
-    back.ask(c.Answer(run, back.moments[run].question, "yes"))
+    back.ask(c.AnswerPrompt(run, back.moments[run].question, "yes"))
     assert (await back.outcome(run)).error is None and world.rank(2).variables["answer"] == "yes"
     back.begin({"asks": True})
     back.vanish()
     await asyncio.sleep(400)
-    assert (world.supervisor.state, world.saves) == (State.ENDED, 1)
+    assert (world.supervisor.state, world.saves) == (ClusterState.ENDED, 1)
 
 
 @story
@@ -182,7 +182,7 @@ async def test_it_stays_if_saving_fails_or_a_notebook_comes_meanwhile(world):
     back.vanish()
     world.save_error = None
     await asyncio.sleep(104)
-    assert world.supervisor.state is State.SAVING
+    assert world.supervisor.state is ClusterState.SAVING
     back = world.attach()
     assert "is saving" in str((await back.do({})).error)
     await asyncio.sleep(10)
@@ -229,7 +229,7 @@ async def interleave(steps, world):
             case "kill":
                 world.kill(*arguments)
             case "stop":
-                client.ask(c.Stop(world.supervisor.work.id if world.supervisor.work else "none"))
+                client.ask(c.StopRun(world.supervisor.work.id if world.supervisor.work else "none"))
             case "status":
                 client.ask(c.GetStatus())
             case "vanish":

@@ -86,8 +86,8 @@ def _run(file: Path, output: Path | None, arguments: list[str], options: dict[st
     # A mistake should not wait for the cell that has %ddp_init.
     checked = Options(**(merged(detach.own_options(file, detached or dry_run), options) if needs_own else options))
     notebook = NotebookRun(file, output or file, options) if is_notebook else None
-    words = [f"--max-restarts={max_restarts}", *[f"--output={output}"] * bool(output), str(file.absolute())]
-    words += ["--", *arguments] * bool(arguments)
+    words = [f"--max-restarts={max_restarts}", *([f"--output={output}"] if output else []), str(file.absolute())]
+    words += ["--", *arguments] if arguments else []
     if dry_run:
         print(detach.script(checked, file.stem, words)[0] if detached else choosing.dry_run(checked), end="")
     elif detached:

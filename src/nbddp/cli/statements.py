@@ -92,7 +92,8 @@ def split(python: str) -> list[Statement]:
     for first, end in spans:
         found.append(Statement("".join(lines[done:first]), "".join(lines[first:end])))
         done = end
-    return found + [Statement("".join(lines[done:]), "")] * bool("".join(lines[done:]).strip())
+    rest = "".join(lines[done:])
+    return [*found, Statement(rest, "")] if rest.strip() else found
 
 
 def indented(python: str) -> str:

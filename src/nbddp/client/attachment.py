@@ -12,14 +12,14 @@ from typing import Any, Self
 
 from nbddp import features, gpu_settings
 from nbddp.client import finding
-from nbddp.client.connection import SHUT_DOWN, Connection
+from nbddp.client.connection import SHUT_DOWN, SupervisorConnection
 from nbddp.client.frontend import Frontend
-from nbddp.client.run import Run, View
+from nbddp.client.run import FollowedRun, View
 from nbddp.client.textview import TextView
 from nbddp.errors import NbddpError, UsageError
 from nbddp.launch import kept, machine, surroundings, versions
 from nbddp.launch.options import Options
-from nbddp.launch.supervisors.link import Link, Place
+from nbddp.launch.supervisors.link import SupervisorLink, SupervisorPlace
 from nbddp.protocol import client as c
 from nbddp.results.metrics import Metrics, RunMetrics, Runs, for_new_run
 from nbddp.wording import plain
@@ -35,17 +35,17 @@ class Attachment:
     def __init__(self, frontend: Frontend, metrics: Metrics, runs: Runs) -> None:
         self._frontend, self._metrics, self._runs = frontend, metrics, runs
         self._owner_pid = os.getpid()
-        self._replayed: dict[str, Run] = {}
+        self._replayed: dict[str, FollowedRun] = {}
         self._gpu_settings = gpu_settings.among(os.environ)
         self._beginning, self._leaving = threading.Lock(), threading.Lock()
-        self._shutdown: Run | None = None
+        self._shutdown: FollowedRun | None = None
         self._kept_as: str | None = None
         self._is_elsewhere = False
         self._unhook: Callable[[], None] | None = None
-        self.connection: Connection
+        self.connection: SupervisorConnection
         self.layout: c.Layout
-        self.latest: Run | None = None
-        self.background: Run | None = None
+        self.latest: FollowedRun | None = None
+        self.background: FollowedRun | None = None
 
     # --- Getting a supervisor
 
@@ -94,16 +94,16 @@ class Attachment:
     def surroundings(self) -> c.Surroundings:
         return surroundings.current(self._is_elsewhere)
 
-    def _connect(self, link: Link, place: Place, kept_as: str | None) -> None:
+    def _connect(self, link: SupervisorLink, place: SupervisorPlace, kept_as: str | None) -> None:
         self._kept_as, self._is_elsewhere = kept_as, place.is_elsewhere
-        self.connection = Connection(link, kept_as, self._on_replay)
+        self.connection = SupervisorConnection(link, kept_as, self._on_replay)
         if "ipykernel" in sys.modules:
             from nbddp import _ipykernel
 
             self._unhook = _ipykernel.on_shutdown(self._leave)
         atexit.register(self._at_exit)
 
-    def _attach(self, place: Place, record: kept.Record, options: Options | None) -> Self:
+    def _attach(self, place: SupervisorPlace, record: kept.KeptRecord, options: Options | None) -> Self:
         self._connect(finding.dial(place, record), place, record.name)
         try:
             found = self.connection.attach(drives=True, options=options)
@@ -122,7 +122,7 @@ class Attachment:
             raise
         return self
 
-    def _take_over(self, found: c.Attached) -> None:
+    def _take_over(self, found: c.Welcome) -> None:
         """A run that is in progress, or whose end nobody has seen, becomes this notebook's background run."""
         run = self.latest = self._replayed.get(found.current or "")
         self._replayed.clear()
@@ -136,7 +136,7 @@ class Attachment:
             self.background.follow_in_background(self._frontend.view(background=True))
             self.background.await_view(0 if is_running else _LAST_VIEW_S)
 
-    def _on_replay(self, replay: c.Replay) -> Run:
+    def _on_replay(self, replay: c.Replay) -> FollowedRun:
         metrics = for_new_run(replay.world_size, replay.header.name, self._metrics, self._runs)
         run = self._replayed[replay.header.id] = self._make(replay.header, metrics)
         run.is_replayed = True
@@ -155,7 +155,7 @@ class Attachment:
         self.begin(run, order)
         run.follow_in_background(self._frontend.view(background=True))
 
-    def new_run(self, ranks: Iterable[int], name: Any = None, **fields: Any) -> Run:
+    def new_run(self, ranks: Iterable[int], name: Any = None, **fields: Any) -> FollowedRun:
         header = c.RunHeader(secrets.token_hex(6), tuple(ranks), name=None if name is None else plain(name), **fields)
         with self._beginning:
             self.refuse_if_busy()
@@ -167,11 +167,11 @@ class Attachment:
                 run.notify(gpu_settings.too_late(name, value, self.layout.options.is_remote, in_notebook=True))
         return run
 
-    def begin(self, run: Run, order: c.Order) -> None:
+    def begin(self, run: FollowedRun, order: c.Order) -> None:
         try:
             self.connection.begin(run, order)
         except BaseException as error:  # or the ranks would seem busy for ever
-            run.end(c.Outcome(error=error))
+            run.end(c.RunOutcome(error=error))
             raise
 
     def refuse_if_busy(self) -> None:
@@ -184,8 +184,8 @@ class Attachment:
             )
         raise UsageError("The ranks are busy with another run. A cluster does one thing at a time.")
 
-    def _make(self, header: c.RunHeader, metrics: RunMetrics) -> Run:
-        run = Run(header, metrics, self.connection)
+    def _make(self, header: c.RunHeader, metrics: RunMetrics) -> FollowedRun:
+        run = FollowedRun(header, metrics, self.connection)
         run.advice_on_name = self._frontend.advice_on_name
         if self._kept_as:
             run.interrupt_delay_s = RESTART_FOLLOWS_S if self._unhook else 0
@@ -216,10 +216,10 @@ class Attachment:
         self.connection.detach()
         self._let_go()
 
-    def _ask_to_shut_down(self) -> Run | None:
+    def _ask_to_shut_down(self) -> FollowedRun | None:
         with self._leaving:
             if not (self._shutdown or self.connection.ending):
-                self._shutdown = Run(c.RunHeader(secrets.token_hex(6)), RunMetrics(0), self.connection)
+                self._shutdown = FollowedRun(c.RunHeader(secrets.token_hex(6)), RunMetrics(0), self.connection)
                 self._shutdown.interrupt_delay_s = RESTART_FOLLOWS_S if self._unhook else 0  # Stop costs a Job its save
                 self.connection.begin(self._shutdown, c.Shutdown())
             return self._shutdown

@@ -161,7 +161,7 @@ class Cluster:
             work = {rank: p.Stage(pack(values, rehome=True)) for rank, values in zip(chosen, own, strict=True)}
         else:
             work = dict.fromkeys(chosen, p.Stage(pack(variables, rehome=True), bool(weights)))
-        self._idle().follow(c.Push(work), chosen)
+        self._idle().follow(c.PushValues(work), chosen)
 
     def pull(self, name: str, rank: int = 0) -> Any:
         """A copy of one rank's variable. Tensors arrive on the CPU, and a wrapped model as its plain module."""
@@ -173,7 +173,7 @@ class Cluster:
 
     def fetch(self, names: Collection[str], ranks: RankList = None) -> list[dict[str, Any]]:
         """Several variables at once, a dict for each rank. What they share on the rank they share here."""
-        order, chosen, earlier = c.Pull(_checked_names(names)), self._choose(ranks, "--rank"), self.warnings
+        order, chosen, earlier = c.PullValues(_checked_names(names)), self._choose(ranks, "--rank"), self.warnings
         attachment = self._idle()
         self._earlier_warnings = earlier
         return [unpack(payload)[0] for payload in attachment.follow(order, chosen)]
@@ -201,7 +201,7 @@ class Cluster:
         """Ask a rank's namespace, as an editor does. ``None`` if it does not answer at once."""
         connection = self._attachment.connection
         try:
-            return None if connection.alert() else connection.ask(c.LookUp(kind, code, cursor, detail, _LOOKUP_S))
+            return None if connection.alert() else connection.ask(c.LookUpName(kind, code, cursor, detail, _LOOKUP_S))
         except NbddpError:
             return None
 

@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbddp.client.run import Run
+from nbddp.client.run import FollowedRun
 from nbddp.errors import Detached, NbddpError, UsageError
 from nbddp.launch.options import Options
-from nbddp.launch.supervisors.link import Link
+from nbddp.launch.supervisors.link import SupervisorLink
 from nbddp.protocol import client as c
 from nbddp.protocol import codec
 
@@ -22,39 +22,39 @@ SHUT_DOWN = "This cluster has been shut down. Start one with %ddp_init, or with 
 _POLL_S = 0.1
 
 
-class Connection:
-    """Any thread may use it. ``on_replay`` makes a ``Run`` of one that this client did not begin."""
+class SupervisorConnection:
+    """Any thread may use it. ``on_replay`` makes a ``FollowedRun`` of one that this client did not begin."""
 
-    def __init__(self, link: Link, kept_as: str | None, on_replay: Callable[[c.Replay], Run]) -> None:
+    def __init__(self, link: SupervisorLink, kept_as: str | None, on_replay: Callable[[c.Replay], FollowedRun]) -> None:
         self._link, self._kept_as, self._on_replay = link, kept_as, on_replay
         self._ids = itertools.count(1)
         self._replies: dict[int, queue.SimpleQueue[c.Reply | None]] = {}
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, FollowedRun] = {}
         self._closing, self._is_closed = threading.Lock(), False
         self._supervisor_ends = False
         self.ending: NbddpError | None = None
         """Once it is of no more use: what to raise for whoever tries."""
         link.listen(self._on_frames)
 
-    def attach(self, drives: bool, options: Options | None = None) -> c.Attached:
+    def attach(self, drives: bool, options: Options | None = None) -> c.Welcome:
         who = f"process {os.getpid()} on {socket.gethostname()}"
-        attached: c.Attached = self.ask(c.Attach(drives, who, os.getpid() if self._link.parcels else None, options))
+        attached: c.Welcome = self.ask(c.Attach(drives, who, os.getpid() if self._link.parcels else None, options))
         return attached
 
-    def begin(self, run: Run, order: c.Order) -> None:
-        frames = codec.encode(c.Request(c.Begin(run.header, order)), self._link.parcels, str(os.getpid()))
+    def begin(self, run: FollowedRun, order: c.Order) -> None:
+        frames = codec.encode(c.ClientRequest(c.BeginRun(run.header, order)), self._link.parcels, str(os.getpid()))
         self._runs[run.header.id] = run
         self._link.send(frames)
         if self.ending:
-            run.end(c.Outcome(error=self.ending))
+            run.end(c.RunOutcome(error=self.ending))
 
     def tell(self, body: c.Body) -> None:
         """Safe in a signal handler."""
-        self._link.send(codec.encode(c.Request(body)))
+        self._link.send(codec.encode(c.ClientRequest(body)))
 
     def ask(self, body: c.Body, until: Callable[[], bool] | None = None) -> Any:
         """With ``until``, the reply may wait for the user's code. It is ``None`` if that comes true first."""
-        request = c.Request(body, next(self._ids))
+        request = c.ClientRequest(body, next(self._ids))
         replies = self._replies[request.id] = queue.SimpleQueue()
         deadline = math.inf if until else time.monotonic() + ANSWER_S
         try:
@@ -94,7 +94,7 @@ class Connection:
         for run in list(self._runs.values()):
             is_cut_short = self._supervisor_ends and isinstance(self.ending, UsageError)
             run.end(
-                c.Outcome(
+                c.RunOutcome(
                     error=NbddpError("The cluster was shut down during this run.") if is_cut_short else self.ending
                 )
             )
@@ -139,16 +139,16 @@ class Connection:
             case c.Replay():
                 self._runs[event.header.id] = self._on_replay(event)
                 self._take_progress(event.progress)
-            case c.Progress():
+            case c.RunProgress():
                 self._take_progress(event)
             case c.Unreadable():
                 for run in list(self._runs.values())[-1:]:
-                    run.end(c.Outcome(error=NbddpError(event.reason)))
+                    run.end(c.RunOutcome(error=NbddpError(event.reason)))
             case c.Dismissed():
                 self._supervisor_ends |= event.has_ended
                 self.close(UsageError(SHUT_DOWN) if event.has_ended else self._detached(event.reason), True)
 
-    def _take_progress(self, progress: c.Progress) -> None:
+    def _take_progress(self, progress: c.RunProgress) -> None:
         outcome = progress.outcome
         if outcome and outcome.ends_supervisor:
             self._supervisor_ends, self.ending = True, self.ending or UsageError(SHUT_DOWN)

@@ -6,25 +6,25 @@ from collections.abc import Iterator
 from nbddp.errors import LaunchError, UsageError
 from nbddp.launch import kept, versions
 from nbddp.launch.options import Options, checked_name
-from nbddp.launch.remote.session import is_here
+from nbddp.launch.remote.login import is_here
 from nbddp.launch.supervisors.here import Here
-from nbddp.launch.supervisors.link import Link, Place
+from nbddp.launch.supervisors.link import SupervisorLink, SupervisorPlace
 from nbddp.launch.supervisors.over_ssh import OverSsh
 
 
-def route_for(options: Options) -> kept.Route | None:
+def route_for(options: Options) -> kept.SshRoute | None:
     """A kept cluster's supervisor runs on its first host, so that this machine may sleep."""
     if options.keep and options.hosts and not is_here(options.hosts[0][0]):
-        return kept.Route(options.hosts[0][0], options.setup, options.python)
+        return kept.SshRoute(options.hosts[0][0], options.setup, options.python)
     return None
 
 
-def place_for(options: Options) -> Place:
+def place_for(options: Options) -> SupervisorPlace:
     route = route_for(options)
     return OverSsh(options.keep, route, options.timeout) if route and options.keep else Here(options.keep)
 
 
-def find(name: str, route: kept.Route | None = None, timeout_s: float = Options.timeout) -> Place:
+def find(name: str, route: kept.SshRoute | None = None, timeout_s: float = Options.timeout) -> SupervisorPlace:
     """Where it is, or was last. ``route`` is tried if none is known."""
     here = Here(checked_name(name))
     record, known = here.record(), kept.read_route(name)
@@ -39,7 +39,7 @@ def find(name: str, route: kept.Route | None = None, timeout_s: float = Options.
 
 
 @contextlib.contextmanager
-def closed_on_failure(place: Place) -> Iterator[Place]:
+def closed_on_failure(place: SupervisorPlace) -> Iterator[SupervisorPlace]:
     try:
         yield place
     except BaseException:
@@ -48,7 +48,7 @@ def closed_on_failure(place: Place) -> Iterator[Place]:
 
 
 @contextlib.contextmanager
-def running(name: str) -> Iterator[tuple[Place, kept.Record]]:
+def running(name: str) -> Iterator[tuple[SupervisorPlace, kept.KeptRecord]]:
     with closed_on_failure(find(name)) as place:
         if not (record := place.record()):
             raise unknown(name)
@@ -67,7 +67,7 @@ def refuse_taken(options: Options) -> None:
             )
 
 
-def dial(place: Place, record: kept.Record) -> Link:
+def dial(place: SupervisorPlace, record: kept.KeptRecord) -> SupervisorLink:
     refuse_elsewhere(place, record)
     ours = versions.own()
     if differing := [name for name, version in ours.items() if record.versions.get(name) != version]:
@@ -80,7 +80,7 @@ def dial(place: Place, record: kept.Record) -> Link:
     return place.dial(record)
 
 
-def refuse_elsewhere(place: Place, record: kept.Record) -> None:
+def refuse_elsewhere(place: SupervisorPlace, record: kept.KeptRecord) -> None:
     if record.is_running and record.host != place.host:
         raise UsageError(
             f"The kept cluster {record.name} is on {record.host}, and this is {place.host}. Nothing was changed. "

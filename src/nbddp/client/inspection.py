@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbddp.client.attachment import Attachment
-from nbddp.client.run import Run, View
+from nbddp.client.run import FollowedRun, View
 from nbddp.errors import Stopped
 from nbddp.protocol import client as c
 from nbddp.protocol import rank as p
@@ -22,7 +22,7 @@ def packed(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[
 class Inspection:
     """What ``Cluster.inspect`` hands out. No call waits for another rank, so the caller sets its own deadlines."""
 
-    def __init__(self, attachment: Attachment, run: Run) -> None:
+    def __init__(self, attachment: Attachment, run: FollowedRun) -> None:
         self._connection, self.run, self.options = attachment.connection, run, attachment.layout.options
         self.clean_up: dict[int, Call] = {}
         """A last call for each of these ranks, however the inspection ends."""

@@ -21,7 +21,7 @@ from nbddp.results.metrics import RunMetrics
 from nbddp.results.output import Line, Output
 
 if TYPE_CHECKING:
-    from nbddp.client.connection import Connection
+    from nbddp.client.connection import SupervisorConnection
 
 _REFRESH_S = 0.1
 _UNHEEDED_S = 5.0
@@ -30,19 +30,21 @@ _UNHEEDED_S = 5.0
 class View(Protocol):
     """Shows one run. One that raises is dropped, and the run goes on."""
 
-    def open(self, run: "Run") -> None:
+    def open(self, run: "FollowedRun") -> None:
         """Called first, in the cell that the run is shown in."""
 
-    def update(self, run: "Run") -> None: ...
+    def update(self, run: "FollowedRun") -> None: ...
 
-    def close(self, run: "Run") -> None:
+    def close(self, run: "FollowedRun") -> None:
         """The run has ended: show what is to stay."""
 
 
-class Run:
+class FollowedRun:
     """Without a ``connection``, its job runs in this process, and calls ``end``."""
 
-    def __init__(self, header: c.RunHeader, metrics: RunMetrics, connection: "Connection | None" = None) -> None:
+    def __init__(
+        self, header: c.RunHeader, metrics: RunMetrics, connection: "SupervisorConnection | None" = None
+    ) -> None:
         self.header, self.ranks, self.metrics, self._connection = header, header.ranks, metrics, connection
         self.moment = c.Moment()
         self.is_replayed = False
@@ -66,7 +68,7 @@ class Run:
 
     # --- For the connection
 
-    def take(self, progress: c.Progress) -> None:
+    def take(self, progress: c.RunProgress) -> None:
         for rank, event in progress.points:
             self.metrics.add(rank, event)
         if not self.is_done():
@@ -77,7 +79,7 @@ class Run:
         elif not self.is_done():
             self._news.put(None)
 
-    def end(self, outcome: c.Outcome) -> None:
+    def end(self, outcome: c.RunOutcome) -> None:
         """The first outcome stands."""
         with self._ending:
             if self.is_done():
@@ -117,7 +119,7 @@ class Run:
         """Safe in a signal handler."""
         self.stop_times.append(time.monotonic())
         if self._connection and not self.is_done():
-            self._connection.tell(c.Stop(self.header.id))
+            self._connection.tell(c.StopRun(self.header.id))
 
     def is_done(self, within_s: float = 0) -> bool:
         return self._done.wait(within_s) if within_s else self._done.is_set()
@@ -196,7 +198,7 @@ class Run:
                 self._asking = False
         if self._connection and not (self.stop_times or self._interrupts):
             self._answered.add(question)
-            self._connection.tell(c.Answer(self.header.id, question, text))
+            self._connection.tell(c.AnswerPrompt(self.header.id, question, text))
 
     def _pass_on_interrupts(self) -> None:
         while self._interrupts and time.monotonic() >= self._interrupts[0] + self.interrupt_delay_s:
@@ -233,7 +235,7 @@ class Run:
 class _Guarded:
     """A view whose faults cost only the view."""
 
-    def __init__(self, view: View, run: Run) -> None:
+    def __init__(self, view: View, run: FollowedRun) -> None:
         self._view: View | None = view
         self._run = run
         self._call(lambda view: view.open(run))

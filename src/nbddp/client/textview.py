@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from itertools import groupby
 
-from nbddp.client.run import Run
+from nbddp.client.run import FollowedRun
 from nbddp.errors import Detached, Stopped
 from nbddp.protocol.rank import Clear
 from nbddp.results.output import Output, as_text, stream_of
@@ -21,7 +21,7 @@ def print_outputs(outputs: Iterable[Output]) -> None:
         print("\n".join(map(as_text, group)), file=getattr(sys, stream), flush=True)
 
 
-def summaries(run: Run) -> list[str]:
+def summaries(run: FollowedRun) -> list[str]:
     return [run.metrics.data(key).summary() for key in list(run.metrics.versions())[:_MOST_SUMMARIES]]
 
 
@@ -34,10 +34,10 @@ class TextView:
         self._status = ""
         self._reported_at = time.monotonic()
 
-    def open(self, run: Run) -> None:
+    def open(self, run: FollowedRun) -> None:
         pass
 
-    def update(self, run: Run) -> None:
+    def update(self, run: FollowedRun) -> None:
         final, changing = run.take_output()
         self._erase()
         print_outputs(final)
@@ -50,7 +50,7 @@ class TextView:
             for line in filter(None, [*progress, run.status]):
                 print(line, file=sys.stderr, flush=True)
 
-    def close(self, run: Run) -> None:
+    def close(self, run: FollowedRun) -> None:
         self._erase()
         print_outputs(run.take_output()[0])
         for line in summaries(run):

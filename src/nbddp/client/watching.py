@@ -5,8 +5,8 @@ import queue
 import sys
 
 from nbddp.client import finding
-from nbddp.client.connection import Connection
-from nbddp.client.run import Run
+from nbddp.client.connection import SupervisorConnection
+from nbddp.client.run import FollowedRun
 from nbddp.client.textview import TextView
 from nbddp.errors import Detached, UsageError
 from nbddp.protocol import client as c
@@ -17,14 +17,14 @@ _REFRESH_S = 0.1
 
 def watch(name: str) -> None:
     """The last run, and each that follows, until the cluster ends or Ctrl-C comes."""
-    runs: queue.SimpleQueue[Run] = queue.SimpleQueue()
+    runs: queue.SimpleQueue[FollowedRun] = queue.SimpleQueue()
 
-    def on_replay(replay: c.Replay) -> Run:
-        runs.put(run := Run(replay.header, RunMetrics(replay.world_size)))
+    def on_replay(replay: c.Replay) -> FollowedRun:
+        runs.put(run := FollowedRun(replay.header, RunMetrics(replay.world_size)))
         return run
 
     with finding.running(name) as (place, record):
-        connection = Connection(finding.dial(place, record), name, on_replay)
+        connection = SupervisorConnection(finding.dial(place, record), name, on_replay)
     try:
         found = connection.attach(drives=False)
         _say(f"Following {name}. Ctrl-C detaches, and leaves it running. {found.remark}")
@@ -45,7 +45,7 @@ def watch(name: str) -> None:
         connection.detach()
 
 
-def _show(run: Run, is_start: bool = False) -> None:
+def _show(run: FollowedRun, is_start: bool = False) -> None:
     if not (run.header.label or is_start):
         return
     _say(f"--- {run.header.label or 'Starting'}")

@@ -67,7 +67,7 @@ class Bench:
         collected = self._inspection.collect(task, _POLL_S)
         self.ranks = collected.ranks
         fit = (number for number in range(len(self.ranks)) if not self._unfit(number))
-        self._inspection.clean_up = {number: self._call(number, requests.CloseStore()) for number in fit}
+        self._inspection.clean_up = {number: self._call(number, requests.CloseProbeStore()) for number in fit}
         return collected.results
 
     def _stop_is_due(self, together: bool) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from nbddp.client.cluster import Cluster
 from nbddp.client.inspection import Inspection
-from nbddp.client.run import Run
+from nbddp.client.run import FollowedRun
 from nbddp.client.textview import TextView
 from nbddp.errors import Stopped, UsageError
 from nbddp.health import blame
@@ -24,7 +24,7 @@ from nbddp.health.settings import Settings, prepare_folder
 from nbddp.health.survey import Survey
 from nbddp.launch import machine
 from nbddp.launch.options import Options
-from nbddp.protocol.client import Outcome, RunHeader
+from nbddp.protocol.client import RunHeader, RunOutcome
 from nbddp.results.metrics import RunMetrics
 
 _MEMORY_SHARE = 0.5  # of what is free beside the user's own tensors
@@ -81,14 +81,14 @@ def _report(conduct: Callable[[], None], findings: Findings, output_folder: str 
 
 def _conduct_here(survey: Survey) -> None:
     """Its jobs have clusters of their own. This run only shows their progress, and takes Stop."""
-    run = Run(RunHeader("check"), RunMetrics(0))
+    run = FollowedRun(RunHeader("check"), RunMetrics(0))
 
     def conduct() -> None:
         try:
             survey.conduct(run)
         except BaseException as error:
-            run.end(Outcome(error=error))
-        run.end(Outcome())
+            run.end(RunOutcome(error=error))
+        run.end(RunOutcome())
 
     run.follow(TextView(), threading.Thread(target=conduct, name="nbddp-check", daemon=True).start)
 

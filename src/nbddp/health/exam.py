@@ -56,7 +56,7 @@ class Exam:
         while self._sound and (not self._passes or time.monotonic() < self._ends_at):
             self._make_pass(seed=self._passes)
             self._passes += 1
-            passed = f"passed {self._settings.test_kind}" + f" {self._passes:,} times" * (self._passes > 1)
+            passed = f"passed {self._settings.test_kind}" + (f" {self._passes:,} times" if self._passes > 1 else "")
             for device in self._sound.values():
                 self.findings.add(replace(device, verdict="ok", evidence=passed + counters.throttling(device.counters)))
 
@@ -102,7 +102,7 @@ class Exam:
         ranks = {device.seat: number for number, device in self._sound.items()}
 
         def measure(seats: Collection[Seat], longer: int) -> dict[Seat, float]:
-            doing = "timing the forward pass" + " again" * (longer > 1)
+            doing = "timing the forward pass" + (" again" if longer > 1 else "")
             timed = self._ask(doing, requests.TimeForward(_WINDOW_S * longer), [ranks[seat] for seat in seats])
             for number, found in timed.items():
                 self._update(number, forward_flop_per_s=found.flop_per_s, counters=found.counters)

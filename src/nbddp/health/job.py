@@ -2,7 +2,7 @@
 
 from nbddp.client.cluster import Cluster
 from nbddp.client.frontend import Frontend
-from nbddp.client.run import Run, View
+from nbddp.client.run import FollowedRun, View
 from nbddp.errors import Stopped
 from nbddp.health.bench import Bench
 from nbddp.health.exam import Exam
@@ -15,7 +15,7 @@ class CheckJob(Frontend):
     def __init__(self, options: Options, exam: Exam, queue_timeout_s: float) -> None:
         super().__init__()
         self._options, self.exam, self._queue_timeout_s = options, exam, queue_timeout_s
-        self._run: Run | None = None
+        self._run: FollowedRun | None = None
         self._is_stopped = False
 
     @property
@@ -39,12 +39,12 @@ class CheckJob(Frontend):
     def view(self, background: bool = False) -> View:
         return self
 
-    def open(self, run: Run) -> None:
+    def open(self, run: FollowedRun) -> None:
         self._run = run
 
-    def update(self, run: Run) -> None:
+    def update(self, run: FollowedRun) -> None:
         if self._is_stopped and not run.stop_times:
             run.stop()
 
-    def close(self, run: Run) -> None:
+    def close(self, run: FollowedRun) -> None:
         pass

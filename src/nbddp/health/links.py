@@ -41,7 +41,7 @@ class LinkExam:
         """Links that were held back by a busy CPU when they were last timed."""
 
     def conduct(self, pace: Pace[Ends]) -> None:
-        self._stores = self._ask("opening a store", dict.fromkeys(self._sound, requests.OpenStore()))
+        self._stores = self._ask("opening a store", dict.fromkeys(self._sound, requests.OpenProbeStore()))
         # With no peer to suspect, this tells a fault in one rank's collectives from one in a link.
         for (seat,), alone in self._meet("checking DDP on each device", [(seat,) for seat in self._ranks]).items():
             if alone.verdict in FAULTS:
@@ -142,7 +142,7 @@ class LinkExam:
             return replace(link, verdict="ok", evidence=evidence, speed=talks[self._ranks[ends[0]]].speed)
         worst = max(faults.values(), key=lambda fault: gravity(fault.verdict))
         where = name_ranks(number for number, fault in faults.items() if fault == worst)
-        return link.with_fault(Fault(worst.verdict, worst.evidence + f" (on {where})" * (len(ends) > 1)))
+        return link.with_fault(Fault(worst.verdict, worst.evidence + (f" (on {where})" if len(ends) > 1 else "")))
 
     def _link(self, ends: Ends) -> Link:
         return Link(ends, tuple(self._ranks[end] for end in ends))

@@ -58,7 +58,7 @@ Address = tuple[str, int]
 
 
 @dataclass(frozen=True)
-class OpenStore:
+class OpenProbeStore:
     """Asks a rank to open a store, at which the members of a ``Meeting`` find each other.
 
     Answered with an ``Address``. The cluster's own store is on one host, which a cut link would hide from others.
@@ -66,8 +66,8 @@ class OpenStore:
 
 
 @dataclass(frozen=True)
-class CloseStore:
-    """Asks a rank to close the store that ``OpenStore`` made."""
+class CloseProbeStore:
+    """Asks a rank to close the store that ``OpenProbeStore`` made."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Talk:
     """How long the rank's threads waited for a core, as a share of the time that the timing took."""
 
 
-Request = Describe | Compute | FillMemory | TimeForward | OpenStore | CloseStore | Knock | Communicate
+Request = Describe | Compute | FillMemory | TimeForward | OpenProbeStore | CloseProbeStore | Knock | Communicate
 
 
 def perform(request: Request, rank: int, device: str) -> object:

@@ -1,9 +1,10 @@
 """A check of hosts that have no ranks yet: rounds of jobs, as the planner asks for them."""
 
 import contextlib
+from collections.abc import Iterable
 from concurrent import futures
 
-from nbddp.client.run import Run
+from nbddp.client.run import FollowedRun
 from nbddp.errors import LaunchError, NbddpError, NeverScheduled, Stopped, UnreachableError, UsageError
 from nbddp.health import blame
 from nbddp.health.exam import Exam, Paces
@@ -25,7 +26,7 @@ class Survey:
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
         self._fleet, self._settings, self._paces = fleet, settings, Paces()
         self._planner = Planner(fleet.hosts, fleet.size, fleet.spares, all_pairs=settings.tests_links)
-        self.findings = Findings(notes=[fleet.note] * bool(fleet.note))
+        self.findings = Findings(notes=[fleet.note] if fleet.note else [])
         self._unreached = {host: Fault("untested", why) for host, why in fleet.out_of_service.items()}
         """Why no rank ran on a host, the last time that none did."""
         self._crowds: dict[Group, str] = {}
@@ -33,7 +34,7 @@ class Survey:
         self._examined: list[Group] = []
         self._rounds = 0
 
-    def conduct(self, run: Run) -> None:
+    def conduct(self, run: FollowedRun) -> None:
         self._follow_planner(run)
         self._perform(run, self._overtaken_groups())
         self._follow_planner(run)
@@ -41,7 +42,7 @@ class Survey:
         self._report_crowds()
         self._report_unreached()
 
-    def _follow_planner(self, run: Run) -> None:
+    def _follow_planner(self, run: FollowedRun) -> None:
         while groups := self._planner.next_round():
             self._perform(run, groups)
 
@@ -55,7 +56,7 @@ class Survey:
                 groups.append(group)
         return groups
 
-    def _perform(self, run: Run, groups: list[Group]) -> None:
+    def _perform(self, run: FollowedRun, groups: list[Group]) -> None:
         if not groups:
             return
         self._rounds += 1
@@ -86,7 +87,7 @@ class Survey:
             return "".join(f"{lead} {compress(group)}: {job.status or 'starting'}" for group, job in jobs.items())
         faults = self.findings.faults() + sum(job.exam.findings.faults() for job in jobs.values())
         queued = sum(job.is_queued for job in left)
-        progress = f"{len(jobs) - len(left)} of {len(jobs)} jobs done" + f", {queued} waiting" * bool(queued)
+        progress = f"{len(jobs) - len(left)} of {len(jobs)} jobs done" + (f", {queued} waiting" if queued else "")
         return f"{lead} {count(sum(map(len, jobs)), 'host')}: {progress}, {count(faults, 'failure')} so far"
 
     def _take_in(self, group: Group, found: Findings, error: BaseException | None) -> Outcome:
@@ -147,7 +148,8 @@ class Survey:
             if host in reached and fault.verdict == "untested":
                 fault = Fault("untested", "its job had a node with fewer GPUs, and asked for no more than those")
             fault = Fault("untested", fault.evidence) if nothing_ran else fault
-            places = range(devices) if (devices := self._fleet.devices_of(host)) else [None] * (host not in reached)
+            devices = self._fleet.devices_of(host)
+            places: Iterable[int | None] = range(devices or 0) if devices or host in reached else [None]
             for seat in {Seat(host, place) for place in places} | {s for s in findings.devices if s.host == host}:
                 if fault.verdict != "untested" or seat not in findings.devices:
                     findings.add(findings.devices.get(seat, Device(seat)).with_fault(fault))

@@ -8,7 +8,7 @@ import ipywidgets
 from nbddp import _ipykernel, _ipywidgets
 from nbddp.charts.data import Look
 from nbddp.charts.panels import ALARM, MOST_LINES, rank_colour
-from nbddp.client.run import Run
+from nbddp.client.run import FollowedRun
 from nbddp.errors import UsageError
 from nbddp.wording import parse_ranges, size
 
@@ -51,7 +51,7 @@ class Controls:
             _ipywidgets.close(widget)
 
 
-def strip(run: Run, warning: str) -> str:
+def strip(run: FollowedRun, warning: str) -> str:
     """A chip for each rank. Where there are too many, those that are not simply running come first."""
     rates = run.metrics.steps_per_s()
     ranks = sorted(sorted(run.ranks, key=lambda rank: run.moment.state_of(rank) == "running")[:_MOST_IN_STRIP])
@@ -62,13 +62,16 @@ def strip(run: Run, warning: str) -> str:
             facts.append(f"{rates[rank]:,.0f} steps/s" if rates[rank] >= 10 else f"{rates[rank]:.2g} steps/s")
         if vitals := run.moment.vitals.get(rank):
             facts.append(size(vitals.memory_bytes) if vitals.gpu_bytes is None else f"GPU {size(vitals.gpu_bytes)}")
-            facts += [f"{vitals.gpu_percent}% busy"] * (vitals.gpu_percent is not None)
+            if vitals.gpu_percent is not None:
+                facts.append(f"{vitals.gpu_percent}% busy")
         colour = rank_colour(rank) if len(run.ranks) <= MOST_LINES else "transparent"
         chips.append(
             f'<div style="border-left: 3px solid {colour}; padding-left: 6px"><b>rank {rank}</b> '
             f'<span style="opacity: 0.7">{html.escape(" · ".join(facts))}</span></div>'
         )
-    chips += [f"<div>and {len(run.ranks) - len(ranks)} more</div>"] * (len(run.ranks) > len(ranks))
-    chips += [f'<div style="grid-column: 1 / -1; color: {ALARM}">{html.escape(warning)}</div>'] * bool(warning)
+    if len(run.ranks) > len(ranks):
+        chips.append(f"<div>and {len(run.ranks) - len(ranks)} more</div>")
+    if warning:
+        chips.append(f'<div style="grid-column: 1 / -1; color: {ALARM}">{html.escape(warning)}</div>')
     grid = "display: grid; grid-template-columns: repeat(auto-fill, minmax(290px, 1fr)); gap: 3px 12px"
     return f'<div style="{grid}; max-width: 880px; font-size: 12px; line-height: 1.4">{"".join(chips)}</div>'

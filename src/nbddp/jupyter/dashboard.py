@@ -14,7 +14,7 @@ from nbddp import _ipykernel, _ipywidgets
 from nbddp.charts import figure
 from nbddp.charts.caption import with_caption
 from nbddp.charts.data import Curves, Look
-from nbddp.client.run import Run
+from nbddp.client.run import FollowedRun
 from nbddp.health import stragglers
 from nbddp.jupyter.controls import Controls, strip
 from nbddp.jupyter.slot import Slot
@@ -46,7 +46,7 @@ def _return_freed_memory() -> None:
 class Dashboard:
     """Shown as widgets, or as one updating image. Either way it ends as a plain image, which the .ipynb keeps."""
 
-    def __init__(self, run: Run, slot: Slot, widgets: bool, in_background: bool) -> None:
+    def __init__(self, run: FollowedRun, slot: Slot, widgets: bool, in_background: bool) -> None:
         self._run, self._slot = run, slot
         has_controls = in_background or _ipykernel.hears_while_busy()
         self._widgets = _Widgets(run, has_controls) if widgets else None
@@ -134,7 +134,7 @@ class Dashboard:
 class _Widgets:
     """The live dashboard: controls, an image for each chart, and the strip."""
 
-    def __init__(self, run: Run, has_controls: bool) -> None:
+    def __init__(self, run: FollowedRun, has_controls: bool) -> None:
         self.controls = Controls(run.stop) if has_controls else None
         self.strip = ipywidgets.HTML()
         self._images: dict[Any, ipywidgets.Image] = {}

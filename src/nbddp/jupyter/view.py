@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from IPython.display import clear_output, publish_display_data
 
-from nbddp.client.run import Run
+from nbddp.client.run import FollowedRun
 from nbddp.client.textview import print_outputs
 from nbddp.jupyter.slot import Slot
 from nbddp.protocol.rank import Clear
@@ -51,10 +51,10 @@ class _ViewWithCharts:
         self._charts = Slot()
         self._has_failed = False
 
-    def open(self, run: Run) -> None:
+    def open(self, run: FollowedRun) -> None:
         pass
 
-    def _update_charts(self, run: Run) -> None:
+    def _update_charts(self, run: FollowedRun) -> None:
         try:
             if not self._has_failed and (dashboard := self._dashboard_of(run)):
                 dashboard.update()
@@ -62,7 +62,7 @@ class _ViewWithCharts:
             self._has_failed = True
             self._charts.show_text(_no_charts(error))
 
-    def _close_charts(self, run: Run) -> str:
+    def _close_charts(self, run: FollowedRun) -> str:
         self._widgets &= self._dashboard is not None
         try:
             return dashboard.close() if (dashboard := self._dashboard_of(run)) else ""
@@ -70,7 +70,7 @@ class _ViewWithCharts:
             self._charts.show_text(_no_charts(error))
             return ""
 
-    def _dashboard_of(self, run: Run) -> "Dashboard | None":
+    def _dashboard_of(self, run: FollowedRun) -> "Dashboard | None":
         if self._dashboard is None and run.metrics.versions():
             from nbddp.jupyter.dashboard import Dashboard
 
@@ -91,7 +91,7 @@ class NotebookView(_ViewWithCharts):
         self._is_stale, self._may_redraw_at = False, 0.0
         self._live, self._live_is_buried, self._moves = Slot(), False, 0
 
-    def update(self, run: Run) -> None:
+    def update(self, run: FollowedRun) -> None:
         self._show_output(run)
         self._send_updates(_MOST_DISPLAY_UPDATES)
         self._update_charts(run)
@@ -102,14 +102,14 @@ class NotebookView(_ViewWithCharts):
             with contextlib.suppress(Exception):  # the first chart will say what is wrong
                 warm_up()
 
-    def close(self, run: Run) -> None:
+    def close(self, run: FollowedRun) -> None:
         self._may_redraw_at = 0
         self._show_output(run)
         self._send_updates(len(self._updates))
         if note := self._close_charts(run):
             print(note)
 
-    def _show_output(self, run: Run) -> None:
+    def _show_output(self, run: FollowedRun) -> None:
         final, changing = run.take_output()
         self._is_stale |= remember(self._history, final)
         for output in final:
@@ -155,7 +155,7 @@ class BackgroundView(_ViewWithCharts):
         self._history: list[Output] = []
         self._text, self._rich, self._refreshed_at = Slot(), Slot(), 0.0
 
-    def open(self, run: Run) -> None:
+    def open(self, run: FollowedRun) -> None:
         # A run that this notebook has attached to has output already, and the cell can still take all of it.
         earlier = run.take_output()[0] if run.is_replayed else []
         self._history = [output for output in earlier if display_key(output)]
@@ -164,17 +164,17 @@ class BackgroundView(_ViewWithCharts):
         self._charts.place()
         self._rich.place()
 
-    def update(self, run: Run) -> None:
+    def update(self, run: FollowedRun) -> None:
         self._update_charts(run)
         if time.monotonic() > self._refreshed_at + _BACKGROUND_REFRESH_S:
             question = run.question
             self._refresh(run, f"Rank {question.rank} waits for input. %ddp_wait asks you." if question else _RUNNING)
 
-    def close(self, run: Run) -> None:
+    def close(self, run: FollowedRun) -> None:
         ending = f"{type(run.error).__name__}: {run.error}" if run.error else ""
         self._refresh(run, "\n".join(filter(None, [self._close_charts(run), ending])))
 
-    def _refresh(self, run: Run, last_words: str) -> None:
+    def _refresh(self, run: FollowedRun, last_words: str) -> None:
         final, changing = run.take_output()
         remember(self._history, final)
         lines = [as_text(output) for output in self._history[-_BACKGROUND_LINES:] if isinstance(output.item, Line)]
@@ -196,7 +196,7 @@ def _no_charts(error: Exception) -> str:
     )
 
 
-def _live_text(run: Run, changing: Iterable[Output]) -> str:
+def _live_text(run: FollowedRun, changing: Iterable[Output]) -> str:
     return "\n".join(filter(None, [*map(as_text, changing), run.status]))
 
 

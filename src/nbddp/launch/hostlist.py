@@ -55,7 +55,10 @@ def compress(names: Iterable[str]) -> str:
         numbers = sorted(filter(None, suffixes), key=lambda digits: (len(digits), digits))
         runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: (len(p[1]), int(p[1]) - p[0]))]
         spans = ",".join(run[0] if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
-        words += [stem] * ("" in suffixes) + [f"{stem}[{spans}]" if len(numbers) > 1 else stem + spans] * bool(numbers)
+        if "" in suffixes:
+            words.append(stem)
+        if numbers:
+            words.append(f"{stem}[{spans}]" if len(numbers) > 1 else stem + spans)
     return ",".join(words)
 
 

@@ -24,7 +24,7 @@ _STALE_S = 600.0
 
 
 @dataclass(frozen=True)
-class Record:
+class KeptRecord:
     """A supervisor writes its own. It stays after the end only to say where the results are."""
 
     name: str
@@ -67,7 +67,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Route:
+class SshRoute:
     """How this machine reaches a kept cluster whose supervisor is on an SSH host."""
 
     host: str
@@ -87,17 +87,17 @@ def names() -> list[str]:
     return sorted({path.stem for kind in ("kept", "routes") for path in _root().glob(f"{kind}/*.json")})
 
 
-def read(name: str) -> Record | None:
+def read(name: str) -> KeptRecord | None:
     if (stored := _load("kept", name)) is None:
         return None
-    record = Record.of(stored)
+    record = KeptRecord.of(stored)
     # On another host, only the age of its record can tell.
     is_here = record.host == socket.gethostname()
     is_alive = record.has_process() if is_here else time.time() < record.written_at + _STALE_S
     return dataclasses.replace(record, is_running=is_alive and not record.ending)
 
 
-def claim(record: Record) -> None:
+def claim(record: KeptRecord) -> None:
     """Of two supervisors that want one name, one wins."""
     try:
         _store("kept", record.name, _fields(record), is_new=True)
@@ -109,7 +109,7 @@ def claim(record: Record) -> None:
         ) from None
 
 
-def write(record: Record) -> None:
+def write(record: KeptRecord) -> None:
     _store("kept", record.name, _fields(record))
 
 
@@ -117,12 +117,12 @@ def remove(name: str) -> None:
     (_root() / "kept" / f"{name}.json").unlink(missing_ok=True)
 
 
-def read_route(name: str) -> Route | None:
+def read_route(name: str) -> SshRoute | None:
     stored = _load("routes", name)
-    return Route(stored["host"], tuple(stored["setup"]), stored["python"]) if stored else None
+    return SshRoute(stored["host"], tuple(stored["setup"]), stored["python"]) if stored else None
 
 
-def write_route(name: str, route: Route) -> None:
+def write_route(name: str, route: SshRoute) -> None:
     _store("routes", name, dataclasses.asdict(route))
 
 
@@ -134,7 +134,7 @@ def _root() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "nbddp").absolute()
 
 
-def _fields(record: Record) -> dict[str, Any]:
+def _fields(record: KeptRecord) -> dict[str, Any]:
     fields = dataclasses.asdict(record) | {"written_at": time.time()}
     del fields["is_running"]
     return fields

@@ -77,7 +77,8 @@ def _cpu_quotas(root: Path) -> list[float]:
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with contextlib.suppress(OSError, ValueError):  # "max" means no quota, and so does -1
                 quota_us, period_us = map(int, " ".join((folder / name).read_text() for name in names).split())
-                quotas += [quota_us / period_us] * (quota_us > 0)
+                if quota_us > 0:
+                    quotas.append(quota_us / period_us)
     return quotas
 
 

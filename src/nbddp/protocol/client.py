@@ -1,7 +1,7 @@
 """The records that pass between the supervisor and a client: a notebook, a script or a terminal.
 
-A client sends a ``Request``. The supervisor sends a ``Reply`` to those that have an id, and ``Progress`` of each run to
-every client. Both ends have checked that they run the same nbddp, so the records need no version.
+A client sends a ``ClientRequest``. The supervisor sends a ``Reply`` to those that have an id, and each run's progress
+to every client. Both ends have checked that they run the same nbddp, so the records need no version.
 """
 
 from collections.abc import Mapping
@@ -48,14 +48,14 @@ class Shutdown:
 
 
 @dataclass(frozen=True)
-class Push:
+class PushValues:
     """Give each rank its variables: all of them, or none."""
 
     work: Mapping[int, p.Stage]
 
 
 @dataclass(frozen=True)
-class Pull:
+class PullValues:
     """Its result is a ``Payload`` from each of the run's ranks."""
 
     names: tuple[str, ...]
@@ -82,7 +82,7 @@ class Inspect:
     """Hold the ranks for an ``InspectionStep`` at a time, until ``EndInspection``."""
 
 
-Work = p.Execute | p.Call | p.Debug | Push | Pull | Copy | Replace | Inspect
+Work = p.Execute | p.Call | p.Debug | PushValues | PullValues | Copy | Replace | Inspect
 Order = Start | Shutdown | Work
 
 
@@ -105,8 +105,8 @@ class RunHeader:
 
 
 @dataclass(frozen=True)
-class Begin:
-    """Make a run. Its last ``Progress`` has the outcome, even if it is refused."""
+class BeginRun:
+    """Make a run. Its last ``RunProgress`` has the outcome, even if it is refused."""
 
     header: RunHeader
     order: Order
@@ -114,7 +114,7 @@ class Begin:
 
 @dataclass(frozen=True)
 class Attach:
-    """A client's first request. Each run that is remembered comes as a ``Replay``, and then the reply: ``Attached``."""
+    """A client's first request. Each run that is remembered comes as a ``Replay``, and then the reply: ``Welcome``."""
 
     drives: bool
     who: str
@@ -130,7 +130,7 @@ class Detach:
 
 
 @dataclass(frozen=True)
-class Stop:
+class StopRun:
     """One press of Stop."""
 
     run: str
@@ -150,7 +150,7 @@ class Question(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Answer:
+class AnswerPrompt:
     """What the user typed. ``None`` is the end of input."""
 
     run: str
@@ -192,7 +192,7 @@ class GetFirstToRaise:
 
 
 @dataclass(frozen=True)
-class LookUp:
+class LookUpName:
     """For the editor. The reply is ``None`` if no rank answers within ``timeout_s``."""
 
     kind: Literal["complete", "inspect", "exists"]
@@ -233,13 +233,22 @@ class EndInspection:
 
 InspectionStep = CallRanks | Collect | InterruptCall | EndInspection
 DriversBody = (
-    Begin | Stop | Answer | Seen | Configure | GetStatus | GetLayout | GetFirstToRaise | LookUp | InspectionStep
+    BeginRun
+    | StopRun
+    | AnswerPrompt
+    | Seen
+    | Configure
+    | GetStatus
+    | GetLayout
+    | GetFirstToRaise
+    | LookUpName
+    | InspectionStep
 )
 Body = Attach | Detach | DriversBody
 
 
 @dataclass(frozen=True)
-class Request:
+class ClientRequest:
     """All that a client sends is one of these."""
 
     body: Body
@@ -261,7 +270,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Attached:
+class Welcome:
     """The reply to ``Attach``."""
 
     layout: Layout | None
@@ -313,7 +322,7 @@ class Collected:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunOutcome:
     """How a run ended."""
 
     value: Any = None
@@ -343,23 +352,23 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class Progress:
-    """What has been added to a run since its last ``Progress``."""
+class RunProgress:
+    """What has been added to a run since its last ``RunProgress``."""
 
     run: str
     moment: Moment
     outputs: tuple["Output", ...] = ()
     points: tuple[tuple[int, p.Points | p.Gathered], ...] = ()
-    outcome: Outcome | None = None
+    outcome: RunOutcome | None = None
 
 
 @dataclass(frozen=True)
 class Replay:
-    """A run that this client did not begin, with all that it has brought so far. ``Progress`` goes on from there."""
+    """A run that this client did not begin, with all that it has brought so far. ``RunProgress`` goes on from there."""
 
     header: RunHeader
     world_size: int
-    progress: Progress
+    progress: RunProgress
 
 
 @dataclass(frozen=True)
@@ -382,9 +391,9 @@ class Dismissed:
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Only a ``Begin`` has parcels that could go missing, so the client's newest run never began."""
+    """Only a ``BeginRun`` has parcels that could go missing, so the client's newest run never began."""
 
     reason: str
 
 
-Event = Progress | Replay | Reply | Dismissed | Unreadable
+Event = RunProgress | Replay | Reply | Dismissed | Unreadable

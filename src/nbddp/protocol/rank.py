@@ -281,7 +281,7 @@ class Repair:
 
 
 @dataclass(frozen=True)
-class Survey:
+class ListHoldings:
     """Its result is ``Holdings``."""
 
     names: tuple[str, ...]
@@ -313,7 +313,7 @@ class Save:
 
 
 UserWork = Execute | Call | Stage | Fetch | Debug | ListTrained | Save
-OwnWork = Commit | Join | ListGroups | Reform | Audit | Repair | Survey | Fill
+OwnWork = Commit | Join | ListGroups | Reform | Audit | Repair | ListHoldings | Fill
 Work = UserWork | OwnWork
 
 

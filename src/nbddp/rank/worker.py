@@ -356,7 +356,7 @@ class Worker:
                 return Auditor(*everything).audit(work, self._boundary.is_tainted(), self._boundary.has_compiled_step)
             case p.Repair():
                 return Repairer(self._spec.rank, *everything).repair(work)
-            case p.Survey():
+            case p.ListHoldings():
                 return Copier(self._spec.rank, *everything).survey(work.names)
             case p.Fill():
                 keys = Copier(self._spec.rank, *everything).fill(work)

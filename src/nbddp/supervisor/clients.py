@@ -35,15 +35,15 @@ class Clients:
     def announce(self, header: c.RunHeader, world_size: int) -> None:
         """A new run, to those that did not begin it."""
         for client in self.names.keys() - {self.driver}:
-            self.send(client, c.Replay(header, world_size, c.Progress(header.id, c.Moment())))
+            self.send(client, c.Replay(header, world_size, c.RunProgress(header.id, c.Moment())))
 
-    def publish(self, progress: c.Progress, owner: bytes | None) -> None:
+    def publish(self, progress: c.RunProgress, owner: bytes | None) -> None:
         """The result goes only to the client that asked for it."""
         for client in list(self.names):
             self.send(client, progress if client == owner else without_value(progress))
 
 
-def without_value(progress: c.Progress) -> c.Progress:
+def without_value(progress: c.RunProgress) -> c.RunProgress:
     if progress.outcome is None:
         return progress
     return dataclasses.replace(progress, outcome=dataclasses.replace(progress.outcome, value=None))

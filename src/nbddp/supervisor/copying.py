@@ -22,7 +22,7 @@ async def copy(
     """With no ``names``, every model goes, with all that is trained along with it."""
     driver.require(Feature.COPY)
     await driver.settle(run)
-    survey: Survey = await driver.recovery.perform(run, driver.ranks.all, p.Survey(names))
+    survey: Survey = await driver.recovery.perform(run, driver.ranks.all, p.ListHoldings(names))
     targets = list(chosen) if chosen else _choose_targets(driver, survey, names, source)
     source = _choose_source(survey, source, targets)
     names = _with_companions(names, survey[source])
@@ -32,7 +32,9 @@ async def copy(
     for in_place, ranks in alike.items():
         await _send(run, driver, names, in_place, source, ranks)
     run.notify(f"Copied {', '.join(names)} from rank {source} to {name_ranks(targets)}.")
-    after: Survey = await driver.recovery.perform(run, [driver.ranks.all[rank] for rank in targets], p.Survey(names))
+    after: Survey = await driver.recovery.perform(
+        run, [driver.ranks.all[rank] for rank in targets], p.ListHoldings(names)
+    )
     for text in _left_behind(names, survey[source], after):
         run.warn(RunWarning("suspect-state", targets, text))
 

@@ -16,7 +16,7 @@ from nbddp.supervisor.clock import now
 from nbddp.supervisor.membership import Phase, Rank, Ranks
 from nbddp.supervisor.recovery.recovery import Postponed, Recovery
 from nbddp.supervisor.runs.run import Run
-from nbddp.supervisor.runs.task import RecoverInRun, Task, death_error
+from nbddp.supervisor.runs.task import RecoverInRun, WatchedTask, death_error
 from nbddp.wording import name_ranks
 
 _REPLACEMENT_PATIENCE_S = 1.0
@@ -31,7 +31,7 @@ class Driver:
     def __init__(self, ranks: Ranks, options: Options) -> None:
         self.ranks, self.options = ranks, options
         self.recovery = Recovery(ranks)
-        self.unsettled: Task | None = None
+        self.unsettled: WatchedTask | None = None
         """A task that ended badly, and that ranks are still in or that has not been recovered from yet."""
         self.last_replaced: set[int] = set()
         self.has_variables = False
@@ -139,11 +139,11 @@ class Driver:
         self._refuse_absent(numbers)
         run.notify(reports.after_death(numbers, len(self.ranks.all), recovery=True))
 
-    def _begin(self, run: Run, work: Mapping[int, p.UserWork], is_alone: bool = False) -> Task:
+    def _begin(self, run: Run, work: Mapping[int, p.UserWork], is_alone: bool = False) -> WatchedTask:
         self._refuse_absent(work)
         if run.stop_times:
             raise Stopped("Stopped before anything ran.")
-        return Task(self.ranks, run, work, self.options.check_collectives, self.options.run_ahead, is_alone)
+        return WatchedTask(self.ranks, run, work, self.options.check_collectives, self.options.run_ahead, is_alone)
 
     def _refuse_absent(self, numbers: Iterable[int]) -> None:
         if absent := [self.ranks.all[number] for number in numbers if self.ranks.all[number].exit]:
@@ -161,7 +161,7 @@ class Driver:
     def _recover_in_run(self) -> RecoverInRun | None:
         """For a run whose ranks are all in handlers of Stop."""
 
-        async def recover(run: Run, task: Task) -> None:
+        async def recover(run: Run, task: WatchedTask) -> None:
             try:
                 await self.recovery.recover(run, task, self.options.timeout, patience_s=0)
             except (NbddpError, Postponed) as error:
@@ -170,7 +170,7 @@ class Driver:
 
         return recover if self.recovers else None
 
-    async def _outwait(self, run: Run, task: Task, needed: Collection[int]) -> None:
+    async def _outwait(self, run: Run, task: WatchedTask, needed: Collection[int]) -> None:
         """Until the ``needed`` ranks are out of an earlier task."""
         give_up_at = now() + _STUCK_PATIENCE_S if task.was_stopped else math.inf
         while await task.advance(run) and any(rank.spec.rank in needed for rank in task.busy()):

@@ -21,17 +21,17 @@ class Remembered:
     """``None`` once later runs have logged all the same names."""
     outputs: list[Output] = field(default_factory=list)
     moment: c.Moment = field(default_factory=c.Moment)
-    outcome: c.Outcome | None = None
+    outcome: c.RunOutcome | None = None
     is_seen: bool = False
 
     def replay(self) -> c.Replay:
         points = tuple(self.metrics.replay()) if self.metrics else ()
-        progress = c.Progress(self.header.id, self.moment, tuple(self.outputs), points, self.outcome)
+        progress = c.RunProgress(self.header.id, self.moment, tuple(self.outputs), points, self.outcome)
         return c.Replay(self.header, self.world_size, progress)
 
 
-class History:
-    """It takes the very ``Progress`` that clients get. So a replay and what follows it miss and repeat nothing."""
+class RunHistory:
+    """It takes the very ``RunProgress`` that clients get. So a replay and what follows it miss and repeat nothing."""
 
     def __init__(self) -> None:
         self.metrics, self.runs = Metrics(), Runs()
@@ -46,7 +46,7 @@ class History:
             self.latest = new
             self._prune()
 
-    def add(self, progress: c.Progress) -> None:
+    def add(self, progress: c.RunProgress) -> None:
         if not (run := self.by_id.get(progress.run)):
             return
         run.moment, run.outcome = progress.moment, progress.outcome or run.outcome

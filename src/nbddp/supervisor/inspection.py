@@ -12,13 +12,13 @@ from nbddp.supervisor import reports
 from nbddp.supervisor.driver import Driver
 from nbddp.supervisor.membership import Assignment, Rank
 from nbddp.supervisor.runs.run import Run
-from nbddp.supervisor.runs.task import Task
+from nbddp.supervisor.runs.task import WatchedTask
 from nbddp.wording import name_ranks
 
 _INTERRUPT_S = 5.0
 
 
-class Inspection:
+class InspectionRun:
     """One run, which takes steps from its client. ``has_group`` is false for ranks that were started only for this."""
 
     def __init__(self, driver: Driver, run: Run, has_group: bool) -> None:
@@ -119,7 +119,7 @@ class Inspection:
             await self._driver.settle(self._run)
 
 
-class _BehindStuckCalls(Task):
+class _BehindStuckCalls(WatchedTask):
     """Queued behind the calls that ranks are stuck in. Until it is done, later cells are refused, and do not hang."""
 
     @property

@@ -13,9 +13,9 @@ from collections.abc import Awaitable, Callable
 
 from nbddp.launch import kept, versions
 from nbddp.supervisor.clock import now
-from nbddp.supervisor.history import History
+from nbddp.supervisor.history import RunHistory
 from nbddp.supervisor.lease import Lease
-from nbddp.supervisor.loop import State, Supervisor
+from nbddp.supervisor.loop import ClusterState, Supervisor
 from nbddp.supervisor.saving import Saver
 from nbddp.supervisor.server import Server
 from nbddp.wording import count, name_ranks
@@ -28,9 +28,9 @@ class Keeping:
     """Making one claims the name, or raises."""
 
     def __init__(self, name: str, token: str, server: Server, log: str) -> None:
-        self.history, self._server = History(), server
+        self.history, self._server = RunHistory(), server
         self._lease: Lease | None = None
-        self._record = kept.Record(
+        self._record = kept.KeptRecord(
             name, socket.gethostname(), os.getpid(), token, server.folder, log, sys.executable, versions.own()
         )
         kept.claim(self._record)
@@ -55,7 +55,7 @@ class Keeping:
 
     async def _keep_record(self, supervisor: Supervisor, lease: Lease) -> None:
         written_at, clock_offset = now(), time.time() - now()
-        while supervisor.state is not State.ENDED:
+        while supervisor.state is not ClusterState.ENDED:
             record = dataclasses.replace(
                 self._record,
                 host=socket.gethostname(),
@@ -78,7 +78,7 @@ class Keeping:
 
     def _run(self, supervisor: Supervisor) -> str:
         work, latest, driver = supervisor.work, self.history.latest, supervisor.life.driver
-        if supervisor.state is not State.READY:
+        if supervisor.state is not ClusterState.READY:
             return supervisor.state.name.lower()
         if driver and not driver.ranks.are_reachable:
             return "its ranks are gone"

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from nbddp.supervisor.clock import now
 from nbddp.supervisor.driver import Driver
-from nbddp.supervisor.loop import State, Supervisor
+from nbddp.supervisor.loop import ClusterState, Supervisor
 from nbddp.supervisor.runs.run import Run
 from nbddp.wording import clock
 
@@ -27,7 +27,7 @@ class Lease:
 
     async def watch(self) -> None:
         supervisor, arrivals = self._supervisor, 0
-        while supervisor.state is not State.ENDED:
+        while supervisor.state is not ClusterState.ENDED:
             if not self._is_idle() or arrivals != supervisor.clients.arrivals:  # one may have come and gone
                 self.idle_since, arrivals = None, supervisor.clients.arrivals
             elif self.idle_since is None:
@@ -43,7 +43,7 @@ class Lease:
     def _is_idle(self) -> bool:
         """A run that waits at a prompt is idle. Ranks that go on after their run has failed are not."""
         supervisor = self._supervisor
-        if supervisor.clients.names or supervisor.state not in (State.EMPTY, State.READY):
+        if supervisor.clients.names or supervisor.state not in (ClusterState.EMPTY, ClusterState.READY):
             return False
         if supervisor.work:
             return supervisor.work.prompts.next() is not None
@@ -58,7 +58,7 @@ class Lease:
             if work := supervisor.work:
                 work.stop()
                 await supervisor.transitions.until(lambda: supervisor.work is not work, _STOP_S)
-        if supervisor.work or supervisor.clients.names or supervisor.state is not State.READY:
+        if supervisor.work or supervisor.clients.names or supervisor.state is not ClusterState.READY:
             return
         outcome = await supervisor.save(self._save)
         if outcome.error:

@@ -32,7 +32,7 @@ class Life:
 
     def __init__(self, changes: Changes, open_launcher: OpenLauncher, work: Callable[[], Run | None]) -> None:
         self._changes, self._open_launcher, self._work = changes, open_launcher, work
-        self._sites: list[placement.Site] = []
+        self._sites: list[placement.SurveyedHost] = []
         self._plans: tuple[placement.Placement, ...] = ()
         self._first_env: Mapping[str, str] = {}
         self.driver: Driver | None = None

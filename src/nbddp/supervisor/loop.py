@@ -14,20 +14,20 @@ from nbddp.supervisor import orders, reports
 from nbddp.supervisor.clients import Clients, Send, without_value
 from nbddp.supervisor.clock import Changes
 from nbddp.supervisor.driver import Driver
-from nbddp.supervisor.inspection import Inspection
+from nbddp.supervisor.inspection import InspectionRun
 from nbddp.supervisor.life import Life, OpenLauncher
 from nbddp.supervisor.recovery.recovery import Postponed
 from nbddp.supervisor.runs.run import Run
 from nbddp.supervisor.status import status_of
 
 if TYPE_CHECKING:
-    from nbddp.supervisor.history import History
+    from nbddp.supervisor.history import RunHistory
 
 _log = logging.getLogger(__name__)
 _STOPPING_START_S = 120.0
 
 
-class State(Enum):
+class ClusterState(Enum):
     """The cluster's. Each value ends the sentence "The cluster ..."."""
 
     EMPTY = "has no ranks"
@@ -45,16 +45,16 @@ class Supervisor:
     ``history``.
     """
 
-    def __init__(self, send: Send, open_launcher: OpenLauncher, history: "History | None", log_path: str) -> None:
+    def __init__(self, send: Send, open_launcher: OpenLauncher, history: "RunHistory | None", log_path: str) -> None:
         self.clients, self.history, self._log_path = Clients(send), history, log_path
         self._changes = Changes()
         self.transitions = Changes()
         """Of the state, the run in progress and the clients."""
         self.life = Life(self._changes, open_launcher, lambda: self.work)
-        self.state = State.EMPTY
+        self.state = ClusterState.EMPTY
         self.work: Run | None = None
         self._life_run: Run | None = None
-        self._inspection: Inspection | None = None
+        self._inspection: InspectionRun | None = None
         self._coroutines: set[asyncio.Task[None]] = set()
         self.remark = ""
         """For the next notebook that attaches."""
@@ -62,7 +62,7 @@ class Supervisor:
 
     # --- Requests
 
-    def handle(self, client: bytes, request: c.Request) -> None:
+    def handle(self, client: bytes, request: c.ClientRequest) -> None:
         def reply(value: Any = None, error: BaseException | None = None) -> None:
             if request.id:
                 self.clients.send(client, c.Reply(request.id, value, error))
@@ -85,12 +85,12 @@ class Supervisor:
     def _obey(self, client: bytes, body: c.DriversBody, reply: Callable[..., None]) -> None:
         runs = {run.id: run for run in (self.work, self._life_run) if run}
         match body:
-            case c.Begin():
+            case c.BeginRun():
                 self._begin(client, body.header, body.order)
-            case c.Stop():
+            case c.StopRun():
                 if body.run in runs:
                     runs[body.run].stop()
-            case c.Answer():
+            case c.AnswerPrompt():
                 if body.run in runs:
                     runs[body.run].answer(body.question, body.text)
             case c.Seen():
@@ -104,7 +104,7 @@ class Supervisor:
                 reply(self.life.layout)
             case c.GetFirstToRaise():
                 reply(self._driver().first_to_raise)
-            case c.LookUp():
+            case c.LookUpName():
                 self._spawn(self._reply_with(self._driver().ranks.look_up(body), reply))
             case c.CallRanks() | c.Collect() | c.InterruptCall() | c.EndInspection():
                 if self._inspection:
@@ -124,8 +124,8 @@ class Supervisor:
 
     # --- Clients
 
-    def _attach(self, client: bytes, asked: c.Attach) -> c.Attached:
-        if self.state in (State.ENDING, State.ENDED):
+    def _attach(self, client: bytes, asked: c.Attach) -> c.Welcome:
+        if self.state in (ClusterState.ENDING, ClusterState.ENDED):
             raise UsageError(f"The cluster {self.state.value}. Try again in a moment.")
         changed = self.life.attach_with(asked.options) if asked.options and self.life.driver else ""
         for run in filter(None, (self.work, self._life_run)):
@@ -136,15 +136,15 @@ class Supervisor:
         self.clients.add(client, asked)
         self.transitions.announce()
         if not self.history:
-            return c.Attached(self.life.layout)
+            return c.Welcome(self.life.layout)
         for replay in self.history.replays():
             self.clients.send(client, replay)
-        latest, work = self.history.latest, None if self.state is State.SAVING else self.work
+        latest, work = self.history.latest, None if self.state is ClusterState.SAVING else self.work
         is_unseen = self.history.has_unseen_end
         current = work.id if work and not is_unseen else latest.header.id if latest else None
         remark, self.remark = self.remark, "" if asked.drives else self.remark
         starting = self._life_run.id if self._life_run else None
-        return c.Attached(self.life.layout, starting, current, is_unseen or bool(work), f"{remark} {changed}".strip())
+        return c.Welcome(self.life.layout, starting, current, is_unseen or bool(work), f"{remark} {changed}".strip())
 
     def forget(self, client: bytes) -> None:
         """It has gone. Its run goes on, unless that was to take each step from it."""
@@ -157,27 +157,31 @@ class Supervisor:
 
     def _begin(self, client: bytes, header: c.RunHeader, order: c.Order) -> None:
         if refusal := self._refusal(order):
-            self.clients.send(client, c.Progress(header.id, c.Moment(), outcome=c.Outcome(error=UsageError(refusal))))
+            self.clients.send(
+                client, c.RunProgress(header.id, c.Moment(), outcome=c.RunOutcome(error=UsageError(refusal)))
+            )
             return
         _log.info("run %s: %s", header.id, type(order).__name__)
         run = self._new_run(header, client)
         if isinstance(order, c.Start):
             self._life_run = run
-            self._enter(State.STARTING)
+            self._enter(ClusterState.STARTING)
             self._spawn(self._conduct(run, self.life.start(run, order)))
         elif isinstance(order, c.Shutdown):
             self._shut_down(run)
         elif isinstance(order, c.Inspect):
-            self._inspection = Inspection(self._driver(), run, self.life.has_group)
+            self._inspection = InspectionRun(self._driver(), run, self.life.has_group)
             self._put_to_work(run, self._inspection.conduct())
         else:
             self._put_to_work(run, self._carry_out(run, order, self._driver()))
 
     def _refusal(self, order: c.Order) -> str:
         if isinstance(order, c.Shutdown):
-            allowed = self.state not in (State.ENDING, State.ENDED)
+            allowed = self.state not in (ClusterState.ENDING, ClusterState.ENDED)
         else:
-            allowed = self.state is State.READY or (self.state is State.EMPTY and isinstance(order, c.Start))
+            allowed = self.state is ClusterState.READY or (
+                self.state is ClusterState.EMPTY and isinstance(order, c.Start)
+            )
         if not allowed:
             return f"The cluster {self.state.value}. Try again in a moment."
         if self.work and not isinstance(order, c.Start | c.Shutdown):
@@ -193,7 +197,7 @@ class Supervisor:
                 self.history.begin(header, world_size)
         return Run(header, self._changes, functools.partial(self._publish, owner), ranks)
 
-    def _publish(self, owner: bytes | None, progress: c.Progress) -> None:
+    def _publish(self, owner: bytes | None, progress: c.RunProgress) -> None:
         if owner:
             self.clients.publish(progress, owner)
         if self.history:
@@ -227,18 +231,18 @@ class Supervisor:
             self.work = self._inspection = None
         elif run is self._life_run:
             self._life_run, is_over = None, driver is None
-        run.end(c.Outcome(value, error, bool(driver and driver.ranks.is_at_work_for(run)), is_over))
+        run.end(c.RunOutcome(value, error, bool(driver and driver.ranks.is_at_work_for(run)), is_over))
         if is_over:
-            self._enter(State.ENDED)
-        elif self.state is State.STARTING and not self._life_run:
-            self._enter(State.READY)
+            self._enter(ClusterState.ENDED)
+        elif self.state is ClusterState.STARTING and not self._life_run:
+            self._enter(ClusterState.READY)
         self.transitions.announce()
 
     # --- The supervisor's own runs
 
     def shut_down(self) -> None:
         """As on a client's ``Shutdown``."""
-        if self.state not in (State.ENDING, State.ENDED):
+        if self.state not in (ClusterState.ENDING, ClusterState.ENDED):
             self._shut_down(self._new_run(c.RunHeader("shutdown"), None))
 
     def _shut_down(self, run: Run) -> None:
@@ -249,10 +253,10 @@ class Supervisor:
             await self.life.end(run)
 
         starting, self._life_run = self._life_run, run
-        self._enter(State.ENDING)
+        self._enter(ClusterState.ENDING)
         self._spawn(self._conduct(run, end(starting)))
 
-    async def save(self, job: Callable[[Run, Driver], Awaitable[Any]]) -> c.Outcome:
+    async def save(self, job: Callable[[Run, Driver], Awaitable[Any]]) -> c.RunOutcome:
         """For the lease, with no run in progress. Clients may attach meanwhile, but can only shut down."""
         driver, result = self._driver(), []
 
@@ -260,17 +264,17 @@ class Supervisor:
             result.append(await job(run, driver))
 
         run = self._new_run(c.RunHeader("save", tuple(range(len(driver.ranks.all)))), None)
-        self._enter(State.SAVING)
+        self._enter(ClusterState.SAVING)
         self._put_to_work(run, keeping_result())
         while not run.outcome:
             await self.transitions.next(1)
-        if self.state is State.SAVING:
-            self._enter(State.READY)
-        return c.Outcome(next(iter(result), None), run.outcome.error)
+        if self.state is ClusterState.SAVING:
+            self._enter(ClusterState.READY)
+        return c.RunOutcome(next(iter(result), None), run.outcome.error)
 
     # --- Plumbing
 
-    def _enter(self, state: State) -> None:
+    def _enter(self, state: ClusterState) -> None:
         _log.info("%s -> %s", self.state.name, state.name)
         self.state = state
         self.transitions.announce()

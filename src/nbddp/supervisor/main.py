@@ -18,7 +18,7 @@ from nbddp.launch.launcher import Launcher
 from nbddp.launch.local.children import NOTICES
 from nbddp.launch.options import Options
 from nbddp.protocol import client as c
-from nbddp.supervisor.loop import State, Supervisor
+from nbddp.supervisor.loop import ClusterState, Supervisor
 from nbddp.supervisor.server import Server
 
 _PARENT_CHECK_S = 0.5
@@ -62,7 +62,7 @@ async def _serve(token: str, parent_pid: int, name: str) -> NoReturn:
     async with asyncio.TaskGroup() as group:
         group.create_task(server.serve())
         group.create_task(tie)
-        while supervisor.state is not State.ENDED:
+        while supervisor.state is not ClusterState.ENDED:
             await supervisor.transitions.next(60)
         for client in list(supervisor.clients.names):
             server.send(client, c.Dismissed("The cluster has been shut down.", has_ended=True))
@@ -85,7 +85,7 @@ async def _end_with_notebook(pid: int, supervisor: Supervisor, server: Server, l
             await asyncio.wait_for(hung_up.wait(), _PARENT_CHECK_S)
     loop.remove_reader(0)
     await asyncio.sleep(_LAST_WORDS_S)  # a request to shut down may be on its way, and lets a Job save
-    if supervisor.state not in (State.ENDING, State.ENDED):
+    if supervisor.state not in (ClusterState.ENDING, ClusterState.ENDED):
         _leave(server, None if supervisor.has_cited_log else log)
 
 

@@ -199,7 +199,7 @@ class Ranks:
     def reply(self, rank: int, answer: p.Answer) -> None:
         self.send([self.all[rank]], answer)
 
-    async def look_up(self, asked: c.LookUp) -> Any:
+    async def look_up(self, asked: c.LookUpName) -> Any:
         """On the rank that has lived longest, and so has the most variables."""
         request = p.LookUp(next(self._ids), asked.kind, asked.code, asked.cursor, asked.detail)
         self._lookups[request.id] = None

@@ -8,7 +8,7 @@ from nbddp.supervisor import copying, transfers
 from nbddp.supervisor.driver import Driver
 from nbddp.supervisor.runs.run import Run
 
-Order = p.Execute | p.Call | p.Debug | c.Push | c.Pull | c.Copy | c.Replace
+Order = p.Execute | p.Call | p.Debug | c.PushValues | c.PullValues | c.Copy | c.Replace
 
 
 async def carry_out(order: Order, run: Run, driver: Driver) -> Any:
@@ -17,9 +17,9 @@ async def carry_out(order: Order, run: Run, driver: Driver) -> Any:
             await driver.run_code(run, order, run.ranks)
         case p.Call():
             return list((await driver.run_code(run, order, run.ranks)).values())
-        case c.Push():
+        case c.PushValues():
             await transfers.push(run, driver, order.work)
-        case c.Pull():
+        case c.PullValues():
             return await transfers.fetch(run, driver, order.names, run.ranks)
         case c.Copy():
             await copying.copy(run, driver, order.names, order.source, order.targets)

@@ -24,6 +24,8 @@ _NCCL_GUARDS = (
 
 @dataclass(frozen=True)
 class Placement:
+    """What one host's ranks get."""
+
     devices: tuple[str, ...]
     backend: str
     threads: int
@@ -34,7 +36,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Site:
+class SurveyedHost:
     """A host, as far as it bears on placement."""
 
     name: str
@@ -42,7 +44,7 @@ class Site:
     machine: Machine
 
 
-def lay_out(options: Options, sites: Sequence[Site]) -> tuple[Placement, ...]:
+def lay_out(options: Options, sites: Sequence[SurveyedHost]) -> tuple[Placement, ...]:
     """A placement for each host, all with one backend."""
     plans = [_place_on(site, options, options.ranks_asked(node)) for node, site in enumerate(sites)]
     on_cpu = [site.name for site, plan in zip(sites, plans, strict=True) if plan.devices[0] == "cpu"]
@@ -59,7 +61,7 @@ def lay_out(options: Options, sites: Sequence[Site]) -> tuple[Placement, ...]:
     return tuple(dataclasses.replace(plan, backend=backend) for plan in plans)
 
 
-def moved_on(sites: Sequence[Site]) -> Moved:
+def moved_on(sites: Sequence[SurveyedHost]) -> Moved:
     """All ranks do without what any host's torch cannot serve."""
     return {feature: names for site in sites for feature, names in site.facts.moved.items()}
 
@@ -81,7 +83,7 @@ def notice_of(moved: Moved, options: Options, plan: Placement) -> str:
     return features.notice(missed) if missed else ""
 
 
-def _place_on(site: Site, options: Options, nprocs: int | None) -> Placement:
+def _place_on(site: SurveyedHost, options: Options, nprocs: int | None) -> Placement:
     own = site.machine
     try:
         refuse_too_many(nprocs, own)

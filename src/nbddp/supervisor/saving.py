@@ -11,7 +11,7 @@ from nbddp.protocol import rank as p
 from nbddp.protocol.rank import Clear
 from nbddp.results.output import as_text
 from nbddp.supervisor.driver import Driver
-from nbddp.supervisor.history import History
+from nbddp.supervisor.history import RunHistory
 from nbddp.supervisor.life import Life
 from nbddp.supervisor.runs.run import Run
 from nbddp.wording import name_ranks
@@ -22,7 +22,7 @@ _LONGEST_NAME = 100
 class Saver:
     """A save that fails is tried again later, into the same folder."""
 
-    def __init__(self, name: str, history: History, life: Life) -> None:
+    def __init__(self, name: str, history: RunHistory, life: Life) -> None:
         self._name, self._history, self._life, self._folder = name, history, life, ""
 
     async def save(self, run: Run, driver: Driver) -> str:

@@ -33,7 +33,7 @@ class Server:
         self._pids: dict[bytes, int | None] = {}
         """Of each client that is on this machine."""
         self._behind: set[bytes] = set()
-        self.on_request: Callable[[bytes, c.Request], None] = lambda *_: None
+        self.on_request: Callable[[bytes, c.ClientRequest], None] = lambda *_: None
         self.on_gone: Callable[[bytes], None] = lambda _: None
         self.has_local_ranks: Callable[[], bool] = lambda: True
         self.folder = self._bind()
@@ -82,7 +82,7 @@ class Server:
     def _take(self, sender: zmq.Frame, *frames: zmq.Frame) -> None:
         client = sender.bytes
         try:
-            request: c.Request = codec.decode(frames)
+            request: c.ClientRequest = codec.decode(frames)
         except Exception as error:  # such as a parcel that has been cleaned away. Its sender must not wait for ever
             _log.exception("A request could not be read")
             self.send(client, c.Unreadable(f"The supervisor could not read a request, so try it again: {error}"))

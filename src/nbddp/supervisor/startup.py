@@ -36,7 +36,7 @@ class Startup:
         self._networks: list[tuple[str, str]] = []
         self._store_url = ""
         self._joining: Assignment | None = None
-        self.sites: list[placement.Site] = []
+        self.sites: list[placement.SurveyedHost] = []
         self.plans: tuple[placement.Placement, ...] = ()
 
     async def await_verdict(self) -> None:
@@ -56,7 +56,7 @@ class Startup:
         await self.find_networks()
         await self._from_each("starting the controller", m.Connected)
         facts = await self._from_each("importing torch", m.HostFacts)
-        self.sites = list(map(placement.Site, hosts, facts, machines))
+        self.sites = list(map(placement.SurveyedHost, hosts, facts, machines))
         self.plans = placement.lay_out(options, self.sites)
         if may_open_store:
             await self._open_store()

@@ -93,12 +93,12 @@ class _Writer:
     def _header(self) -> str:
         given = self._program.init_options or {}
         gpus = parse_ranges(given["gpus"], "--gpus") if given.get("gpus") else ()
-        options = ['device="cpu"'] * (str(given.get("device")).lower() == "cpu")
+        options = ['device="cpu"'] if str(given.get("device")).lower() == "cpu" else []
         options += [f"threads={given['threads']}"] if given.get("threads") else []
         on_hosts = any(given.get(name) for name in ("slurm", "hosts", "hostfile"))
         header = _HEADER.format(
             nprocs=given.get("nprocs") or str(given.get("gpus_per_node") or len(gpus) or "N").rpartition(":")[2],
-            visible=f"CUDA_VISIBLE_DEVICES={','.join(map(str, gpus))} " * bool(gpus),
+            visible=f"CUDA_VISIBLE_DEVICES={','.join(map(str, gpus))} " if gpus else "",
             nodes=" --nnodes N --rdzv-backend c10d --rdzv-endpoint HOST" * on_hosts,
             future="".join(dict.fromkeys(self._program.future_imports)),
             imports="Notebook, join" if self._has_notebook else "join",
@@ -129,7 +129,7 @@ class _Writer:
                 options = {"ranks": list(ranks or ()), "scatter": scatter, "weights": weights}
                 return self._call("push", names, [f"{name}={value}" for name, value in options.items() if value])
             case Pull(names=names, rank=rank):
-                return self._call("pull", names, [f"rank={rank}"] * (rank != 0))
+                return self._call("pull", names, [f"rank={rank}"] if rank != 0 else [])
             case LeftOut(text=text, why=why):
                 return commented(f"TODO: left out, as {why}.\n{text}")
 

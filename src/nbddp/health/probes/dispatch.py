@@ -31,9 +31,9 @@ def _probe(request: r.Request, rank: int, device: torch.device) -> object:
             return memory.check(request.share_of_free, device)
         case r.TimeForward():
             return r.Throughput(throughput.flop_per_s(request.window_s, device), hardware.counters(device))
-        case r.OpenStore():
+        case r.OpenProbeStore():
             return stores.open_own()
-        case r.CloseStore():
+        case r.CloseProbeStore():
             stores.close_own()
             return None
         case r.Knock():

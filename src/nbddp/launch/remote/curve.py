@@ -28,6 +28,8 @@ _CHECK_S = 1.0
 
 @dataclass(frozen=True)
 class Invitation:
+    """Where an agent calls, and the key that lets it in."""
+
     host: str
     addresses: list[str]
     port: int

@@ -22,7 +22,7 @@ _LEAVING_S = 8.0
 
 
 @dataclass(eq=False)
-class Line:
+class AgentLine:
     """To one agent."""
 
     send: wire.Send
@@ -44,21 +44,21 @@ class RemoteLauncher(Launcher):
 
     def __init__(self) -> None:
         super().__init__()
-        self._lines: dict[int, Line] = {}
+        self._lines: dict[int, AgentLine] = {}
         self._first_env = dict(os.environ)
         self._closing = threading.Event()
         self._closing_once = threading.Lock()
         threading.Thread(target=self._watch, name="nbddp-watch", daemon=True).start()
 
     @abstractmethod
-    def _on_closed(self, line: Line) -> None:
+    def _on_closed(self, line: AgentLine) -> None:
         """The agent has gone, and not because we asked it to."""
 
     @abstractmethod
     def _release(self) -> None:
         """Undo the start, now that the agents have had their chance to leave."""
 
-    def _on_signal(self, line: Line, number: int) -> None:
+    def _on_signal(self, line: AgentLine, number: int) -> None:
         """An agent had one of a scheduler's signals."""
 
     def _is_suspended(self) -> bool:
@@ -101,7 +101,7 @@ class RemoteLauncher(Launcher):
             f"{names}: unreachable for {max(silent.values())} s. Nothing is lost if that ends within {LOST_AFTER_S} s."
         )
 
-    def _take(self, line: Line, chunk: bytes | None, nodes: int | None = None) -> None:
+    def _take(self, line: AgentLine, chunk: bytes | None, nodes: int | None = None) -> None:
         """``None`` is the end of the line. Without ``nodes``, an agent says where it stands."""
         line.silent_s = 0
         if line.closed.is_set():
@@ -125,12 +125,12 @@ class RemoteLauncher(Launcher):
             elif not line.unanswered_begins or isinstance(news, m.Remark):
                 self._tell(line.node, news)
 
-    def _admit(self, lines: Sequence[Line]) -> None:
+    def _admit(self, lines: Sequence[AgentLine]) -> None:
         self.failure = self.failure or versions.mismatch({line.host: line.hello or {} for line in lines})
         if not self.failure:
             self.hosts = tuple(line.host for line in lines)
 
-    def _lose(self, line: Line, cause: str) -> None:
+    def _lose(self, line: AgentLine, cause: str) -> None:
         """Its ranks count as dead. Those of the other hosts keep their variables."""
         line.closed.set()
         if not self.hosts:

@@ -110,7 +110,7 @@ def choose(hosts: Sequence[str], beacons: Sequence[m.Listening], results: Sequen
                 lines.append(f"{hosts[peer]} cannot connect to {hosts[node]} at {tried}.")
                 links.add((min(node, peer), max(node, peer)))
     if lines:
-        more = [f"And {len(lines) - _MOST_LINES} more."] * (len(lines) > _MOST_LINES)
+        more = [f"And {len(lines) - _MOST_LINES} more."] if len(lines) > _MOST_LINES else []
         advice = "Ranks need to reach each other on any TCP port. Check the firewall, or choose a network: --interface"
         pairs = [(hosts[one], hosts[other]) for one, other in sorted(links)]
         raise UnreachableError("\n".join([*lines[:_MOST_LINES], *more, advice]), pairs)

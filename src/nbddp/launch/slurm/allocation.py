@@ -18,6 +18,8 @@ _HEEDED = ("nodes", "gpus-per-node", "cpus-per-task", *_FOR_A_STEP)
 
 @dataclass(frozen=True)
 class Step:
+    """Our share of an allocation that exists already."""
+
     job: JobId
     nodes: list[str]
     """All the job's."""
@@ -76,7 +78,8 @@ def step_for(request: Request) -> Step | None:
         remarks.append(f"The notebook runs inside this job, so {', '.join(unheeded)} changed nothing.")
     if gpus := _gpus_to_ask_for(described):
         options.append(f"--gpus-per-node={min(gpus)}")
-        remarks += [f"Some of its nodes have more GPUs than the {min(gpus)} that each uses."] * (len(gpus) > 1)
+        if len(gpus) > 1:
+            remarks.append(f"Some of its nodes have more GPUs than the {min(gpus)} that each uses.")
     return Step(job, held, options, " ".join(remarks))
 
 

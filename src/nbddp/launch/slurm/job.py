@@ -46,6 +46,8 @@ class JobId:
 
 @dataclass(frozen=True)
 class State:
+    """A job, as squeue last showed it."""
+
     id: JobId
     name: str = "FORGOTTEN"
     """As Slurm has it. Slurm forgets a job some minutes after its end."""

@@ -18,7 +18,7 @@ from nbddp.launch import hostlist
 from nbddp.launch.local.children import kill_tree, python_command, tail
 from nbddp.launch.remote import network, preamble
 from nbddp.launch.remote.curve import Switchboard
-from nbddp.launch.remote.launcher import AGENT, Line, RemoteLauncher
+from nbddp.launch.remote.launcher import AGENT, AgentLine, RemoteLauncher
 from nbddp.launch.slurm import allocation, commands, job, site
 from nbddp.launch.slurm.request import Request, batch_script, output_option, srun, step_settings, with_mount
 from nbddp.protocol import host as m
@@ -80,7 +80,7 @@ class SlurmLauncher(RemoteLauncher):
         addresses = self._addresses(interface)
         super().__init__()
         self._request, self._folder = request, new_folder()
-        self._callers: dict[bytes, Line] = {}
+        self._callers: dict[bytes, AgentLine] = {}
         self._switchboard = Switchboard(addresses, self._on_chunk, self._site.ports)
         self._state: job.State | None = None
         self._helper: subprocess.Popen[bytes] | None = None
@@ -157,7 +157,7 @@ class SlurmLauncher(RemoteLauncher):
 
     def _on_chunk(self, caller: bytes, chunk: bytes | None) -> None:
         if caller not in self._callers:
-            self._callers[caller] = Line(lambda chunks: self._switchboard.send(caller, chunks))
+            self._callers[caller] = AgentLine(lambda chunks: self._switchboard.send(caller, chunks))
             self.is_queued = False
             self._worry.set()
         self._take(self._callers[caller], chunk)
@@ -168,14 +168,14 @@ class SlurmLauncher(RemoteLauncher):
             news = dataclasses.replace(news, advice=f"Slurm limits a node's memory. To ask for more: {how}")
         super()._tell(node, news)
 
-    def _on_signal(self, line: Line, number: int) -> None:
+    def _on_signal(self, line: AgentLine, number: int) -> None:
         if number == signal.SIGTERM:
             self._terminated.add(line.host)
             self._worry.set()
         elif line.node == 0:
             self._tell(0, m.Remark(f"Slurm sent {signal.Signals(number).name}, on which a Job saves. {self.summary()}"))
 
-    def _on_closed(self, line: Line) -> None:
+    def _on_closed(self, line: AgentLine) -> None:
         self._worry.set()
 
     # --- The job
@@ -263,7 +263,7 @@ class SlurmLauncher(RemoteLauncher):
         left = set(hostlist.expand(self._state.nodes))
         return [host for host in self.hosts if host not in left] if left & set(self.hosts) else []
 
-    def _conclude(self, closed: list[Line]) -> bool:
+    def _conclude(self, closed: list[AgentLine]) -> bool:
         """Act on the latest state, and on the lines that had closed before it. Returns whether all is over."""
         state = self._state
         assert state is not None and self._helper is not None

@@ -42,6 +42,8 @@ _GPU_VARIABLES = {"gres": "SBATCH_GRES", "gpus": "SBATCH_GPUS", "gpus-per-node":
 
 @dataclass(frozen=True)
 class Request:
+    """What is asked of Slurm, and what runs before the agents."""
+
     options: tuple[str, ...]
     """For sbatch, each as ``--name`` or ``--name=value``."""
     setup: tuple[str, ...]

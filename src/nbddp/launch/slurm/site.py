@@ -9,6 +9,8 @@ from nbddp.launch.slurm import commands
 
 @dataclass(frozen=True)
 class Site:
+    """What a Slurm cluster's configuration means for our job."""
+
     cluster: str = ""
     ports: range = range(0)
     """``SrunPortRange``: where there is a firewall, the nodes can reach a login node on these alone."""

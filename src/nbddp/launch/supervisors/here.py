@@ -40,7 +40,7 @@ class Here:
     def __init__(self, name: str | None) -> None:
         self._name, self.host = name, socket.gethostname()
 
-    def record(self) -> kept.Record | None:
+    def record(self) -> kept.KeptRecord | None:
         return kept.read(self._name) if self._name else None
 
     def start(self) -> "SocketLink":
@@ -71,7 +71,7 @@ class Here:
             child.wait()  # it has forked, and left
         return SocketLink(words["folder"], words["log"], words["pid"], None if self._name else child)
 
-    def dial(self, record: kept.Record) -> "SocketLink":
+    def dial(self, record: kept.KeptRecord) -> "SocketLink":
         deadline = time.monotonic() + _REBIND_S
         while not _is_ours(record.folder):  # after a cleaner, the supervisor makes a new one
             if time.monotonic() > deadline:
@@ -83,7 +83,7 @@ class Here:
             record = self.record() or record
         return SocketLink(record.folder, record.log, record.pid, None)
 
-    def end(self, record: kept.Record) -> None:
+    def end(self, record: kept.KeptRecord) -> None:
         if record.is_running:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(record.pid, signal.SIGTERM)

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from nbddp.launch.kept import Record
+from nbddp.launch.kept import KeptRecord
 from nbddp.protocol import codec
 
 OnFrames = Callable[[codec.Frames | None], None]
 """Called from the link's thread. ``None`` comes last, unless the link was closed from this end."""
 
 
-class Link(Protocol):
+class SupervisorLink(Protocol):
     """Frames, in order, both ways."""
 
     log: str
@@ -31,21 +31,21 @@ class Link(Protocol):
         """What has been sent still goes out. If the supervisor ends, this returns once its process is gone."""
 
 
-class Place(Protocol):
+class SupervisorPlace(Protocol):
     """A machine, and the name of a kept cluster there. One use of it makes one link at most."""
 
     is_elsewhere: bool
     host: str
     """As it calls itself."""
 
-    def record(self) -> Record | None: ...
+    def record(self) -> KeptRecord | None: ...
 
-    def start(self) -> Link:
+    def start(self) -> SupervisorLink:
         """A new supervisor. The record of one that has ended gives way to it."""
 
-    def dial(self, record: Record) -> Link: ...
+    def dial(self, record: KeptRecord) -> SupervisorLink: ...
 
-    def end(self, record: Record) -> None:
+    def end(self, record: KeptRecord) -> None:
         """Shut it down, whatever its version, and forget it."""
 
     def close(self) -> None:

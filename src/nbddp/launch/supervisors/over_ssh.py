@@ -13,7 +13,7 @@ from nbddp.launch import kept, versions
 from nbddp.launch.remote import wire
 from nbddp.launch.remote.curve import LOST_AFTER_S
 from nbddp.launch.remote.launcher import UNREACHABLE_AFTER_S
-from nbddp.launch.remote.session import ENDING_S, Session
+from nbddp.launch.remote.login import ENDING_S, Login
 from nbddp.launch.supervisors.link import OnFrames
 from nbddp.protocol import codec
 
@@ -27,9 +27,9 @@ class OverSsh:
     is_elsewhere = True
     parcels: codec.Parcels | None = None
 
-    def __init__(self, name: str, route: kept.Route, timeout_s: float) -> None:
+    def __init__(self, name: str, route: kept.SshRoute, timeout_s: float) -> None:
         self._name, self._route, self._timeout_s = name, route, timeout_s
-        self._session = Session(route.host, f"{_RELAY} {name}", route.setup, route.python)
+        self._session = Login(route.host, f"{_RELAY} {name}", route.setup, route.python)
         self._words: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._on_frames: OnFrames | None = None
         self._closed, self._relay_left = threading.Event(), threading.Event()
@@ -47,18 +47,18 @@ class OverSsh:
 
     # --- As a place
 
-    def record(self) -> kept.Record | None:
-        return self._hello["record"] and kept.Record.of(self._hello["record"])
+    def record(self) -> kept.KeptRecord | None:
+        return self._hello["record"] and kept.KeptRecord.of(self._hello["record"])
 
     def start(self) -> "OverSsh":
         if error := versions.mismatch({self._route.host: self._hello}):
             raise error
         return self._link("start")
 
-    def dial(self, record: kept.Record) -> "OverSsh":
+    def dial(self, record: kept.KeptRecord) -> "OverSsh":
         return self._link("dial")
 
-    def end(self, record: kept.Record) -> None:
+    def end(self, record: kept.KeptRecord) -> None:
         self._ask("end", _END_S)
         kept.remove_route(self._name)
 

@@ -23,7 +23,7 @@ from nbddp.protocol import codec
 _FLUSH_S = 5.0
 
 
-class Relay:
+class SshRelay:
     """Serves one client, until either side goes or the client falls silent."""
 
     def __init__(self, name: str) -> None:
@@ -80,4 +80,4 @@ class Relay:
 
 if __name__ == "__main__":
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-    Relay(sys.argv[1]).serve()
+    SshRelay(sys.argv[1]).serve()

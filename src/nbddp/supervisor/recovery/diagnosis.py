@@ -15,6 +15,8 @@ States = Mapping[int, RankState]
 
 @dataclass(frozen=True)
 class Finding:
+    """Proof that some operations can never complete, and the groups to cut for it."""
+
     cause: Literal["absent", "mismatch", "cycle"]
     groups: frozenset[str]
     """Cutting these releases every rank concerned."""

@@ -13,7 +13,7 @@ from nbddp.supervisor.clock import now
 from nbddp.supervisor.membership import Phase, Rank, Ranks
 from nbddp.supervisor.recovery import repair_warnings, repairs
 from nbddp.supervisor.runs.run import Run
-from nbddp.supervisor.runs.task import Task
+from nbddp.supervisor.runs.task import WatchedTask
 from nbddp.wording import name_ranks
 
 OWN_WORK_S = 120.0
@@ -36,7 +36,7 @@ class Recovery:
         self.has_cut_all = False
         """To free the ranks from a repair or a copy that failed on one. The groups can be formed again."""
 
-    async def recover(self, run: Run, task: Task | None, start_up_s: float, patience_s: float) -> None:
+    async def recover(self, run: Run, task: WatchedTask | None, start_up_s: float, patience_s: float) -> None:
         """``patience_s`` bounds the wait for a replacement in this call, and ``start_up_s`` its whole start."""
         fault = task.fault() if task else None
         await self._await_replacements(run, start_up_s, patience_s)
@@ -92,7 +92,7 @@ class Recovery:
             )
         return True
 
-    async def _repair(self, run: Run, fault: repairs.Fault) -> None:
+    async def _repair(self, run: Run, fault: repairs.RunFault) -> None:
         """Audit, plan, repair and say so. A run that trained nothing costs only the first, short audit."""
         took_part = [self._ranks.all[number] for number in fault.ran]
         first = p.Audit(fault.run, released=fault.cut - fault.raised)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from nbddp.audits import FollowerAudit, RankAudit, TrainingAudit, TrainingRepair, WrapperRepair
 from nbddp.protocol import rank as p
 from nbddp.results.warnings import RunWarning
-from nbddp.supervisor.recovery.repairs import Fault, Trainings, Wrappers, by_key, in_run, waiting_turn
+from nbddp.supervisor.recovery.repairs import RunFault, Trainings, Wrappers, by_key, in_run, waiting_turn
 from nbddp.supervisor.reports import at, by_ranks
 from nbddp.wording import count, name_ranks, ranges, sentence
 
@@ -27,7 +27,7 @@ _SPOILT_BY = {
 }
 
 
-def explain(audits: Mapping[int, RankAudit], fault: Fault, repair: p.Repair) -> list[RunWarning]:
+def explain(audits: Mapping[int, RankAudit], fault: RunFault, repair: p.Repair) -> list[RunWarning]:
     wrappers, trainings = by_key(audits, lambda a: a.wrappers), by_key(audits, lambda a: a.trainings)
     found = [
         warning
@@ -48,7 +48,7 @@ def explain(audits: Mapping[int, RankAudit], fault: Fault, repair: p.Repair) -> 
     return list({warning.text: warning for warning in found}.values())
 
 
-def of_aborts(fault: Fault, is_any_model_used: bool) -> Iterator[RunWarning]:
+def of_aborts(fault: RunFault, is_any_model_used: bool) -> Iterator[RunWarning]:
     """A wrapper's own collectives need no word: their results are gradients and activations, which are dropped."""
     sites = {}
     for rank, ops in fault.aborted.items():
@@ -91,7 +91,7 @@ def _copy_command(names: Iterable[str], source: int, targets: Collection[int]) -
 # --- Optimizers
 
 
-def _repaired(audits: Trainings, _: Fault, repair: TrainingRepair) -> Iterator[RunWarning]:
+def _repaired(audits: Trainings, _: RunFault, repair: TrainingRepair) -> Iterator[RunWarning]:
     for copy in repair.copies:
         source, targets = audits[copy.source], name_ranks(copy.targets)
         if not copy.parts:
@@ -120,7 +120,7 @@ def _repaired(audits: Trainings, _: Fault, repair: TrainingRepair) -> Iterator[R
         yield RunWarning("repaired", owed, sentence(text))
 
 
-def _left_apart(audits: Trainings, fault: Fault, repair: TrainingRepair) -> Iterator[RunWarning]:
+def _left_apart(audits: Trainings, fault: RunFault, repair: TrainingRepair) -> Iterator[RunWarning]:
     if not in_run(audits, fault):
         return
     first = next(iter(in_run(audits, fault).values()))
@@ -150,7 +150,7 @@ def _left_apart(audits: Trainings, fault: Fault, repair: TrainingRepair) -> Iter
             yield _replicas_differ(first, key, checksums, steps)
 
 
-def _of_schedule(audits: Trainings, fault: Fault, repair: TrainingRepair) -> Iterator[RunWarning]:
+def _of_schedule(audits: Trainings, fault: RunFault, repair: TrainingRepair) -> Iterator[RunWarning]:
     """Where the ranks have made the same updates, but would make the next one differently."""
     now = in_run(audits, fault) | {rank: audits[copy.source] for copy in repair.copies for rank in copy.targets}
     if not fault.may_be_coupled or len({audit.updates for audit in now.values()}) != 1:
@@ -190,7 +190,7 @@ def _replicas_differ(audit: TrainingAudit, key: str, checksums: Counts, steps: C
     )
 
 
-def _of_half_a_round(trainings: Mapping[str, Trainings], fault: Fault, repair: p.Repair) -> Iterator[RunWarning]:
+def _of_half_a_round(trainings: Mapping[str, Trainings], fault: RunFault, repair: p.Repair) -> Iterator[RunWarning]:
     """Only one rank need be looked at: any that differs from it has been named already."""
     for rank in sorted(fault.ran)[:1]:
         own = {key: each[rank] for key, each in trainings.items() if rank in each}
@@ -226,7 +226,7 @@ def _of_wrapper(audits: Wrappers, repair: WrapperRepair, is_told: bool) -> Itera
         yield _suspect(audits, f"{text} Wrap the model again, with a new one.")
 
 
-def _of_change_in_mid_step(audits: Wrappers, fault: Fault) -> Iterator[RunWarning]:
+def _of_change_in_mid_step(audits: Wrappers, fault: RunFault) -> Iterator[RunWarning]:
     changed = [rank for rank, audit in audits.items() if audit.is_changed_mid_step and not audit.is_spoilt]
     first = next(iter(audits.values()))
     if first.kind != "decentralized" and (aborted := [rank for rank in changed if rank in fault.aborted]):
@@ -235,7 +235,7 @@ def _of_change_in_mid_step(audits: Wrappers, fault: Fault) -> Iterator[RunWarnin
 
 
 def _of_followers(
-    followers: Mapping[str, Mapping[int, FollowerAudit]], fault: Fault, sources: list[int]
+    followers: Mapping[str, Mapping[int, FollowerAudit]], fault: RunFault, sources: list[int]
 ) -> Iterator[RunWarning]:
     told = set()
     for name, audits in followers.items():
@@ -256,7 +256,7 @@ def _of_followers(
             yield _suspect(audits, f"the gradients of `{name}` may be from the step that was cut. Zero them first.")
 
 
-def _of_counters(counters: Mapping[str, Counts], fault: Fault, sources: list[int]) -> Iterator[RunWarning]:
+def _of_counters(counters: Mapping[str, Counts], fault: RunFault, sources: list[int]) -> Iterator[RunWarning]:
     """If every rank raised, none was left behind, and counts that differ are each rank's own."""
     for name, counts in counters.items() if fault.raised != fault.ran else ():
         if len(set(counts.values())) > 1:

@@ -29,7 +29,7 @@ Wrappers = Mapping[int, WrapperAudit]
 
 
 @dataclass(frozen=True)
-class Fault:
+class RunFault:
     """How a run ended."""
 
     run: int
@@ -58,7 +58,7 @@ def by_key(audits: Mapping[int, RankAudit], own: Callable[[RankAudit], Mapping[s
     return dict(sorted(found.items()))
 
 
-def plan(audits: Mapping[int, RankAudit], fault: Fault) -> p.Repair:
+def plan(audits: Mapping[int, RankAudit], fault: RunFault) -> p.Repair:
     wrappers, trainings = by_key(audits, lambda a: a.wrappers), by_key(audits, lambda a: a.trainings)
     mid_round = {rank for rank in fault.ran if waiting_turn(audits[rank].trainings, trainings)}
     return p.Repair(
@@ -68,7 +68,7 @@ def plan(audits: Mapping[int, RankAudit], fault: Fault) -> p.Repair:
     )
 
 
-def in_run(audits: Mapping[int, T], fault: Fault) -> dict[int, T]:
+def in_run(audits: Mapping[int, T], fault: RunFault) -> dict[int, T]:
     return {rank: audit for rank, audit in audits.items() if rank in fault.ran}
 
 
@@ -87,7 +87,7 @@ def waiting_turn(own: Mapping[str, TrainingAudit], everyones: Mapping[str, Train
 # --- Wrappers
 
 
-def _plan_wrapper(audits: Wrappers, fault: Fault) -> WrapperRepair:
+def _plan_wrapper(audits: Wrappers, fault: RunFault) -> WrapperRepair:
     each, states = list(audits.values()), [audit.state for audit in audits.values()]
     clears = any(audit.gradients_changed for audit in each)
     if each[0].kind == "decentralized":
@@ -113,7 +113,7 @@ def _plan_wrapper(audits: Wrappers, fault: Fault) -> WrapperRepair:
 # --- Optimizers
 
 
-def _plan_training(audits: Trainings, fault: Fault, mid_round: set[int]) -> TrainingRepair:
+def _plan_training(audits: Trainings, fault: RunFault, mid_round: set[int]) -> TrainingRepair:
     sound = {rank: audit for rank, audit in audits.items() if not audit.spoilage}
     source = _choose_source(sound, fault, mid_round) if sound and fault.is_coupled else None
     copies = () if source is None else _copies(audits, source, fault)
@@ -127,7 +127,7 @@ def _plan_training(audits: Trainings, fault: Fault, mid_round: set[int]) -> Trai
     )
 
 
-def _copies(audits: Trainings, source: int, fault: Fault) -> tuple[StateCopy, ...]:
+def _copies(audits: Trainings, source: int, fault: RunFault) -> tuple[StateCopy, ...]:
     by_parts: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for rank in sorted(audits.keys() - {source}):
         parts = _parts_to_take(audits[rank], audits[source], was_cut=rank in fault.cut or fault.is_regrouped)
@@ -137,7 +137,7 @@ def _copies(audits: Trainings, source: int, fault: Fault) -> tuple[StateCopy, ..
     return tuple(StateCopy(source, tuple(targets), parts, updates) for parts, targets in sorted(by_parts.items()))
 
 
-def _choose_source(sound: Trainings, fault: Fault, mid_round: set[int]) -> int | None:
+def _choose_source(sound: Trainings, fault: RunFault, mid_round: set[int]) -> int | None:
     """The rank whose state is that of a run with no fault, at the start or the end of the step that was cut."""
     if any(audit.is_unseen for audit in sound.values()):
         behind = (r for r in sound if r in fault.cut and all(_is_at_or_before(sound[r], a) for a in sound.values()))

@@ -18,7 +18,7 @@ _REPORT_S = 0.1
 _log = logging.getLogger(__name__)
 
 
-class Link(Protocol):
+class RankLink(Protocol):
     """What a run needs of the ranks."""
 
     log_pattern: str
@@ -30,7 +30,11 @@ class Run:
     """One coroutine drives it and writes here. Ten times a second, what is new goes to ``publish``."""
 
     def __init__(
-        self, header: c.RunHeader, changes: Changes, publish: Callable[[c.Progress], None], link: Link | None = None
+        self,
+        header: c.RunHeader,
+        changes: Changes,
+        publish: Callable[[c.RunProgress], None],
+        link: RankLink | None = None,
     ) -> None:
         self.header, self.id, self.ranks = header, header.id, header.ranks
         self._changes, self._publish = changes, publish
@@ -51,7 +55,7 @@ class Run:
         self.activity = ""
         """What a large transfer is doing."""
         self.stop_times: list[float] = []
-        self.outcome: c.Outcome | None = None
+        self.outcome: c.RunOutcome | None = None
         """Without its value, which may be gigabytes."""
         self._report_later()
 
@@ -92,7 +96,7 @@ class Run:
         self.prompts.answer(question, text)
         self.report()
 
-    def end(self, outcome: c.Outcome) -> None:
+    def end(self, outcome: c.RunOutcome) -> None:
         _log.info("run %s: ended, error: %s", self.id, outcome.error and type(outcome.error).__name__)
         self.outcome, self.status = dataclasses.replace(outcome, value=None), ""
         self._transcript.close()
@@ -110,7 +114,7 @@ class Run:
             tuple(self._warnings),
         )
 
-    def report(self, outcome: c.Outcome | None = None) -> None:
+    def report(self, outcome: c.RunOutcome | None = None) -> None:
         """Publish what is new, if anything is."""
         if self._timer:
             self._timer.cancel()
@@ -121,7 +125,7 @@ class Run:
         outputs = tuple(self._transcript.take(now(), hold=not moment.question))
         if outputs or points or outcome or moment != self._published:
             self._published = moment
-            self._publish(c.Progress(self.id, moment, outputs, points, outcome))
+            self._publish(c.RunProgress(self.id, moment, outputs, points, outcome))
 
     def _report_later(self) -> None:
         self._timer = self._timer or asyncio.get_running_loop().call_later(_REPORT_S, self.report)

@@ -13,7 +13,7 @@ from nbddp.supervisor.clock import now
 from nbddp.supervisor.membership import Rank, Ranks
 from nbddp.supervisor.recovery import deadlocks, diagnosis
 from nbddp.supervisor.recovery.cutting import Cutter
-from nbddp.supervisor.recovery.repairs import Fault
+from nbddp.supervisor.recovery.repairs import RunFault
 from nbddp.supervisor.runs.run import Run
 from nbddp.supervisor.runs.stopping import Stopping
 from nbddp.wording import name_ranks, sentence
@@ -26,10 +26,10 @@ _ERROR_SHOWS_S = 0.2
 _ALERT_S = 1.0
 _ALERT_POLL_S = 0.01
 _IDLE_POLL_S = 0.25
-RecoverInRun = Callable[[Run, "Task"], Awaitable[None]]
+RecoverInRun = Callable[[Run, "WatchedTask"], Awaitable[None]]
 
 
-class Task:
+class WatchedTask:
     """One that ``is_alone`` needs no other rank and no group, so their troubles are none of its own."""
 
     def __init__(
@@ -77,11 +77,11 @@ class Task:
     def values(self) -> dict[int, Any]:
         return {number: self._results[number].value for number in self.chosen}
 
-    def fault(self) -> Fault:
+    def fault(self) -> RunFault:
         living = {number for number, rank in self.chosen.items() if rank.exit is None}
         states = {rank.spec.rank: rank.state for rank in self._everyone}
         states |= {number: result.state for number, result in self._results.items()}
-        return Fault(
+        return RunFault(
             run=self.id,
             ran=frozenset(living),
             cut=frozenset(living - (self._results.keys() - self._failures().keys())),

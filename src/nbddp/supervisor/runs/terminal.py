@@ -54,7 +54,8 @@ class Screen:
         rows = self._rows
         if part == "\n":
             self._row, self._at_start = self._row + 1, True
-            rows += [""] * (self._row == len(rows))
+            if self._row == len(rows):
+                rows.append("")
         elif part == "\r":
             self._at_start = True
         elif part == "\x08":

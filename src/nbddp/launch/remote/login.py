@@ -29,7 +29,7 @@ _SETTINGS = (
 )
 
 
-class Session:
+class Login:
     """Runs one of our modules on ``host``, with a link to its stdin and stdout. This machine needs no ssh."""
 
     def __init__(self, host: str, module: str, setup: Sequence[str], python: str | None, is_own: bool = False) -> None:
