@@ -6,7 +6,8 @@ GPU_VENV ?= .venv-gpu
 GPU_TORCH ?= 2.14.1
 COLAB_VENV ?= .venv-colab
 # The browser's first test sees the chart change. Its others need nothing that differs there.
-COLAB_TESTS ?= tests/jupyter notebooks/01-quick-start.ipynb -k 'not test_browser or (chart_and_bars and JupyterLab)'
+COLAB_TESTS ?= tests/jupyter tests/kept/test_notebook.py notebooks/01-quick-start.ipynb \
+	-k 'not (test_browser or working_day or a_terminal_lists) or (chart_and_bars and JupyterLab)'
 TESTS ?= tests/cuda tests/test_private_interfaces.py
 # Kernels are started as "python", which must be this environment's.
 export PATH := $(abspath $(BIN)):$(PATH)

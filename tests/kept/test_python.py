@@ -90,20 +90,25 @@ def test_a_death_with_nobody_there_costs_only_that_rank_and_the_survivor_is_save
     kernel.ok("%ddp_init --keep idle --nprocs 1 --device cpu\n%ddp_shutdown")
 
 
-def test_a_restart_may_start_and_stop_keeping_and_a_killed_supervisor_is_reported(kept):
+def test_a_restart_may_start_and_stop_keeping_and_ranks_or_a_supervisor_that_have_gone_are_reported(kept, capsys):
     cluster = nbddp.Cluster(1, device="cpu")
     with pytest.raises(nbddp.UsageError, match="Only a kept cluster"):
         cluster.detach()
     cluster.run("nbddp.log(x=1.0)")
     cluster.restart(keep="now")
     assert list(kept.records()) == ["now"] and list(cluster.metrics) == ["x"]
+    cluster.detach()
+    psutil.Process(kept.records()["now"]["pid"]).children()[0].kill()  # the keeper
+    kept.await_run("now", "its ranks are gone")
+    cluster = nbddp.Cluster(2, device="cpu", keep="now")
+    assert "keeper was killed" in capsys.readouterr().out and cluster.gather("rank") == [0, 1]
     started = kept.processes("now")
     started[0].kill()
     wait_until(lambda: cluster.ending and all(map(has_ended, started)))
     for attempt in (lambda: cluster.run("pass"), nbddp.attach):
         with pytest.raises(nbddp.NbddpError, match="log") as caught:
             attempt()
-        assert "Execute" not in Path(str(caught.value).split()[-1]).read_text()
+        assert "keeper" in Path(str(caught.value).split()[-1]).read_text()
     assert "no longer running" in command(".", "shutdown", "now").stdout and not kept.records()
     cluster.restart(keep=None)
     cluster.run("pass")

@@ -117,6 +117,8 @@ class Attachment:
                 raise UsageError(f"The kept cluster {record.name} has no ranks. Start them with %ddp_init --keep")
             self.layout = found.layout
             self._take_over(found)
+            if found.is_lost and options and not found.is_unseen:
+                self.start(options)
         except BaseException:
             self.detach()
             raise
@@ -127,7 +129,7 @@ class Attachment:
         run = self.latest = self._replayed.get(found.current or "")
         self._replayed.clear()
         is_running = bool(run and not run.is_done())
-        text = f"Attached to {self._kept_as}, which has kept its variables."
+        text = f"Attached to {self._kept_as}."
         if run and found.is_unseen:
             text += f" {run.header.label or 'A command'} {'is running' if is_running else 'has ended meanwhile'}."
             self.background = run

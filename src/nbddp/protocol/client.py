@@ -282,6 +282,8 @@ class Welcome:
     is_unseen: bool = False
     """No notebook has shown the end of that run, or it is still in progress."""
     remark: str = ""
+    is_lost: bool = False
+    """The ranks have gone, as at Slurm's time limit. The remark says why."""
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,11 @@ class Supervisor:
     def _attach(self, client: bytes, asked: c.Attach) -> c.Welcome:
         if self.state in (ClusterState.ENDING, ClusterState.ENDED):
             raise UsageError(f"The cluster {self.state.value}. Try again in a moment.")
-        changed = self.life.attach_with(asked.options) if asked.options and self.life.driver else ""
+        ranks = self.life.driver.ranks if self.life.driver else None
+        lost = ranks.lost if ranks and not ranks.are_reachable else None
+        news = str(reports.loss(lost)) if lost else ""
+        if asked.options and ranks and not lost:
+            news = self.life.attach_with(asked.options)
         for run in filter(None, (self.work, self._life_run)):
             run.report()  # what is replayed must be all that has been published
         if asked.drives and (earlier := self.clients.driver) and earlier != client:
@@ -144,7 +148,9 @@ class Supervisor:
         current = work.id if work and not is_unseen else latest.header.id if latest else None
         remark, self.remark = self.remark, "" if asked.drives else self.remark
         starting = self._life_run.id if self._life_run else None
-        return c.Welcome(self.life.layout, starting, current, is_unseen or bool(work), f"{remark} {changed}".strip())
+        return c.Welcome(
+            self.life.layout, starting, current, is_unseen or bool(work), f"{remark} {news}".strip(), bool(lost)
+        )
 
     def forget(self, client: bytes) -> None:
         """It has gone. Its run goes on, unless that was to take each step from it."""
