@@ -18,7 +18,7 @@ from contenders import Nbddp
 from meters import cpu_s, memory_mb, number, run_rows
 
 from nbddp.charts import figure
-from nbddp.client.run import FollowedRun as ClientRun
+from nbddp.client.run import FollowedRun
 from nbddp.client.textview import print_outputs
 from nbddp.launch.launcher import Launcher
 from nbddp.launch.options import Options
@@ -30,7 +30,7 @@ from nbddp.results.metrics import RunMetrics
 from nbddp.supervisor.clock import Changes
 from nbddp.supervisor.driver import Driver
 from nbddp.supervisor.membership import Phase, Ranks
-from nbddp.supervisor.runs.run import FollowedRun
+from nbddp.supervisor.runs.run import Run
 
 LOGGING = "import random, time\nfor _ in range(250): nbddp.log(loss=random.random()); time.sleep(0.02)"
 CELLS, TICKS, POINTS_PER_TICK = 20, 100, 10
@@ -100,8 +100,8 @@ async def _replayed(size: int) -> dict[str, float]:
     for rank in range(size):
         ranks.start(p.RankSpec(rank, size, "cpu", "gloo", "", 1, "", True, {}))
         ranks.all[rank].advance_to(Phase.MEMBER)
-    seen = ClientRun(header, RunMetrics(size))
-    run = FollowedRun(header, changes, lambda progress: seen.take(codec.decode(codec.encode(progress))), ranks)
+    seen = FollowedRun(header, RunMetrics(size))
+    run = Run(header, changes, lambda progress: seen.take(codec.decode(codec.encode(progress))), ranks)
     driver, work = Driver(ranks, Options()), dict.fromkeys(range(size), p.Execute("", 1))
     cells, ticks, pictures, picture = [], [], [], figure.LivePicture()
     for task in range(1, CELLS + 1):
