@@ -4,10 +4,11 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 GPU_VENV ?= .venv-gpu
 GPU_TORCH ?= 2.14.1
+BENCH_VENV ?= .venv-bench
 COLAB_VENV ?= .venv-colab
 # The browser's first test sees the chart change. Its others need nothing that differs there.
 COLAB_TESTS ?= tests/jupyter tests/kept/test_notebook.py notebooks/01-quick-start.ipynb \
-	-k 'not (test_browser or working_day or a_terminal_lists) or (chart_and_bars and JupyterLab)'
+	-k 'not (test_browser or working_day or a_terminal_lists) or chart_and_bars'
 TESTS ?= tests/cuda tests/test_private_interfaces.py
 # Kernels are started as "python", which must be this environment's.
 export PATH := $(abspath $(BIN)):$(PATH)
@@ -24,8 +25,10 @@ lab: $(VENV)/.tutorials $(VENV)/.frameworks
 	$(BIN)/jupyter lab --allow-root notebooks/01-quick-start.ipynb
 
 # Three workers on two cores, since the tests of other hosts mostly wait for Slurm and for deadlines.
+# tests/test_installation.py runs the quick start, from a wheel.
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15 --nbmake tests notebooks
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15 --nbmake tests notebooks \
+		--deselect notebooks/01-quick-start.ipynb
 
 test-colab: colab-environment
 	PATH="$(abspath $(COLAB_VENV))/bin:$$PATH" pytest --numprocesses 3 --dist loadfile --nbmake $(COLAB_TESTS)
@@ -56,8 +59,10 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.bench
-	$(BIN)/python benchmarks/compare.py $(ROWS)
+# In an environment of its own, since one of the peers takes over JupyterLab's kernels.
+bench:
+	@$(MAKE) --silent VENV=$(BENCH_VENV) $(BENCH_VENV)/.bench
+	PATH="$(abspath $(BENCH_VENV))/bin:$$PATH" python benchmarks/compare.py $(ROWS)
 
 # One stamp for each extra in pyproject.toml. torch comes first, so that the package's range does not pick another.
 $(VENV)/.%: pyproject.toml

@@ -1,7 +1,6 @@
 """Real JupyterLab and Notebook 7, in Chromium."""
 
 import ipykernel
-import pytest
 from playwright.sync_api import expect
 
 import browser
@@ -37,9 +36,8 @@ def save_and_reload(page, path, until_saved):
     page.reload()
 
 
-@pytest.mark.parametrize("route", ["doc/tree", "notebooks"], ids=["JupyterLab", "Notebook 7"])
-def test_chart_and_bars_move_while_the_cell_runs_and_the_picture_stays(tmp_path, route):
-    with browser.jupyterlab(tmp_path, [INIT, "%%ddp" + TRAIN], route=route) as page:
+def test_chart_and_bars_move_while_the_cell_runs_and_the_picture_stays(tmp_path):
+    with browser.jupyterlab(tmp_path, [INIT, "%%ddp" + TRAIN]) as page:
         start(page)
         training = browser.run(page, 1)
         await_pictures(training, 3)
@@ -99,10 +97,12 @@ def test_completion_a_control_pdb_and_a_reload_in_the_middle_of_a_run(tmp_path):
         expect(browser.run(page, 5)).to_contain_text("Every rank keeps its variables")
 
 
-def test_a_kept_run_outlives_a_reload_and_a_restart_and_stops_run_all(tmp_path, kept):
+def test_in_notebook_7_a_kept_run_outlives_a_reload_and_a_restart_and_stops_run_all(tmp_path, kept):
     counting = "%%ddp\nimport time; print('began'); step = 0\nwhile True: nbddp.log(loss=step % 50); step += 1; time.sleep(0.01)"
     verdict = "import nbddp; c = nbddp.current_cluster(); c.stop(); print('missing:', abs(c.pull('step') - (c.metrics['loss'].values[:, 0] >= 0).sum()) // 2)"
-    with browser.jupyterlab(tmp_path, ["%load_ext nbddp\n%ddp_init --nprocs 2 --keep mine", counting, verdict]) as page:
+    with browser.jupyterlab(
+        tmp_path, ["%load_ext nbddp\n%ddp_init --nprocs 2 --keep mine", counting, verdict], route="notebooks"
+    ) as page:
         start(page)
         await_pictures(browser.run(page, 1), 2)
         save_and_reload(page, tmp_path / "train.ipynb", "nbddp dashboard")

@@ -12,7 +12,7 @@ import threadpoolctl
 import torch
 
 from nbddp import _torch
-from nbddp._ipyparallel import Engine
+from nbddp._ipyparallel.engine import Engine
 from nbddp.protocol.rank import STACK_SIGNAL, RankSpec
 from nbddp.rank.shell.shell import RankShell
 from nbddp.rank.worker import Worker

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import nbddp
 from nbddp import _torch
-from nbddp._ipyparallel import Engine
+from nbddp._ipyparallel.engine import Engine
 from nbddp.errors import UsageError
 from nbddp.protocol import rank as p
 from nbddp.rank.boundary import StepBoundary

@@ -18,7 +18,7 @@ from nbddp.protocol import host as m
 from nbddp.protocol.rank import loopback_interface
 
 if TYPE_CHECKING:
-    from nbddp._ipyparallel import Client
+    from nbddp._ipyparallel.client import Client
 
 _ENDING_S = 5.0
 _POLL_S = 0.02
@@ -80,7 +80,8 @@ class Host:
 
     def _connect(self) -> None:
         try:
-            from nbddp._ipyparallel import Client, controller_is_up  # here, so as not to hold up the keeper's start
+            from nbddp._ipyparallel.client import Client  # here, so as not to hold up the keeper's start
+            from nbddp._ipyparallel.shared import controller_is_up
 
             while not controller_is_up(self._folder):
                 if self._ending.wait(_POLL_S):

@@ -41,7 +41,7 @@ def surveyor(path: str, checks_torch: bool) -> None:
 
 def controller(folder: str) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
-    from nbddp._ipyparallel import run_controller
+    from nbddp._ipyparallel.controller import run_controller
 
     run_controller(folder)
 
