@@ -6,7 +6,7 @@ interrupted by a signal, though never inside an optimizer's update or our own bo
 a cut, which also reaches their code as ``KeyboardInterrupt``.
 
 The user's handler may go on to use collectives, as ``nbddp.save`` does. At the first, the rank *parks* until all have
-parked or ended, and the notebook has formed the groups again and repaired the models.
+parked or ended, and the supervisor has formed the groups again and repaired the models.
 """
 
 import contextlib

@@ -1,6 +1,6 @@
-"""Chunks over CurveZMQ, for agents that a scheduler starts and that must call the notebook.
+"""Chunks over CurveZMQ, for agents that a scheduler starts and that must call the supervisor.
 
-The notebook's public key never crosses the network, and only those who know it can complete a handshake. So, as in
+The supervisor's public key never crosses the network, and only those who know it can complete a handshake. So, as in
 ipyparallel, it is the cluster's secret.
 """
 
@@ -90,7 +90,7 @@ def _new_socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socke
 
 def _bind(router: zmq.Socket[bytes], address: str, ports: range) -> int:
     """To one of ``ports``, or to any if none of those is free."""
-    for port in random.Random().sample(ports, len(ports)):  # the notebook's own generator may be seeded
+    for port in random.Random().sample(ports, len(ports)):
         with contextlib.suppress(zmq.ZMQError):
             router.bind(f"{address}:{port}")
             return port
@@ -98,7 +98,7 @@ def _bind(router: zmq.Socket[bytes], address: str, ports: range) -> int:
 
 
 class Switchboard(_Socket):
-    """The notebook's end. ``on_chunk`` gets a caller's id, and ``None`` once that caller has hung up."""
+    """The supervisor's end. ``on_chunk`` gets a caller's id, and ``None`` once that caller has hung up."""
 
     def __init__(self, addresses: list[str], on_chunk: Callable[[bytes, bytes | None], None], ports: range) -> None:
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -141,7 +141,7 @@ class Switchboard(_Socket):
 
 
 class CurveLink(_Socket):
-    """An agent's end: it tries all the notebook's addresses at once, and keeps the first that answers."""
+    """An agent's end: it tries all the supervisor's addresses at once, and keeps the first that answers."""
 
     def __init__(self, invitation: Invitation) -> None:
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -152,7 +152,7 @@ class CurveLink(_Socket):
             dealer.curve_serverkey = invitation.key.encode()
             dealer.immediate = True  # it can be written to only while it is connected
             dealer.reconnect_ivl = -1  # a second connection would have lost what the first had in flight
-            # ZeroMQ's own thread answers these, so a notebook whose GIL is held does not count as gone.
+            # ZeroMQ's own thread answers these, so a supervisor whose GIL is held does not count as gone.
             dealer.heartbeat_ivl, dealer.heartbeat_timeout = 1000, 1000 * LOST_AFTER_S
             dealer.connect(f"tcp://{address}:{invitation.port}")
             poller.register(dealer, zmq.POLLOUT)
