@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import losses
@@ -21,10 +22,16 @@ def test_the_first_host_drives_and_the_laptop_can_list_and_end_it(testbed, kept,
         kernel.ok("import numpy as np; data = np.arange(2_000_000)\n%ddp_push data\n%ddp data += rank\n%ddp_pull data --rank 1")  # fmt: skip
         assert kernel.value("int(data[-1])") == 2_000_000
         assert kernel.gather("__import__('os').environ['NOTE']") == ["hello"] * 2
+        kernel.ok("%ddp print('last words')")
         assert kept.records()["far"]["host"] == "node1" and [p.name() for p in kernel.descendants()] == ["ssh"]
     on_laptop = ["env", f"XDG_STATE_HOME={laptop}", *NBDDP]
     assert "2 ranks: node1 cpu; node2 cpu" in testbed.run("login", *on_laptop, "list")
-    assert "far has ended" in testbed.run("login", *on_laptop, "shutdown", "far")
+    with subprocess.Popen(
+        testbed.command("login", *on_laptop, "attach"), stdout=subprocess.PIPE, text=True
+    ) as terminal:
+        assert terminal.stdout.readline() == "[0-1] last words\n"
+        assert "far has ended" in testbed.run("login", *on_laptop, "shutdown", "far")
+        assert terminal.wait(30) == 0
     assert "no kept cluster" in testbed.run("login", *on_laptop, "list")
 
 

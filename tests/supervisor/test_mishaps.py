@@ -114,9 +114,9 @@ def test_a_cleaned_folder_costs_no_recovery_and_no_survivor_and_a_view_that_fail
 
 
 def test_a_notebook_keeps_its_ranks_through_bad_restarts_and_bad_charts_and_its_end_lets_a_job_save(tmp_path):
-    for name in ("json", "random", "asyncio"):
-        (tmp_path / f"{name}.py").write_text("raise ImportError('the notebook folder was put first')")
     with Kernel(tmp_path) as kernel:
+        for name in ("json", "random", "asyncio"):
+            (tmp_path / f"{name}.py").write_text("raise ImportError('the notebook folder was put first')")
         kernel.ok(f"import sys; sys.path.append({str(ROOT / 'tests')!r})\n%ddp_init --nprocs 2 --device cpu")
         kernel.ok("%ddp import jobs, os, time")
         for options in ("--device cuda", "--hosts localhost --python /no/python", "--init-method file:///no/such/file"):
