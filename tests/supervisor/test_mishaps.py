@@ -117,8 +117,11 @@ def test_a_notebook_keeps_its_ranks_through_bad_restarts_and_bad_charts_and_its_
     with Kernel(tmp_path) as kernel:
         for name in ("json", "random", "asyncio"):
             (tmp_path / f"{name}.py").write_text("raise ImportError('the notebook folder was put first')")
-        kernel.ok(f"import sys; sys.path.append({str(ROOT / 'tests')!r})\n%ddp_init --nprocs 2 --device cpu")
-        kernel.ok("%ddp import jobs, os, time")
+        kernel.ok(
+            f"import sys; sys.path[:0] = [{str(tmp_path)!r}, {str(ROOT / 'tests')!r}]\n%ddp_init --nprocs 2 --device cpu"
+        )
+        (tmp_path / "wave.py").write_text("own = True")  # the user's code gets what it would in the notebook
+        kernel.ok("%ddp import jobs, os, time; from wave import own")
         for options in ("--device cuda", "--hosts localhost --python /no/python", "--init-method file:///no/such/file"):
             cell = kernel.run(f"%ddp_restart {options}")
             assert "The running cluster is unchanged" in cell.traceback

@@ -11,7 +11,7 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from nbddp import _torch
+from nbddp import _boot, _torch
 from nbddp._ipyparallel.engine import Engine
 from nbddp.protocol.rank import STACK_SIGNAL, RankSpec
 from nbddp.rank.shell.shell import RankShell
@@ -45,7 +45,9 @@ def run_rank(spec: RankSpec) -> None:
     engine = Engine(spec.folder, spec.name, RankShell)
     _look_like_a_script(engine.shell)
     try:
-        Worker(spec, engine).serve()
+        worker = Worker(spec, engine)
+        _boot.follow_path_alone()
+        worker.serve()
     finally:
         atexit._run_exitfuncs()  # users' loggers finish here, and IPython drops their variables, closing their files
 

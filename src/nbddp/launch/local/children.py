@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from nbddp import _boot
 from nbddp.wording import cell_names
 
 NOTICES = (signal.SIGTERM, signal.SIGUSR1)
@@ -31,10 +32,9 @@ _NOISE = re.compile(r"\s*$|frame #[0-9]+: |\[Gloo\] Rank [0-9]+ is connected to 
 
 def python_command(module: str, function: str, *arguments: str) -> list[str]:
     """A command that calls ``function(*arguments)`` in this interpreter, with this ``sys.path``."""
-    boot = f"import sys, json; sys.path[:] = json.loads(sys.argv[1]); import {module} as m; m.{function}(*sys.argv[2:])"
+    path = json.dumps(list(map(str, sys.path)))
     # -u leaves C's stdio unbuffered too, so that a printf shows when it happens.
-    # -P keeps the working folder out of the path meanwhile, where a json.py of the user's would be taken for Python's.
-    return [sys.executable, "-u", "-P", "-c", boot, json.dumps(list(map(str, sys.path))), *arguments]
+    return [sys.executable, "-u", "-P", _boot.__file__, path, module, function, *arguments]
 
 
 class Children:

@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterable
 from typing import NoReturn
 
+from nbddp import _boot
 from nbddp.errors import LaunchError
 from nbddp.launch import surroundings, versions
 from nbddp.launch.local.children import NOTICES
@@ -145,6 +146,7 @@ def _under_srun(invitation: str) -> None:
 
 def main(invitation: str | None = None) -> NoReturn:
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    _boot.prefer_standard_library()
     if invitation is None:
         _under_ssh()
     else:
