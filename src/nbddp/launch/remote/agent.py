@@ -53,6 +53,8 @@ class Agent:
         try:
             return self._work()
         finally:
+            # The keeper's end would count as the whole cluster's. That of this link costs only this host's ranks.
+            self._launcher.on_news = lambda _node, _news: None
             self._launcher.close()
 
     def _work(self) -> bool:
