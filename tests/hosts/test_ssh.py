@@ -93,6 +93,14 @@ def test_survivors_of_a_lost_host_keep_their_variables(testbed, cluster):
     cluster.ok("%ddp_pull mine --rank 1")
     assert cluster.value("mine") == 1
     assert "lost" in cluster.ok("%ddp_status").shown
+
+    cluster.ok("%ddp_restart\n%ddp mine = rank + 10")
+    rank = psutil.Process(cluster.value("nbddp.current_cluster().status()[-1].pid"))
+    (controller,) = (child for child in rank.parent().children() if "controller" in str(child.cmdline()[-3:]))
+    controller.kill()
+    stories.await_status(cluster, "node2 is lost: nbddp's controller there was killed by SIGKILL")
+    cluster.ok("%ddp_pull mine")
+    assert cluster.value("mine") == 10
     cluster.ok("%ddp_shutdown")
     testbed.await_clean()
 

@@ -32,6 +32,7 @@ class AgentLine:
     joiner: wire.Joiner = field(default_factory=wire.Joiner)
     silent_s: int = 0
     unanswered_begins: int = 0
+    has_ranks: bool = False
     closed: threading.Event = field(default_factory=threading.Event)
 
 
@@ -67,6 +68,8 @@ class RemoteLauncher(Launcher):
 
     def ask(self, node: int, request: m.Request) -> None:
         line = self._lines[node]
+        if isinstance(request, m.StartRank | m.Begin | m.End):
+            line.has_ranks = isinstance(request, m.StartRank)
         if isinstance(request, m.Begin):
             line.unanswered_begins += 1
             self._forget_processes(node)
@@ -122,8 +125,15 @@ class RemoteLauncher(Launcher):
                 self._on_signal(line, news.signal)
             elif isinstance(news, m.Begun):
                 line.unanswered_begins -= 1
+            elif isinstance(news, m.Exited) and self._costs_only_its_host(line, news):
+                self._lose(line, f"{line.host} is lost: nbddp's {news.name} there {news.ending}.")
             elif not line.unanswered_begins or isinstance(news, m.Remark):
                 self._tell(line.node, news)
+
+    def _costs_only_its_host(self, line: AgentLine, exit: m.Exited) -> bool:
+        """A scheduler that takes one node away kills its processes in any order, perhaps the agent last."""
+        is_killed = exit.name in (m.CONTROLLER, m.KEEPER) and exit.status != 0
+        return is_killed and line.has_ranks and len(self.hosts) > 1 and not self._closing.is_set()
 
     def _admit(self, lines: Sequence[AgentLine]) -> None:
         self.failure = self.failure or versions.mismatch({line.host: line.hello or {} for line in lines})

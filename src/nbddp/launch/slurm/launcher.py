@@ -277,8 +277,9 @@ class SlurmLauncher(RemoteLauncher):
             return self.failure is not None
         if not self._ending:
             for host in self._taken_nodes():
-                if (node := self.hosts.index(host)) not in self.lost_nodes:
-                    self._lose(self._lines[node], f"{host} is lost: Slurm has taken it out of job {state.id}.")
+                cause = f"{host} is lost: Slurm has taken it out of job {state.id}."
+                if self.lost_nodes.get(node := self.hosts.index(host)) != cause:  # it is better than any other
+                    self._lose(self._lines[node], cause)
             for line in closed:
                 if line.node not in self.lost_nodes:
                     self._lose(line, f"{line.host} is lost: nbddp's process there has ended.{self.last_words()}")
