@@ -33,7 +33,7 @@ _LINGER_MS = 1000
 
 
 class Here:
-    """A ``Place``. Without a name, its supervisor is this process's child, and ends with it."""
+    """A ``SupervisorPlace``. Without a name, its supervisor is this process's child, and ends with it."""
 
     is_elsewhere = False
 
@@ -99,7 +99,7 @@ class Here:
 
 
 class SocketLink:
-    """A ``Link`` over ZeroMQ. One thread serves the socket."""
+    """A ``SupervisorLink`` over ZeroMQ. One thread serves the socket."""
 
     def __init__(self, folder: str, log: str, pid: int, child: subprocess.Popen[bytes] | None) -> None:
         self._folder, self.log, self._pid, self._child = folder, log, pid, child

@@ -22,7 +22,7 @@ _END_S = 720.0
 
 
 class OverSsh:
-    """A ``Place``, and once it has started or dialled a supervisor, the ``Link`` to it as well."""
+    """A ``SupervisorPlace``, and once it has started or dialled a supervisor, the ``SupervisorLink`` to it as well."""
 
     is_elsewhere = True
     parcels: codec.Parcels | None = None
