@@ -3,7 +3,6 @@
 import functools
 import linecache
 import os
-import sys
 import sysconfig
 import threading
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ import IPython
 import torch
 
 import nbddp
-from nbddp import _torch, rank
+from nbddp import _python, _torch, rank
 from nbddp.protocol.rank import IN_BACKWARD
 from nbddp.wording import cell_names
 
@@ -54,12 +53,12 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def main_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
+    return _python.current_frames().get(threading.main_thread().ident or 0)
 
 
 def backward_hook() -> tuple[int, FrameType] | None:
     """The thread and frame of the user's code that autograd is running for the main thread, as it does on a GPU."""
-    current = sys._current_frames()
+    current = _python.current_frames()
     main = current.get(threading.main_thread().ident or 0)
     if main is None or main.f_code.co_name != _torch.BACKWARD_FUNCTION:
         return None
