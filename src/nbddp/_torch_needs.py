@@ -94,7 +94,7 @@ _RECOVERY = [
     *_under(_DDP + "~", "_join_config require_backward_grad_sync broadcast_buffers"),
     *_under("torch.distributed.utils:", "_sync_params_and_buffers _verify_param_shape_across_processes"),
     "torch.distributed.algorithms.join:_JoinConfig.construct_disabled_join_config",
-    *_under("torch:", "autograd._engine_run_backward Tensor._version"),
+    *_under("torch:", "autograd._engine_run_backward Tensor._version _foreach_copy_ _foreach_norm"),
     *_under("torch.optim.lr_scheduler:", "SequentialLR~_schedulers ChainedScheduler~_schedulers"),
     f"{_DIST}ProcessGroup.set_timeout | {_DIST}ProcessGroup._device_types",
     _wrapper_around_optimizer_step,

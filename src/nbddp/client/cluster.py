@@ -95,12 +95,14 @@ class Cluster:
         tensorboard: str | os.PathLike[str] | None = None,
         watch: Iterable[str] = (),
         first_line: int = 1,
+        stop_on_nan: bool = False,
     ) -> None:
         """Run IPython code on all ranks, or on some. Raises if a rank does. The options are those of ``%%ddp``."""
         if not isinstance(code, str):
             raise UsageError(f"run takes source code, not a {type(code).__name__}. For a function, use cluster.call.")
         watched = _checked_names([watch] if isinstance(watch, str) else watch)
-        cell = p.Execute(plain(code), self._frontend.cell_number(), first_line, watched)
+        outdated = frozenset[str]() if "stale-value" in self._options.ignored else self._frontend.pushed.changed()
+        cell = p.Execute(plain(code), self._frontend.cell_number(), first_line, watched, bool(stop_on_nan), outdated)
         chosen, shown = self._choose(ranks), self._choose(show, "--show")
         attachment = self._idle()
         (attachment.follow_in_background if background else attachment.follow)(
@@ -162,6 +164,10 @@ class Cluster:
         else:
             work = dict.fromkeys(chosen, p.Stage(pack(variables, rehome=True), bool(weights)))
         self._idle().follow(c.PushValues(work), chosen)
+        if weights:  # the ranks' own objects stay
+            self._frontend.pushed.forget(variables)
+        else:
+            self._frontend.pushed.note(variables)
 
     def pull(self, name: str, rank: int = 0) -> Any:
         """A copy of one rank's variable. Tensors arrive on the CPU, and a wrapped model as its plain module."""

@@ -1,5 +1,6 @@
 """Where a ``Cluster`` shows its runs."""
 
+from nbddp.client.pushed import PushedValues
 from nbddp.client.run import View
 from nbddp.client.textview import TextView
 
@@ -9,6 +10,8 @@ class Frontend:
 
     def __init__(self) -> None:
         self._cells = 0
+        self.pushed = PushedValues({})
+        """A script has no one namespace, so none of its variables is followed."""
 
     def view(self, background: bool = False) -> View:
         return TextView(in_background=background)

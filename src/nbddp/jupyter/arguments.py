@@ -16,7 +16,7 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Za-z_]\w*)|^\{([A-Za-z_]\w*)\}$|(?<==
 # What a word processor or a web page makes of quotes, dashes and spaces.
 _TYPOGRAPHY = str.maketrans({"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u00a0": " ", "\u2212": "-"})
 _SPECIAL = re.compile(
-    r"""(?P<single>'[^']*')|"(\\.|[^"\\])*"|\\.|(?P<comment>((?<!\S)#|#(?!\S)).*)|(?P<comma>,\s+(?=[0-9]))"""
+    r"""(?P<single>'[^']*')|"(\\.|[^"\\])*"|\\.|(?P<comment>((?<!\S)#|#(?!\S)).*)|(?P<comma>,\s+(?=\w))"""
 )
 
 
@@ -133,6 +133,17 @@ def cluster_options_help() -> str:
     )
 
 
+def cell_parser() -> Parser:
+    parser = Parser("%%ddp")
+    parser.add_argument("--ranks", "--rank", "-r")
+    parser.add_argument("--watch", action="append")
+    for option in ("--show", "--name", "--tensorboard"):
+        parser.add_argument(option)
+    for flag in ("--also-local", "--background", "--stop-on-nan"):
+        parser.add_argument(flag, action="store_true")
+    return parser
+
+
 def names_parser(prog: str) -> Parser:
     parser = Parser(prog)
     parser.add_argument("names", nargs="+", metavar="NAME")
@@ -146,7 +157,7 @@ def split_names(words: list[str]) -> list[str]:
 
 def split_statement(line: str) -> tuple[str, str]:
     """The options at the start of ``%ddp --ranks 0 x = 1``, and the statement after them."""
-    flags = r"--(background|also[-_]local)\b"
+    flags = r"--(background|also[-_]local|stop[-_]on[-_]nan)\b"
     valued = r"""(--\w[\w-]*(=|\s+)|-r[=\s]*(?=[0-9$]))("[^"]*"|'[^']*'|,\s+|\S)+"""
     options = re.match(rf"(\s*({flags}|{valued}))*\s*", line)
     assert options is not None

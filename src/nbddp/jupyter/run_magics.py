@@ -5,19 +5,8 @@ from IPython.display import display
 
 from nbddp.errors import UsageError
 from nbddp.jupyter import auto
-from nbddp.jupyter.arguments import Parser, split_names, split_statement
+from nbddp.jupyter.arguments import Parser, cell_parser, split_names, split_statement
 from nbddp.jupyter.session import Session
-
-
-def _cell_parser() -> Parser:
-    parser = Parser("%%ddp")
-    parser.add_argument("--ranks", "--rank", "-r")
-    parser.add_argument("--watch", action="append")
-    for option in ("--show", "--name", "--tensorboard"):
-        parser.add_argument(option)
-    for flag in ("--also-local", "--background"):
-        parser.add_argument(flag, action="store_true")
-    return parser
 
 
 class RunMagics(Session):
@@ -38,16 +27,18 @@ class RunMagics(Session):
         --also-local        run it in the notebook too, as for imports and definitions
         --background        return at once; see %ddp_wait and %ddp_stop
         --watch loss        plot this variable at each optimizer step
+        --stop-on-nan       fail before an update with a NaN, and find where it began
         --name lr=0.1       keep this run's metrics, for %ddp_plot
         --tensorboard DIR   also write the metrics as TensorBoard events
 
         Each rank starts with rank, local_rank, world_size, device, torch, dist and nbddp.
         """
         line, code = split_statement(line) if cell is None else (line, cell)
-        options, cluster = self._parse(_cell_parser(), line) if line else {}, self._cluster()
+        options, cluster = self._parse(cell_parser(), line) if line else {}, self._cluster()
         first_line, watch = 1 if cell is None else 2, split_names(options.pop("watch", []))
         if options.pop("also_local", False):
-            self._run_locally(code, first_line)
+            with self.pushed.changing_on_both_sides():
+                self._run_locally(code, first_line)
         cluster.run(code, watch=watch, first_line=first_line, **options)
 
     @no_var_expand

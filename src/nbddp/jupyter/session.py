@@ -1,5 +1,6 @@
 """What the magics of one shell share."""
 
+import functools
 import os
 from typing import Any
 
@@ -10,6 +11,7 @@ from traitlets import Bool, default
 
 from nbddp.client.cluster import Cluster
 from nbddp.client.frontend import Frontend
+from nbddp.client.pushed import PushedValues
 from nbddp.client.run import View
 from nbddp.errors import UsageError
 from nbddp.jupyter.arguments import Parser
@@ -22,7 +24,7 @@ class NotebookFrontend(Frontend):
 
     def __init__(self, session: "Session") -> None:
         super().__init__()
-        self._session = session
+        self._session, self.pushed = session, session.pushed
         self.has_unseen_work = False
 
     def view(self, background: bool = False) -> View:
@@ -54,6 +56,10 @@ class Session(Magics):
     @default("widgets")
     def _default_widgets(self) -> bool:
         return os.environ.get("NBDDP_WIDGETS", "1").lower() not in ("0", "false", "no", "off")
+
+    @functools.cached_property
+    def pushed(self) -> PushedValues:
+        return PushedValues(self.shell.user_ns)
 
     def cell_number(self) -> int:
         """What the notebook shows beside the cell that is running."""

@@ -52,6 +52,7 @@ class TransferMagics(Session):
         by_rank = cluster.fetch(names, None if "all" in options else options.get("rank", 0))
         for name in names:
             self.shell.user_ns[name] = [values[name] for values in by_rank] if "all" in options else by_rank[0][name]
+        self.pushed.forget(names)
 
     @no_var_expand
     @line_magic

@@ -178,9 +178,12 @@ class BackgroundView(_ViewWithCharts):
         final, changing = run.take_output()
         remember(self._history, final)
         lines = [as_text(output) for output in self._history[-_BACKGROUND_LINES:] if isinstance(output.item, Line)]
+        warnings = [warning.text for warning in run.moment.warnings if warning.text not in lines]
         left_out = len(self._history) - _BACKGROUND_LINES
         earlier = f"[{left_out:,} earlier lines]" if left_out > 0 else ""
-        self._text.show_text("\n".join(filter(None, [earlier, *lines, _live_text(run, changing), last_words])))
+        self._text.show_text(
+            "\n".join(filter(None, [*warnings, earlier, *lines, _live_text(run, changing), last_words]))
+        )
         rich = next((o.item.display for o in reversed(self._history) if isinstance(o.item, Shown)), None)
         self._rich.show(dict(rich.data) if rich else {}, dict(rich.metadata) if rich else {})
         self._refreshed_at = time.monotonic()

@@ -1,6 +1,7 @@
 """What the user may choose about a cluster, checked as far as that is possible before anything starts."""
 
 import dataclasses
+import difflib
 import functools
 import math
 import os
@@ -14,6 +15,7 @@ from urllib.parse import urlsplit
 from nbddp.errors import UsageError
 from nbddp.launch import hostlist
 from nbddp.launch.slurm import request
+from nbddp.protocol.evidence import CODES
 from nbddp.wording import parse_ranges, parse_seconds, plain
 
 CPU_RANKS = 2
@@ -67,6 +69,7 @@ class Options:
     run_ahead: bool = _option(
         "switch", "", "on NCCL, do not wait for the gradients before an optimizer's step", default=False
     )
+    ignore: tuple[str, ...] = _option("lines", "CODE,...", "silence these warnings, or all", default=())
     keep: str | None = _option("text", "NAME", "let the cluster outlive the notebook; the same line attaches again")
     idle: float | None = _option("text", "2h", "save and end a kept cluster that is unused so long (24h; on Slurm 30m)")
     hosts: hostlist.Slots | None = _option("text", "a:4,b:2", "log in to these with ssh", "--host")  # noqa: RUF009
@@ -124,6 +127,7 @@ class Options:
                 raise UsageError(f"--backend {self.backend}: expected gloo, nccl or cpu:gloo,cuda:nccl.")
         if self.check_collectives and not self.recovery:
             raise UsageError("--check-collectives needs the interception that --no-recovery turns off. Leave one out.")
+        self._set("ignore", _warning_codes(self.ignore))
         self._check_hosts()
         self._check_slurm()
         self._check_keeping()
@@ -189,6 +193,10 @@ class Options:
         return self.idle or (_IDLE_ON_SLURM_S if self.slurm else _IDLE_S)
 
     @property
+    def ignored(self) -> tuple[str, ...]:
+        return CODES if "all" in self.ignore else self.ignore
+
+    @property
     def is_remote(self) -> bool:
         return bool(self.slurm or self.hosts)
 
@@ -252,7 +260,7 @@ class Options:
                 continue
             if isinstance(value, bool):
                 words += [flag_of(name if value else f"no_{name}")]
-            elif name in ("sbatch", "setup"):
+            elif name in ("sbatch", "setup", "ignore"):
                 words += [f"{flag_of(name)}={text}" for text in value or ["none"]]
             else:
                 if name in ("gpus", "hosts") and value is not None:
@@ -308,6 +316,16 @@ def _of_old_launcher(current: Mapping[str, Any], changes: Mapping[str, Any]) -> 
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _warning_codes(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    text = ",".join(map(str, given)) if isinstance(given, Iterable) and not isinstance(given, str) else str(given or "")
+    codes = set(re.findall(r"[^,\s]+", plain(text).lower().replace("_", "-"))) - {"none"}
+    for code in sorted(codes - {"all", *CODES}):
+        similar = difflib.get_close_matches(code, CODES, n=1)
+        hint = f"Did you mean {similar[0]}?" if similar else f"Use all, or some of {', '.join(CODES)}."
+        raise UsageError(f"--ignore {code}: no warning has that code. {hint}")
+    return ("all",) if "all" in codes else tuple(sorted(codes))
 
 
 def _text(value: object) -> str | None:

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from nbddp.audits import TrainingRepair, WrapperRepair
 from nbddp.features import Moved
+from nbddp.protocol.evidence import Code, Evidence, NanReport
 
 # --- Starting a rank
 
@@ -184,6 +185,9 @@ class Execute:
     cell_number: int
     first_line: int = 1
     watch: tuple[str, ...] = ()
+    stop_on_nan: bool = False
+    outdated: frozenset[str] = frozenset()
+    """Variables that the notebook has changed since it pushed them."""
 
 
 @dataclass(frozen=True)
@@ -321,6 +325,16 @@ Work = UserWork | OwnWork
 
 
 @dataclass(frozen=True)
+class Settings:
+    """How a task of the user's is to be watched."""
+
+    check_collectives: bool = False
+    run_ahead: bool = False
+    checks: frozenset[Code] = frozenset()
+    """The warnings for which the rank gathers evidence."""
+
+
+@dataclass(frozen=True)
 class Task:
     """Work for the main thread. Answered with ``Finished``."""
 
@@ -328,8 +342,7 @@ class Task:
     work: Work
     ranks: int
     """How many ranks have this task."""
-    check_collectives: bool
-    run_ahead: bool
+    settings: Settings
     groups_made: int
     epochs: dict[str, int]
     """Like ``groups_made``, the highest count on any rank, for the others to catch up with."""
@@ -365,6 +378,13 @@ class Stop:
     grace_s: float
     parks: bool = False
     """The first collective of the user's clean-up then waits for ``Resume``."""
+
+
+@dataclass(frozen=True)
+class Halt:
+    """``--stop-on-nan`` has stopped another rank, so make no further update in this task."""
+
+    task: int
 
 
 @dataclass(frozen=True)
@@ -419,7 +439,7 @@ class LookUp:
     detail: int = 0
 
 
-Command = Task | Hello | Probe | Hold | Stop | Resume | Seal | Release | Exit | Answer | LookUp
+Command = Task | Hello | Probe | Hold | Stop | Halt | Resume | Seal | Release | Exit | Answer | LookUp
 
 
 # --- Events
@@ -553,6 +573,8 @@ class Failure:
     """The user's own error, if this one came in its handler or in a ``finally``."""
     unsound: str = ""
     """An object of torch's that the failure has left in mid-step, and that cannot be reset."""
+    nan: NanReport | None = None
+    """If ``--stop-on-nan`` raised it."""
 
 
 @dataclass(frozen=True)
@@ -575,7 +597,7 @@ class Finished:
 
 Event = (
     Ready | Text | Display | Clear | Ask | Found | Activity | Vitals | Points | Gathered | StateReport | Handling
-) | Finished
+) | (Finished | Evidence)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The step boundary: the points of any training loop at which the rank can act. It owns torch's optimizer hooks.
 
+- *Before* and *after backward*, for a pass that adds to the gradients.
 - *Before the update*, the gradients are complete. On NCCL the host waits here until their collectives have completed,
   so that no update is ever queued behind one that may yet be aborted.
 - *After the update*, the optimizer has stepped.
@@ -9,8 +10,10 @@ Until a torch optimizer is seen to step a wrapped model, the wait comes at the e
 next forward pass ends the step.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,12 +22,28 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from nbddp import _torch
 from nbddp.decentralized.engine import living
+from nbddp.rank import frames
 from nbddp.rank.models.registry import Models
 from nbddp.rank.nccl.backlog import Backlog
 from nbddp.rank.nccl.graphs import Graphs
 from nbddp.rank.safe_points import inner_function_calls_users_code
+from nbddp.train.checkpoint.values import is_sharded
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class Backward:
+    """A backward pass. A listener may replace its ``gradients`` before it runs."""
+
+    outputs: tuple[Any, ...]
+    gradients: tuple[Any, ...]
+    loss: torch.Tensor | None
+    """As it was before any ``GradScaler`` scaled it. ``None`` if the pass does not begin at one real number."""
+    is_scaled: bool
+
+    def site(self) -> str:
+        return frames.users_site(sys._getframe())
 
 
 class StepBoundary:
@@ -37,13 +56,18 @@ class StepBoundary:
         self.after_update: list[Callable[[Optimizer], None]] = []
         self.between_steps: list[Callable[[], None]] = []
         self.before_forward: list[Callable[[Any], None]] = []
+        self.on_input: list[Callable[[Any, Any, Any], None]] = []
+        """These are told the wrapper, and its positional and keyword arguments."""
+        self.before_backward: list[Callable[[Backward], None]] = []
+        self.after_backward: list[Callable[[Backward], None]] = []
+        self._unscaled: torch.Tensor | None = None
         self._queued_at_wait: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._is_hooked = self._waits = self._has_stepped = False
         self._backward = -1
         self.has_compiled_step = False
 
     def begin(self, waits: bool) -> None:
-        self._waits, self.has_compiled_step = waits, False
+        self._waits, self.has_compiled_step, self._unscaled = waits, False, None
 
     def is_tainted(self) -> bool:
         """Whether an update of this run was queued behind a collective that was then aborted."""
@@ -71,7 +95,7 @@ class StepBoundary:
         register_optimizer_step_post_hook(after_step)
         self._is_hooked = True
 
-    def on_forward(self, target: Any, *_: Any) -> None:
+    def on_forward(self, target: Any, args: Any, kwargs: Any) -> None:
         """Of a distributed model."""
         for prepare in self.before_forward:
             prepare(target)
@@ -82,6 +106,35 @@ class StepBoundary:
         self._models.before_forward(target)
         if torch.is_grad_enabled() and getattr(target, "require_backward_grad_sync", True):
             self._has_stepped = self._models.has_one_without_optimizer()
+        for note in self.on_input:
+            note(target, args, kwargs)
+
+    def on_scale(self, scaler: torch.amp.GradScaler, loss: Any = None) -> None:
+        if scaler.is_enabled() and isinstance(loss, torch.Tensor):
+            self._unscaled = loss.detach()
+
+    def begin_backward(self, outputs: Any, gradients: Any) -> Backward | None:
+        """``None`` for one inside another, as a reentrant checkpoint runs."""
+        if _torch.current_backward() != -1:
+            return None
+        unscaled, self._unscaled = self._unscaled, None
+        loss: Any = unscaled if unscaled is not None else outputs[0] if len(outputs) == 1 else None
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point() and not loss.is_meta:
+            loss = loss.detach()
+            loss = loss.to_local() if is_sharded(loss) else loss
+        else:
+            loss = None
+        backward = Backward(outputs, gradients, loss, unscaled is not None)
+        for listener in self.before_backward:
+            listener(backward)
+        return backward
+
+    def end_backward(self, backward: Backward) -> None:
+        for listener in self.after_backward:
+            listener(backward)
+
+    def await_gradients(self) -> None:
+        self._wait()
 
     def on_collective_in_backward(self) -> None:
         """On NCCL. DDP and FSDP2 order the stream after their collectives in callbacks that come before our second."""

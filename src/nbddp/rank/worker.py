@@ -1,5 +1,6 @@
 """A rank at work: the command thread answers at once, and the main thread does tasks one by one."""
 
+import contextlib
 import dataclasses
 import gc
 import os
@@ -17,6 +18,8 @@ from nbddp._ipyparallel.engine import Engine
 from nbddp.errors import UsageError
 from nbddp.protocol import rank as p
 from nbddp.rank.boundary import StepBoundary
+from nbddp.rank.checks.checks import Checks
+from nbddp.rank.checks.names import NameCheck
 from nbddp.rank.collectives.groups import Groups
 from nbddp.rank.collectives.interceptor import Interceptor
 from nbddp.rank.collectives.ledger import Ledger
@@ -28,6 +31,7 @@ from nbddp.rank.models.refilling import Refilling, SetUpEnded
 from nbddp.rank.models.registry import Models
 from nbddp.rank.models.repairing import Repairer
 from nbddp.rank.models.updates import Updates
+from nbddp.rank.nans.guard import NanGuard
 from nbddp.rank.nccl.backlog import Backlog
 from nbddp.rank.nccl.graphs import Graphs
 from nbddp.rank.nccl.launches import Launches
@@ -35,8 +39,9 @@ from nbddp.rank.nccl.release import Releaser
 from nbddp.rank.nccl.shortcuts import Shortcuts
 from nbddp.rank.nccl.statistics import Statistics
 from nbddp.rank.parking import Parking
-from nbddp.rank.patches import batchnorm, cells, gpus, recovery, scripts
+from nbddp.rank.patches import batchnorm, cells, checks, gpus, recovery, scripts
 from nbddp.rank.patches.frameworks import Frameworks
+from nbddp.rank.patches.nans import stopping_on_nan
 from nbddp.rank.patches.prompts import Prompter, post_mortem
 from nbddp.rank.patches.watch import watching
 from nbddp.rank.reporting import failures
@@ -93,7 +98,9 @@ class Worker:
         self._models.on_use = lambda: setattr(self, "_last_error", None)
         self._connect_stop()
         self._interceptor.on_issue = self._handled.on_collective
+        self._halted_task = -1
         self._patch()
+        self._connect_checks()
         self._shell.emit, sink.current = self._reporter.display, self._reporter.metrics
         self._shell.after_output = self._after_output
         self._shell.provide(
@@ -113,6 +120,19 @@ class Worker:
         self._launches.batches.before_start = stopper.before_clean_up
         self._groups.on_refusal = self._backlog.on_refusal = self._releaser.on_release = stopper.raise_in_place_of_cut
         stopper.before_raising, stopper.park = self._before_interrupt, self._park
+
+    def _connect_checks(self) -> None:
+        spec, namespace, boundary = self._spec, self._shell.user_ns, self._boundary
+        names = NameCheck(spec, self._shell, self._variables, self._reporter.evidence)
+        own = self._checks = Checks(spec, self._models, namespace, self._groups.issued, self._reporter, names)
+        self._ledger.on_issue, self._updates.on_update = own.on_collective, own.before_update
+        boundary.on_input.append(own.on_input)
+        boundary.before_backward.append(own.before_backward)
+        boundary.after_backward.append(own.after_backward)
+        checks.watch_imports(names)
+        checks.watch_files(own)
+        if spec.recovery:
+            checks.watch_shuffles(own)
 
     def _before_interrupt(self) -> None:
         """The user's handler must not find the GPU stuck behind a collective, and be released from there."""
@@ -134,7 +154,7 @@ class Worker:
         if self._spec.recovery:
             self._kernels = recovery.watch_collectives(self._groups, self._interceptor, self._waits)
             recovery.watch_models(self._models, self._updates, self._refilling, self._boundary)
-            recovery.watch_backward(self._models, self._stopper)
+            recovery.watch_backward(self._models, self._stopper, self._boundary)
             self._boundary.hook_optimizers()
         if self._spec.device == "cpu":
             batchnorm.allow_on_cpu()
@@ -186,7 +206,7 @@ class Worker:
 
     def _spoil(self, is_late: bool) -> None:
         self._backlog.spoil(is_late)
-        self._reporter.metrics.drop_what_gpu_owes()
+        self._reporter.drop_what_gpu_owes()
         self._releaser.release()
 
     def _on_command(self, command: p.Command) -> None:
@@ -207,6 +227,8 @@ class Worker:
             case p.Stop():
                 own = {c: issued for c, issued in command.issued.items() if self._spec.rank in c.members}
                 self._stopper.stop(command.task, own, command.grace_s, command.parks)
+            case p.Halt():
+                self._halted_task = command.task
             case p.Resume():
                 self._forget_fault()
                 self._parking.resume()
@@ -237,14 +259,15 @@ class Worker:
         self._reporter.begin(task.id)
         _torch.set_groups_made(max(task.groups_made, _torch.groups_made()))
         data.catch_up(task.epochs)
-        self._interceptor.check_collectives = task.check_collectives
+        self._interceptor.check_collectives = task.settings.check_collectives
         value, failure, out_of_memory = self._attempt(task)
         if out_of_memory:
             gc.collect()  # the failed cell's frames sit in reference cycles, and its tensors with them
         if failure:
             self._launches.batches.abandon()
         try:
-            self._reporter.await_metrics()
+            self._checks.end(has_succeeded=not failure and not self._backlog.is_spoiled)
+            self._reporter.await_gpu(for_evidence=not failure)
         except RuntimeError as error:  # CUDA's errors come late
             failure = failure if failure and failure.ruined_device else failures.describe(error)
         self._ledger.end()
@@ -270,8 +293,10 @@ class Worker:
             self._variables.begin()
             self._refilling.alone = task.alone
             self._frameworks.begin(task.ranks)
-            self._boundary.begin(waits=not task.run_ahead and self._spec.world_size > 1)
-            with self._stopper.stoppable(), self._releaser.armed():
+            self._boundary.begin(waits=not task.settings.run_ahead and self._spec.world_size > 1)
+            if isinstance(task.work, p.Execute | p.Call):
+                self._checks.begin(task.work if isinstance(task.work, p.Execute) else None, task.settings.checks)
+            with self._guarding(task), self._stopper.stoppable(), self._releaser.armed():
                 return self._run_user_work(task.work), None, False
         except SetUpEnded:
             print("The model has no weights yet, so the cell ends at its first use. Next: %ddp_copy")
@@ -289,6 +314,13 @@ class Worker:
                 self._last_error = None if out_of_memory else failures.handled_error(error) or own
                 self._is_last_error_a_guess = failure.is_guess and self._last_error is error
             return None, failure, out_of_memory
+
+    def _guarding(self, task: p.Task) -> contextlib.AbstractContextManager[None]:
+        if not (isinstance(task.work, p.Execute) and task.work.stop_on_nan):
+            return contextlib.nullcontext()
+        parts = self._spec.device, self._shell.user_ns, self._checks.pace, self._boundary, self._backlog
+        guard = NanGuard(*parts, is_halted=lambda: self._halted_task == task.id)
+        return stopping_on_nan(guard, self._boundary, self._interceptor)
 
     def _forget_fault(self) -> None:
         self._groups.has_broken_backward = False

@@ -1,9 +1,8 @@
 """What a run tells the user about their training, beyond its output and its error."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-Code = Literal["repaired", "suspect-state"]
+from nbddp.protocol.evidence import Code
 
 
 @dataclass(frozen=True)

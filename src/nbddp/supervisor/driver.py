@@ -10,8 +10,10 @@ from nbddp.features import Feature
 from nbddp.launch.options import Options
 from nbddp.protocol import host as m
 from nbddp.protocol import rank as p
+from nbddp.protocol.evidence import Code
 from nbddp.results.warnings import RunWarning
 from nbddp.supervisor import reports
+from nbddp.supervisor.advice.adviser import codes_to_check
 from nbddp.supervisor.clock import now
 from nbddp.supervisor.membership import Phase, Rank, Ranks
 from nbddp.supervisor.recovery.recovery import Postponed, Recovery
@@ -52,9 +54,12 @@ class Driver:
         features.require(feature, self.ranks.all[0].spec.without)
 
     async def run_code(self, run: Run, work: p.Execute | p.Call | p.Debug, ranks: Collection[int]) -> dict[int, Any]:
+        if isinstance(work, p.Execute) and work.stop_on_nan and not self.recovers:
+            raise UsageError("--stop-on-nan needs recovery, which this cluster lacks. Try %ddp_restart --recovery")
         self.has_variables = True
+        checks = codes_to_check(run.ignored, len(ranks), len(self.ranks.all))
         try:
-            return await self.perform(run, dict.fromkeys(ranks, work))
+            return await self.perform(run, dict.fromkeys(ranks, work), () if isinstance(work, p.Debug) else checks)
         except RankError as error:
             self.first_to_raise = error.ranks[0]
             replaced = {rank.spec.rank for rank in self.ranks.all if rank.spec.incarnation}
@@ -64,11 +69,12 @@ class Driver:
                 error.args, error._missing_names = ("\n".join([error.args[0], *advice]),), ()
             raise
 
-    async def perform(self, run: Run, work: Mapping[int, p.UserWork]) -> dict[int, Any]:
+    async def perform(self, run: Run, work: Mapping[int, p.UserWork], checks: Iterable[Code] = ()) -> dict[int, Any]:
         """Each rank's result, or the error that the run ends with."""
         await self.settle(run)
-        task = self._begin(run, work)
+        task = self._begin(run, work, checks)
         await task.wait(run, self._recover_in_run)
+        run.adviser.conclude()
         error = await task.error(run)
         self._retire(task.dead())
         if error is None and not any(rank.state.failed_groups for rank in self.ranks.all):
@@ -139,11 +145,14 @@ class Driver:
         self._refuse_absent(numbers)
         run.notify(reports.after_death(numbers, len(self.ranks.all), recovery=True))
 
-    def _begin(self, run: Run, work: Mapping[int, p.UserWork], is_alone: bool = False) -> WatchedTask:
+    def _begin(
+        self, run: Run, work: Mapping[int, p.UserWork], checks: Iterable[Code] = (), is_alone: bool = False
+    ) -> WatchedTask:
         self._refuse_absent(work)
         if run.stop_times:
             raise Stopped("Stopped before anything ran.")
-        return WatchedTask(self.ranks, run, work, self.options.check_collectives, self.options.run_ahead, is_alone)
+        settings = p.Settings(self.options.check_collectives, self.options.run_ahead, frozenset(checks))
+        return WatchedTask(self.ranks, run, work, settings, is_alone)
 
     def _refuse_absent(self, numbers: Iterable[int]) -> None:
         if absent := [self.ranks.all[number] for number in numbers if self.ranks.all[number].exit]:

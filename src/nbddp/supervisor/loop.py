@@ -210,7 +210,7 @@ class Supervisor:
             self.history.add(without_value(progress))
 
     def _put_to_work(self, run: Run, job: Awaitable[Any]) -> None:
-        self.work = run
+        self.work, run.ignored = run, self._driver().options.ignored
         self._driver().ranks.show_in(run)
         self.transitions.announce()
         self._spawn(self._conduct(run, job))

@@ -141,7 +141,7 @@ class Ranks:
         for rank in ranks:
             if rank.exit is None:
                 names.setdefault(rank.spec.node, []).append(rank.spec.name)
-        if isinstance(command, p.Stop | p.Seal | p.Release | p.Resume):
+        if isinstance(command, p.Stop | p.Halt | p.Seal | p.Release | p.Resume):
             _log.info("%.300s to %s", command, names)
         for node, own in names.items():
             self.launcher.ask(node, m.Deliver(own, command))
@@ -156,8 +156,7 @@ class Ranks:
         self,
         run: Run,
         work: Mapping[int, p.Work],
-        check_collectives: bool = False,
-        run_ahead: bool = False,
+        settings: p.Settings | None = None,
         only_reads: bool = False,
     ) -> Assignment:
         """Give each rank its work. A rank does its tasks in the order of their ids."""
@@ -179,8 +178,7 @@ class Ranks:
                 assignment.id,
                 own,
                 len(work),
-                check_collectives,
-                run_ahead,
+                settings or p.Settings(),
                 self._groups_made,
                 dict(epochs),
                 alone,

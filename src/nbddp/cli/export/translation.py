@@ -12,7 +12,7 @@ from nbddp.cli.notebook_file import CodeCell
 from nbddp.cli.statements import Statement
 from nbddp.errors import UsageError
 from nbddp.jupyter import auto
-from nbddp.jupyter.arguments import Parser, cluster_parser, names_parser, split_names, split_statement
+from nbddp.jupyter.arguments import Parser, cell_parser, cluster_parser, names_parser, split_names, split_statement
 from nbddp.wording import parse_ranges
 
 _CHANGES_NOTHING = frozenset(
@@ -122,11 +122,7 @@ class _Translator:
             self._steps.append(LeftOut(f"{magic}\n{magic.body or ''}", why.partition(". See ")[0]))
 
     def _ddp(self, magic: Magic) -> None:
-        parser = _with_ranks(Parser("%%ddp"))
-        for option in ("--watch", "--show", "--name", "--tensorboard"):
-            parser.add_argument(option)
-        for flag in ("--also-local", "--background"):
-            parser.add_argument(flag, action="store_true")
+        parser = cell_parser()
         line, code = split_statement(magic.line) if magic.body is None else (magic.line, magic.body)
         # Only --ranks changes the numbers, so a variable in another option may stay unknown.
         unknown = {name: f"${name}" for name in re.findall(r"\w+", line)}
@@ -136,6 +132,8 @@ class _Translator:
         ranks = _ranks(options)
         if "tensorboard" in options:
             self._steps.append(LeftOut("--tensorboard", "the notebook writes those events; try Job(tensorboard=True)"))
+        if "stop_on_nan" in options:
+            self._steps.append(LeftOut("--stop-on-nan", "it needs nbddp's ranks"))
         if "also_local" in options:
             self._code(code, _NOTEBOOK)
         self._code(code, ranks)

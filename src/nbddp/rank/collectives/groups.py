@@ -96,6 +96,13 @@ class Groups:
         known = self.by_name.get(group.group_name)
         return known.working if known else group
 
+    def issued(self, name: str) -> int:
+        """How many collectives this rank has issued in a group since that was last formed."""
+        if (group := self.by_name.get(name)) is None:
+            return 0
+        on_gpu = self._ledger.issued(group.gpu_channel) if group.nccl and group.gpu_channel.tag else 0
+        return self._ledger.issued(group.channel) + on_gpu
+
     def set_timeout(self, handle: dist.ProcessGroup, timeout: timedelta) -> None:
         if group := self.by_name.get(handle.group_name):
             _set_timeout(group, timeout)

@@ -30,13 +30,13 @@ class Interceptor:
         self._comparing = threading.local()
         self.check_collectives = False
         self.on_issue: Callable[[], None] = lambda: None
+        self.on_operands: Callable[[str, list[torch.Tensor]], None] | None = None
 
     def has_more_to_do(self) -> bool:
         """Whether a collective just now needs more than to be noted and launched."""
         nccl = self._nccl
-        return bool(
-            self.check_collectives or self._stopper.gating or nccl.batches.open.batches or nccl.graphs.capturing()
-        )
+        is_watched = self.check_collectives or self.on_operands or self._stopper.gating
+        return bool(is_watched or nccl.batches.open.batches or nccl.graphs.capturing())
 
     def make_kernel(self, op_name: str, arguments: list[str], proceed: Callable[..., Any]) -> Callable[..., Any]:
         reader = Reader(op_name, arguments)
@@ -46,6 +46,8 @@ class Interceptor:
             if self._stopper.gating:
                 self._stopper.before_clean_up()  # first, since the group may be formed again meanwhile
             self.on_issue()
+            if self.on_operands:
+                self.on_operands(reader.name, reader.operands(args))
             group = self._groups.by_name.get(dist.ProcessGroup.unbox(args[at]).group_name)
             if group is None or getattr(self._comparing, "active", False):
                 return proceed(keys, args)

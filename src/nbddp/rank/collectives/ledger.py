@@ -7,7 +7,7 @@ import threading
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nbddp import _torch
@@ -55,6 +55,7 @@ class Ledger:
         self._seen: object = None
         self._reported: object = None
         self.failed_groups: set[str] = set()
+        self.on_issue: Callable[[Op], None] = lambda _: None
 
     def begin(self) -> None:
         with self._writing:
@@ -81,6 +82,7 @@ class Ledger:
             # autograd's and gloo's threads work for the main one
             elif not isinstance(thread := threading.current_thread(), threading._DummyThread):
                 self._threads.setdefault(thread, set()).add(channel.group)
+        self.on_issue(op)
         return op
 
     def track(self, op: Op, work: Any) -> None:

@@ -71,6 +71,10 @@ class Reader:
         tensor: torch.Tensor = _tensors(args[0])[0]
         return tensor
 
+    def operands(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        """What this rank puts into a reduction. Of any other operation, nothing."""
+        return _tensors(args[self._alike_at]) if "reduce" in self.name and self._alike_at is not None else []
+
     def is_uneven(self, args: Sequence[Any]) -> bool:
         """Whether the ranks' parts of an ``all_gather`` or a ``reduce_scatter`` differ in shape."""
         has_parts = self.name in ("all_gather", "reduce_scatter")

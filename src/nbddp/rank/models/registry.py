@@ -43,6 +43,7 @@ class ModelActivity:
 
     forwards_begun: int = 0
     forwards_ended: int = 0
+    training_forwards: int = 0
     trained: bool = False
     steps: int = 0
     gradients_before: GradientMarks | None = None
@@ -67,6 +68,8 @@ class Model:
     """Whether any forward pass since the last step was outside ``no_sync``, or ``None`` if there was none."""
     steps_alone: bool = False
     """It has stepped on gradients that were not reduced: local SGD."""
+    may_step_alone: bool = False
+    """It has had a backward pass inside ``no_sync``, in a loop whose updates cannot be seen."""
     is_left_armed: bool = False
     """A fault came after its forward pass on all ranks alike, so the next cell may yet run that backward pass."""
     is_unfilled: bool = False
@@ -93,6 +96,8 @@ class Models:
         self.task = -1
         self.changes = 0
         """Goes up when it may have changed which model a parameter belongs to, or which schedulers there are."""
+        self.made = 0
+        """How many wrappers and optimizers have been made."""
         self.backward_passes = 0
         """In this run."""
         self.on_use: Callable[[], None] = lambda: None
@@ -164,6 +169,7 @@ class Models:
     def adopt(self, module: nn.Module, key: str) -> Model:
         model = self._models[module] = Model(key, weakref.ref(module, self._note_change))
         self._note_change()
+        self.made += 1
         return model
 
     def _note_change(self, *_: Any) -> None:
@@ -177,6 +183,11 @@ class Models:
         if not any(known is value for known in self._companions.values()):
             self._companions[next(self._serials)] = value
             self.changes += 1
+            self.made += isinstance(value, Optimizer)
+
+    def optimizers_of(self, parameters: Sequence[torch.Tensor]) -> list[Optimizer]:
+        wanted = set(map(id, parameters))
+        return [each for each in self.companions(Optimizer) if not wanted.isdisjoint(map(id, parameters_of(each)))]
 
     def before_forward(self, module: nn.Module) -> None:
         model = self.of(module)
@@ -188,6 +199,7 @@ class Models:
         activity.forwards_begun += 1
         if not torch.is_grad_enabled():
             return
+        activity.training_forwards += 1
         if not activity.trained:
             self.changes += 1  # FSDP knows its parameters only after its first forward
             if activity.gradients_before is None:

@@ -10,6 +10,8 @@ _NUMBERS_PER_TENSOR = 256
 
 Sample = list[torch.Tensor] | None
 """Numbers from every tensor, on the tensors' own device. ``None`` if they are of a kind that cannot be sampled."""
+Layout = list[list[tuple[int, int]]]
+"""For each part of a sample: the place in the list of each tensor that is in it, and how many numbers it has there."""
 
 
 class Sampler:
@@ -20,6 +22,7 @@ class Sampler:
         self._is_possible = all(type(t.data) is torch.Tensor and t.layout is torch.strided for t in tensors)
         self._addresses: list[int] = []
         self._slices: list[list[torch.Tensor]] = []
+        self.layout: Layout = []
 
     def take(self) -> Sample:
         if not self._is_possible:
@@ -27,7 +30,9 @@ class Sampler:
         # After `p.data = other` a slice shows the old memory, and after offloading it shows memory that is gone.
         addresses = [tensor.data_ptr() for tensor in self._tensors]
         if addresses != self._addresses:
-            self._addresses, self._slices = addresses, _slices(self._tensors)
+            self._addresses, groups = addresses, _slices(self._tensors)
+            self._slices = [list(group.values()) for group in groups]
+            self.layout = [[(place, len(own)) for place, own in group.items()] for group in groups]
         return [torch.cat(alike) for alike in self._slices]
 
 
@@ -37,13 +42,23 @@ def digest(sample: Sample) -> int | None:
     return zlib.crc32(b"".join(numbers.cpu().view(torch.uint8).numpy().tobytes() for numbers in sample))
 
 
-def _slices(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+def pieces(sample: Sample, layout: Layout, tensors: int) -> list[torch.Tensor | None]:
+    """What each tensor has in a sample."""
+    found: dict[int, torch.Tensor] = {}
+    for numbers, group in zip(sample or (), layout, strict=False):
+        places, lengths = zip(*group, strict=True)
+        if len(numbers) == sum(lengths):
+            found.update(zip(places, numbers.split(lengths), strict=True))
+    return [found.get(place) for place in range(tensors)]
+
+
+def _slices(tensors: Sequence[torch.Tensor]) -> list[dict[int, torch.Tensor]]:
     """From the middle of each, as the first rows of an embedding may never change."""
-    alike = defaultdict(list)
-    for tensor in tensors:
+    alike: dict[object, dict[int, torch.Tensor]] = defaultdict(dict)
+    for place, tensor in enumerate(tensors):
         stored = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
         size = min(tensor.numel(), stored) if tensor.data_ptr() else 0
         if (length := min(size, _NUMBERS_PER_TENSOR)) > 0:
             start = tensor.storage_offset() + (size - length) // 2
-            alike[tensor.device, tensor.dtype].append(tensor.detach().as_strided((length,), (1,), start))
+            alike[tensor.device, tensor.dtype][place] = tensor.detach().as_strided((length,), (1,), start)
     return list(alike.values())

@@ -87,6 +87,8 @@ class Updates:
         self._tracked: weakref.WeakKeyDictionary[Optimizer, Tracked] = weakref.WeakKeyDictionary()
         self._turns = itertools.count(1)
         self._updates_before_scaler = 0
+        self.on_update: Callable[[Optimizer, Tracked], None] = lambda *_: None
+        """Once before each update, also for one that a scaler skips."""
 
     def begin(self) -> None:
         for optimizer in self._models.companions(Optimizer):
@@ -122,6 +124,7 @@ class Updates:
         for part in tracked.parts:
             if part.model:
                 part.model.activity.trained = True
+        self.on_update(optimizer, tracked)
 
     def after_update(self, optimizer: Optimizer) -> None:
         tracked = self.of(optimizer)

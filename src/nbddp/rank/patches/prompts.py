@@ -13,6 +13,7 @@ from nbddp.errors import UsageError
 from nbddp.protocol.rank import Answer, Ask
 from nbddp.rank import frames
 from nbddp.rank.patches.wrapping import around
+from nbddp.rank.reporting.failures import NotFinite
 from nbddp.wording import plain
 
 
@@ -86,6 +87,8 @@ def post_mortem(error: BaseException | None) -> None:
     while entry is not None:
         entries.append(entry)
         entry = entry.tb_next
+    while isinstance(error, NotFinite) and entries[1:] and not frames.is_users(entries[-1].tb_frame.f_code.co_filename):
+        entries.pop()  # it was raised from inside torch's backward or step
     users = None
     for entry in reversed([e for e in entries if not frames.is_machinery(e.tb_frame.f_code.co_filename)] or entries):
         users = TracebackType(users, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)

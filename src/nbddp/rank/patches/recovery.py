@@ -19,7 +19,7 @@ from nbddp.rank.collectives.waits import Waits
 from nbddp.rank.models.refilling import Refilling
 from nbddp.rank.models.registry import Models
 from nbddp.rank.models.updates import Updates
-from nbddp.rank.patches.wrapping import after, around, before
+from nbddp.rank.patches.wrapping import after, around, before, before_call
 from nbddp.rank.stop import Stopper
 
 # The last three do not call their base's __init__.
@@ -40,19 +40,19 @@ def watch_collectives(groups: Groups, interceptor: Interceptor, waits: Waits) ->
 
 
 def watch_models(models: Models, updates: Updates, refilling: Refilling, boundary: StepBoundary) -> None:
-    def before_ddps_forward(model: DistributedDataParallel, *_: Any) -> None:
+    def before_ddps_forward(model: DistributedDataParallel, args: Any, kwargs: Any) -> None:
         refilling.refuse_if_unfilled(model)
-        boundary.on_forward(model)
+        boundary.on_forward(model, args, kwargs)
 
-    def after_fsdps_forward_begins(state: Any, *_: Any) -> None:
+    def after_fsdps_forward_begins(state: Any, *given: Any) -> None:
         if _torch.is_fsdp_root(state):
-            boundary.on_forward(_torch.fsdp_module(state))
+            boundary.on_forward(_torch.fsdp_module(state), given[1:], {})
 
     ddp = DistributedDataParallel
     around(ddp, "__init__", refilling.construct)
     after(ddp, "__setstate__", lambda model, *_: models.add(model, "copied"))
     after(ddp, _torch.DDP_REDUCER_HOOK, _torch.note_reduced_parameters)
-    before(ddp, _torch.DDP_FORWARD_HOOK, before_ddps_forward)
+    before_call(ddp, _torch.DDP_FORWARD_HOOK, before_ddps_forward)
     after(ddp, _torch.DDP_AFTER_FORWARD_HOOK, models.after_forward)
     if Feature.SHARDED_MODELS not in _torch.without:
         fsdp = _torch.fsdp_state_class()
@@ -61,26 +61,34 @@ def watch_models(models: Models, updates: Updates, refilling: Refilling, boundar
         before(FSDPModule, "unshard", models.before_unshard)
     for name in ("__init__", "__setstate__"):
         after(DecentralizedDataParallel, name, lambda model, *_: models.add(model, "decentralized"))
-    before(DecentralizedDataParallel, "forward", boundary.on_forward)
+    before_call(DecentralizedDataParallel, "forward", boundary.on_forward)
     for cls in (Optimizer, torch.amp.GradScaler, *(getattr(lr_scheduler, name) for name in _SCHEDULERS)):
         after(cls, "__init__", models.add_companion)
     # Copies, and what was pushed or loaded, never see __init__. Schedulers lack this method.
     lr_scheduler.LRScheduler.__setstate__ = lambda self, state: vars(self).update(state)  # type: ignore[attr-defined]
     for cls in (Optimizer, torch.amp.GradScaler, lr_scheduler.LRScheduler):
         after(cls, "__setstate__", models.add_companion)
+    before(torch.amp.GradScaler, "scale", boundary.on_scale)
     before(torch.amp.GradScaler, "step", updates.before_scaler_step)
     after(torch.amp.GradScaler, "step", updates.after_scaler_step)
     boundary.before_update.append(updates.before_update)
     boundary.after_update += [updates.after_update, refilling.on_training]
 
 
-def watch_backward(models: Models, stopper: Stopper) -> None:
-    def backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def watch_backward(models: Models, stopper: Stopper, boundary: StepBoundary) -> None:
+    begin = _torch.nothing_compiled_below(boundary.begin_backward)
+    end = _torch.nothing_compiled_below(boundary.end_backward)
+
+    def backward(original: Callable[..., Any], outputs: Any, gradients: Any, /, *args: Any, **kwargs: Any) -> Any:
         models.backward_passes += 1
+        seen = begin(outputs, gradients) if kwargs.get("accumulate_grad") else None
         try:
-            return original(*args, **kwargs)
+            result = original(outputs, seen.gradients if seen else gradients, *args, **kwargs)
         except RuntimeError:
             stopper.raise_in_place_of_cut()  # DDP waits for its buckets in C++
             raise
+        if seen:
+            end(seen)
+        return result
 
     around(torch.autograd, _torch.BACKWARD_FUNCTION, backward)

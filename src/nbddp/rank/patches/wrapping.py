@@ -42,6 +42,17 @@ def before(cls: Any, name: str, note: Callable[..., None]) -> Callable[[], None]
     return around(cls, name, wrapper)
 
 
+def before_call(cls: type, name: str, note: Callable[[Any, tuple[Any, ...], dict[str, Any]], None]) -> None:
+    """Call ``note`` with the object, and the method's positional and keyword arguments, before the method."""
+    noted = eager_only(note)
+
+    def wrapper(method: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        noted(owner, args, kwargs)
+        return method(owner, *args, **kwargs)
+
+    around(cls, name, wrapper)
+
+
 def after(cls: type, name: str, note: Callable[..., object]) -> None:
     """Call ``note`` with a method's positional arguments, once the method has returned."""
     note = eager_only(note)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from IPython.core.error import UsageError as MagicUsageError
 
+from nbddp.protocol.evidence import NanReport
 from nbddp.protocol.rank import Failure
 from nbddp.rank import frames
 from nbddp.wording import cell_names, plain
@@ -33,6 +34,14 @@ class Released(BaseException):
         return cls("A collective that this rank's GPU was waiting for has been aborted.")
 
 
+class NotFinite(BaseException):
+    """What ``--stop-on-nan`` raises. Not an ``Exception``, so that a loop which skips bad batches cannot hide it."""
+
+    def __init__(self, report: NanReport) -> None:
+        super().__init__(report.text)
+        self.report = report
+
+
 def describe(error: BaseException) -> Failure | None:
     """``None`` for ``sys.exit(0)``, which only ends the cell."""
     if isinstance(error, SystemExit) and not error.code:
@@ -50,6 +59,8 @@ def describe(error: BaseException) -> Failure | None:
         handled=describe(own) if own else None,
         unsound=next((name for frame in stack for part, name in _UNSOUND.items() if part in frame.filename), ""),
     )
+    if nan := next((e.report for e in chain if isinstance(e, NotFinite)), None):
+        return dataclasses.replace(failure, nan=nan, handled=None)
     # Lightning answers an interrupt with sys.exit(1).
     stopped = isinstance(error, KeyboardInterrupt | SystemExit) and any(isinstance(e, KeyboardInterrupt) for e in chain)
     if stopped or isinstance(error, bdb.BdbQuit):

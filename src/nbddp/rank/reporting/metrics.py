@@ -1,12 +1,14 @@
 """Collecting what ``log`` and ``all_gather`` record, for the reporter to send in batches."""
 
 import itertools
+import math
 import numbers
 import reprlib
 import threading
 import time
 from array import array
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,7 +27,7 @@ class MetricBuffer:
     """
 
     def __init__(self) -> None:
-        self._points: deque[tuple[str, int | None, float | Snapshot | None]] = deque()
+        self._points: deque[tuple[str, int | None, int, float | Snapshot | None]] = deque()
         self._series: dict[str, tuple[array[int], array[float]]] = {}
         """Sorted points, the name that has waited longest first."""
         self._sorting = threading.Lock()
@@ -34,6 +36,9 @@ class MetricBuffer:
         self._next_step: dict[str, int] = {}
         self._calls: dict[str, int] = {}
         self._trusts_gpu = True
+        self.passes = 0
+        """The backward passes that the run has begun, which put a NaN here in order with one in the loss."""
+        self.on_not_finite: Callable[[str, int, float, int], None] = lambda *_: None
 
     def restart_steps(self) -> None:
         self._next_step.clear()
@@ -42,7 +47,7 @@ class MetricBuffer:
 
     def point(self, name: str, step: int | None, value: float | Snapshot) -> None:
         if self._trusts_gpu or not isinstance(value, Snapshot):
-            self._points.append((name, step, value))
+            self._points.append((name, step, self.passes, value))
         if len(self._points) > _MOST_UNSORTED and self._sorting.acquire(blocking=False):
             try:
                 self._sort()
@@ -50,7 +55,7 @@ class MetricBuffer:
                 self._sorting.release()
 
     def forget(self, name: str) -> None:
-        self._points.append((name, None, None))
+        self._points.append((name, None, 0, None))
 
     def gathered(self, name: str, value: Any) -> None:
         calls = self._calls[name] = self._calls.get(name, 0) + 1
@@ -100,7 +105,7 @@ class MetricBuffer:
     def _sort(self) -> None:
         points, next_step = self._points, self._next_step
         for _ in range(len(points)):
-            name, step, value = points[0]
+            name, step, passes, value = points[0]
             if isinstance(value, Snapshot):
                 if not value.ready():
                     return
@@ -116,6 +121,8 @@ class MetricBuffer:
             steps, values = self._series.get(name) or self._series.setdefault(name, (array("q"), array("d")))
             steps.append(step)
             values.append(value)
+            if not math.isfinite(value):
+                self.on_not_finite(name, step, value, passes)
 
 
 def _ready(value: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from nbddp.protocol.rank import Batch, Clear, Display, Event, RankSpec
 from nbddp.rank.reporting.capture import Capture
+from nbddp.rank.reporting.evidence import EvidenceBuffer
 from nbddp.rank.reporting.metrics import MetricBuffer
 
 TICK_S = 0.1
@@ -27,7 +28,7 @@ class Reporter:
         self._outbox: list[Event] = []
         self._sending = threading.Lock()
         self._busy = threading.Event()
-        self.metrics = MetricBuffer()
+        self.metrics, self.evidence = MetricBuffer(), EvidenceBuffer()
         self._capture = Capture(spec, self._outbox.append, after_write)
 
     def start(self, on_tick: Callable[[], Iterable[Event | None]]) -> None:
@@ -37,13 +38,18 @@ class Reporter:
         self._task = task
         self._capture.renew_allowance()
         self.metrics.restart_steps()
+        self.evidence.begin()
         self._busy.set()
 
-    def await_metrics(self) -> None:
-        """Wait for the GPU to compute the values that were logged last. Raises if it never will."""
-        while self.metrics.awaits_gpu():
+    def await_gpu(self, for_evidence: bool) -> None:
+        """Until it has computed the values that were logged last. Raises if it never will."""
+        while self.metrics.awaits_gpu() or (for_evidence and self.evidence.awaits_gpu()):
             torch.cuda.current_stream().query()
             time.sleep(0.002)
+
+    def drop_what_gpu_owes(self) -> None:
+        self.metrics.drop_what_gpu_owes()
+        self.evidence.drop_what_gpu_owes()
 
     def end(self, last: Event) -> None:
         self._busy.clear()
@@ -64,7 +70,8 @@ class Reporter:
             self._capture.drain()
             events = self._outbox[:]
             del self._outbox[: len(events)]
-            events = [*_still_visible(events), *self.metrics.take(most_names), *filter(None, [last])]
+            events = [*_still_visible(events), *self.metrics.take(most_names), *self.evidence.take()]
+            events += filter(None, [last])
             if events:
                 self._send(Batch(self._spec.rank, self._spec.incarnation, self._task, tuple(events)))
 

@@ -109,6 +109,7 @@ class RankShell(_ipython.Shell, ZMQInteractiveShell):
 
     def init_user_ns(self) -> None:
         super().init_user_ns()
+        self.user_ns.pop("open", None)  # IPython's own would hide from us which files a cell writes
         self.user_ns.update(getattr(self, "_provided", {}))
 
     @calls_users_code

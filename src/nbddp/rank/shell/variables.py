@@ -3,7 +3,7 @@
 import difflib
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import PurePath
 from types import FunctionType
 from typing import Any
@@ -39,6 +39,8 @@ class Variables:
         """What a push has taken out of training, and what it put there. A push of weights puts the old ones back."""
         self._constants: dict[str, Any] = {}
         """What has been pushed and cannot have changed since."""
+        self._pushed: dict[str, int] = {}
+        """The id of each value that has come from the notebook, and is still under its name."""
 
     @calls_users_code
     def call(self, payload: Payload) -> Payload:
@@ -52,6 +54,11 @@ class Variables:
 
     def begin(self) -> None:
         self._displaced = {name: kept for name, kept in self._displaced.items() if self._is_still_displaced(name)}
+        self._pushed = {name: own for name, own in self._pushed.items() if id(self._namespace.get(name, self)) == own}
+
+    def as_pushed(self, names: Collection[str]) -> set[str]:
+        """Those of them that this rank has not assigned since they were pushed."""
+        return self._pushed.keys() & names
 
     @calls_users_code
     def stage(self, order: Stage) -> None:
@@ -80,6 +87,7 @@ class Variables:
             name: value for name, value in borrowed.items() if name not in self._namespace or name in stale
         } | values
         self._namespace.update(arrived)
+        self._pushed |= {name: id(value) for name, value in arrived.items()} if from_rank is None else {}
         self._constants = {name: self._constants[name] for name in stale - arrived.keys()}
         self._constants |= {name: value for name, value in arrived.items() if isinstance(value, _CONSTANT)}
         return Committed(keys, tuple(displaced))

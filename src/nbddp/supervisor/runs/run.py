@@ -3,13 +3,15 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from nbddp.protocol import client as c
 from nbddp.protocol import rank as p
+from nbddp.protocol.evidence import Evidence
 from nbddp.results.tensorboard import EventFiles
 from nbddp.results.warnings import RunWarning
+from nbddp.supervisor.advice.adviser import Adviser
 from nbddp.supervisor.clock import Changes, now
 from nbddp.supervisor.runs.prompts import Prompts
 from nbddp.supervisor.runs.transcript import Transcript
@@ -44,6 +46,9 @@ class Run:
         self._points: list[tuple[int, p.Points | p.Gathered]] = []
         self._vitals: dict[int, p.Vitals] = {}
         self._warnings: list[RunWarning] = []
+        self.ignored: Collection[str] = ()
+        """The codes of the warnings that the user has silenced."""
+        self.adviser = Adviser(header.ranks, self.warn)
         self._published = c.Moment()
         self._timer: asyncio.TimerHandle | None = None
         self.prompts = Prompts(link.reply if link else lambda *_: None)
@@ -76,13 +81,15 @@ class Run:
                     self.report()
             case p.Text() | p.Display() | p.Clear() if rank not in self._hidden:
                 self._transcript.add(rank, event, now())
+            case _ if isinstance(event, Evidence):
+                self.adviser.take(rank, event, now())
 
     def notify(self, text: str) -> None:
         """Add a line of nbddp's own to the output."""
         self._transcript.add_notice(text)
 
     def warn(self, warning: RunWarning) -> None:
-        if warning not in self._warnings:
+        if warning not in self._warnings and warning.code not in self.ignored:
             _log.info("run %s: %s", self.id, warning)
             self._warnings.append(warning)
             self.notify(warning.text)
@@ -121,6 +128,7 @@ class Run:
             self._timer = None
         if not self.outcome:
             self._report_later()  # lines that wait for other ranks become due by time alone
+            self.adviser.tick(now())
         moment, points, self._points = self.moment(), tuple(self._points), []
         outputs = tuple(self._transcript.take(now(), hold=not moment.question))
         if outputs or points or outcome or moment != self._published:

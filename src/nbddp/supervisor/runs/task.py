@@ -9,6 +9,7 @@ from nbddp.errors import DeadlockError, NbddpError, RankDiedError, RankError, St
 from nbddp.protocol import host as m
 from nbddp.protocol import rank as p
 from nbddp.supervisor import reports
+from nbddp.supervisor.advice.nans import stopped_on_nan
 from nbddp.supervisor.clock import now
 from nbddp.supervisor.membership import Rank, Ranks
 from nbddp.supervisor.recovery import deadlocks, diagnosis
@@ -37,13 +38,12 @@ class WatchedTask:
         ranks: Ranks,
         run: Run,
         work: Mapping[int, p.UserWork],
-        check_collectives: bool = False,
-        run_ahead: bool = False,
+        settings: p.Settings | None = None,
         is_alone: bool = False,
     ) -> None:
         self._ranks, self._is_alone = ranks, is_alone
         self._everyone = list(ranks.all)  # these incarnations, even after one is replaced
-        self._assignment = ranks.assign(run, work, check_collectives, run_ahead, is_alone)
+        self._assignment = ranks.assign(run, work, settings, is_alone)
         self.id, self.chosen = self._assignment.id, self._assignment.ranks
         self._results: dict[int, p.Finished] = {}
         """Those of the assignment's that have been acted on."""
@@ -140,6 +140,8 @@ class WatchedTask:
                 run.endings[number] = "done" if not failure else "failed" if failure.kind == "error" else "stopped"
                 if failure:
                     self._trouble_at = now()
+                    if failure.nan:
+                        self._ranks.send(self.busy(), p.Halt(self.id))
                     if failure.ruined_device:
                         await self._end_ruined(rank)
         if self._death_at is None and self.dead():
@@ -236,6 +238,10 @@ class WatchedTask:
 
     def _status(self) -> str:
         at = now()
+        if any(failure.nan for failure in self._failures().values()):  # its cause may be on a rank that is still busy
+            rest = name_ranks(rank.spec.rank for rank in self.busy())
+            is_slow = at > (self._trouble_at or 0) + _ALERT_S
+            return f"--stop-on-nan has found a NaN or an infinity. Waiting for {rest} to stop too." if is_slow else ""
         if self._trouble_at is not None and (error := self._fault(certain_only=True)):
             if at < self._trouble_at + _ERROR_SHOWS_S and len(self._failures()) < 2:
                 return ""
@@ -304,6 +310,11 @@ class WatchedTask:
         if refusals := self._failures("refusal"):
             grouped = reports.by_ranks({number: failure.message for number, failure in refusals.items()})
             return UsageError("\n".join(f"On {name_ranks(ranks)}: {text}" for text, ranks in grouped.items()))
+        if nans := {number: failure.nan for number, failure in errors.items() if failure.nan}:
+            stop = stopped_on_nan(nans)
+            if unrelated := {number: failure for number, failure in errors.items() if not failure.nan}:
+                stop.args = (f"{stop}\n\nAlso, {reports.rank_error(unrelated)}",)
+            return stop
         if handled and not errors:
             then = self._timeout or self._deadlock
             return RankError(reports.rank_error(handled) + reports.in_handler(then), handled)

@@ -1,0 +1,194 @@
+"""Stopping a step whose gradients are not finite, on every rank, before its update.
+
+The ranks do not vote. A NaN in one rank's gradients reaches all through the reduction, so each looks at its own. To
+make sure of that, a rank whose loss is bad spoils its own gradients, and so does one that is about to scatter bad ones.
+A rank that the NaN cannot reach is told by the supervisor.
+"""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from nbddp import _torch
+from nbddp.errors import UsageError
+from nbddp.protocol.evidence import NanReport
+from nbddp.rank.boundary import Backward, StepBoundary
+from nbddp.rank.checks.pace import Pace
+from nbddp.rank.models.registry import parameters_of
+from nbddp.rank.nans import causes
+from nbddp.rank.nans.buffers import KeptBuffers
+from nbddp.rank.nans.calls import Call
+from nbddp.rank.nans.numbers import are_finite, mark_of, own_numbers
+from nbddp.rank.nans.replay import NotAlone
+from nbddp.rank.nccl.backlog import Backlog
+from nbddp.rank.reporting.failures import NotFinite
+from nbddp.train.self_stepping import self_stepping
+
+MOST_CALLS = 64
+_MOST_MARKS = 4096
+
+
+@dataclass
+class _Known:
+    """What the guard keeps of a model. It must not hold that, which is its key in a weak dictionary."""
+
+    parameters: list[nn.Parameter]
+    buffers: KeptBuffers
+
+
+class NanGuard:
+    """Watches one cell. ``patches/nans.py`` connects it."""
+
+    def __init__(
+        self,
+        device: str,
+        namespace: dict[str, Any],
+        pace: Pace,
+        boundary: StepBoundary,
+        backlog: Backlog,
+        is_halted: Callable[[], bool],
+    ) -> None:
+        self._device, self._namespace, self._pace = torch.device(device), namespace, pace
+        self._boundary, self._backlog = boundary, backlog
+        self._known: weakref.WeakKeyDictionary[nn.Module, _Known | None] = weakref.WeakKeyDictionary()
+        self._step = causes.Step(deque(maxlen=MOST_CALLS), deque(maxlen=MOST_CALLS), deque(maxlen=_MOST_MARKS))
+        self._checks_at_update = self._is_scaled = False
+        self.main_thread = threading.get_ident()
+        self.is_in_model = self.is_replaying = self.has_seen_backward = False
+        self.is_halted = is_halted
+        """Whether the supervisor has said that another rank has stopped."""
+
+    def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        """Of a module from outside any other."""
+        if module not in self._known:
+            if self_stepping(module):
+                raise UsageError(
+                    "--stop-on-nan cannot guard a decentralized model, which updates while its backward pass runs. "
+                    "Leave it out, or look for the NaN with nbddp.parallelize in its place."
+                )
+            parameters = list(module.parameters())
+            self._known[module] = _Known(parameters, KeptBuffers(module)) if parameters else None
+        known = self._known[module]
+        if known is None or _torch.current_backward() != -1 or torch.is_inference_mode_enabled():
+            return None
+        self._refuse_capture()
+        if not known.buffers.is_current:
+            known.buffers.keep(module)
+        if not torch.is_grad_enabled():
+            return None
+        self._step.calls.append(call := Call(module, args, kwargs, self._device.type))
+        return call
+
+    def before_backward(self, backward: Backward) -> None:
+        self._refuse_in_replay("it runs a backward pass")
+        self._refuse_capture()
+        self.has_seen_backward, self._is_scaled, self._step.number = True, backward.is_scaled, self._pace.step
+        if backward.loss is None:
+            return
+        self._step.losses.append((backward.loss, backward.site()))
+        if backward.is_scaled:  # a scaler would only skip the step, and it waits for the GPU in any case
+            self._stop_unless_finite([backward.loss])
+        elif type(gradient := backward.gradients[0]) is torch.Tensor:
+            backward.gradients = (gradient + (backward.loss - backward.loss), *backward.gradients[1:])
+
+    def before_reduction(self, name: str, tensors: Iterable[torch.Tensor]) -> None:
+        """Of any collective, with what this rank puts into it."""
+        self._refuse_in_replay(f"it needs the other ranks for {name}")
+        for tensor in tensors:
+            if tensor.is_floating_point() and not self._is_scaled and self._step.losses:
+                self._step.marks.append(mark := mark_of(tensor))
+                if name.startswith("reduce_scatter") and _torch.current_backward() != -1:
+                    tensor.detach().mul_(mark * 0 + 1)
+
+    def after_backward(self, _: Backward) -> None:
+        """An update by hand, a compiled one, or one that evaluates a closure gives no later chance."""
+        if not self._checks_at_update and not self._is_scaled:
+            self._boundary.await_gradients()
+            self._stop_unless_finite(self._gradients(()))
+            if not self._pace.awaits_optimizer or self._boundary.has_compiled_step:
+                self._end_step()
+
+    def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
+        self._refuse_in_replay("it steps an optimizer")
+        if _torch.current_backward() != -1:
+            raise UsageError("--stop-on-nan cannot guard optimizers that step inside the backward pass. Leave it out.")
+        self._checks_at_update = not has_closure
+        if not self._is_scaled:
+            self._stop_unless_finite([] if has_closure else self._gradients(parameters_of(optimizer)), optimizer)
+
+    def after_update(self, _: Optimizer) -> None:
+        self._end_step()
+
+    def restore_buffers(self) -> None:
+        for module, known in list(self._known.items()):
+            if known and known.buffers.is_current:
+                known.buffers.restore(module)
+
+    def _end_step(self) -> None:
+        step = self._step
+        # A GAN's generator has run before the discriminator's update, and has its backward pass after it.
+        waiting = [call for call in step.calls if not call.output_gradients and not call.updates_outlived]
+        for collected in (step.calls, step.losses, step.marks):
+            collected.clear()
+        for call in waiting:
+            call.updates_outlived += 1
+            step.calls.append(call)
+        for known in self._known.values():
+            if known:
+                known.buffers.is_current = False
+
+    def _parameters(self, others: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
+        """With those of every model in the step, since another optimizer may have its turn next."""
+        found = {id(parameter): parameter for parameter in others}
+        for module in {call.module for call in self._step.calls}:
+            if known := self._known.get(module):
+                is_sharded = _torch.fsdp_state(module) is not None  # it swaps its parameters as it runs
+                found |= {id(own): own for own in (module.parameters() if is_sharded else known.parameters)}
+        return found.values()
+
+    def _gradients(self, others: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        return [gradient for parameter in self._parameters(others) if (gradient := parameter.grad) is not None]
+
+    def _stop_unless_finite(self, tensors: list[torch.Tensor], optimizer: Optimizer | None = None) -> None:
+        is_finite = are_finite(tensors)
+        if not is_finite or self.is_halted():
+            self._backlog.refuse_if_spoiled()  # an aborted collective leaves NaNs too
+            self._stop(is_finite, parameters_of(optimizer) if optimizer else [])
+
+    def _stop(self, is_sound: bool, parameters: list[torch.Tensor]) -> NoReturn:
+        for parameter in self._parameters(parameters):
+            parameter.grad = None
+        self.restore_buffers()
+        self.is_replaying, was_in_model, self.is_in_model = True, self.is_in_model, False
+        try:
+            cause = causes.Cause("none", "") if is_sound else self._find_cause()
+        finally:
+            self.is_replaying, self.is_in_model = False, was_in_model
+            self.restore_buffers()
+        if call := cause.call or next(reversed(self._step.calls), None):
+            self._namespace["nan_batch"] = _torch.map_leaves(_without_history, call.batch)
+        found = cause.finding, cause.text, cause.is_located, cause.sound_reductions
+        report = NanReport(self._step.number, *found, has_batch=bool(call), has_kept_buffers=any(self._known.values()))
+        raise NotFinite(report).with_traceback(cause.frames)
+
+    def _find_cause(self) -> causes.Cause:
+        return causes.find(self._step, self._namespace, self._device, self.restore_buffers)
+
+    def _refuse_in_replay(self, why: str) -> None:
+        if self.is_replaying:
+            raise NotAlone(why)
+
+    def _refuse_capture(self) -> None:
+        if _torch.is_capturing():
+            raise UsageError("--stop-on-nan cannot guard a step inside a CUDA graph. Look for the NaN without it.")
+
+
+def _without_history(value: Any) -> Any:
+    return own_numbers(value) if isinstance(value, torch.Tensor) and value.grad_fn is not None else value
