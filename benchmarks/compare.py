@@ -43,6 +43,16 @@ ON_A_GPU = {
     "Python sets the pace": TRAINING.format(depth=80, width=1024, batch=64),
 }
 
+HEAVY = """
+layers = [nn.Linear(1024, 1024, device=device) for _ in range(240)]
+heavy = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), gradient_as_bucket_view=True)
+heavy_optimizer = torch.optim.SGD(heavy.parameters(), lr=0)
+"""
+HEAVY_STEP = """
+heavy(batch.new_ones(1, 1024) * rank).sum().backward(); heavy_optimizer.step(); heavy_optimizer.zero_grad(False)
+time.sleep(0.3); ended_s = time.process_time()
+"""
+
 Samples = Mapping[str, Sequence[float]]
 
 
@@ -152,6 +162,41 @@ class Bench:
                 code = f"value = {value}\n" + timed("nbddp.log(loss=value)", times)
                 samples = self._by_turns(contenders, lambda c, code=code: c.value(code) * 1e6)
                 report(f"One log call of {title}, its sending included (µs)", samples, most=most)
+
+    def warnings(self) -> None:
+        """In CPU time: of the ranks, the supervisor and the kernel together, for each rank's step."""
+        with self._up([Nbddp], 2) as (notebook,):
+
+            def cost_ms(steps: int, ignored: str, options: str = "", block: str = "if True") -> float:
+                notebook.cell(f"nbddp.current_cluster().configure(**vars(options) | {{'ignore': {ignored!r}}})")
+                processes = notebook.processes()
+                before_s = cpu_s(processes)
+                notebook.cell(f"%%ddp {options}\n{block}:\n    for _ in range({steps}): step()")
+                return (cpu_s(processes) - before_s) / steps / notebook.ranks * 1e3
+
+            def compare(title: str, measures: Mapping[str, Callable[[], float]], turns: int, most: float) -> None:
+                samples = by_turns(measures, turns)
+                without = samples.pop("without")
+                extra = {
+                    name: [100 * (a / b - 1) for a, b in zip(own, without, strict=True)]
+                    for name, own in samples.items()
+                }
+                report(f"{title}, beyond a step of {number(statistics.median(without))} ms (%)", extra, most=most)
+
+            notebook.cell("import nbddp; options = nbddp.current_cluster().options")
+            notebook.run(SMALL)
+            measures = {"without": lambda: cost_ms(1000, "all"), Nbddp.name: lambda: cost_ms(1000, "")}
+            compare("The warnings over 1,000 steps", measures, 2 * self._rounds, most=1)
+            measures = {
+                "without": lambda: cost_ms(100, ""),
+                Nbddp.name: lambda: cost_ms(100, "", "--stop-on-nan"),
+                "detect_anomaly": lambda: cost_ms(100, "", block="with torch.autograd.set_detect_anomaly(True)"),
+            }
+            compare("--stop-on-nan", measures, 8 * self._rounds, most=3)
+            notebook.run(HEAVY)
+            ending = "result = (time.process_time() - ended_s) * 1e3"
+            samples = self._by_turns([notebook], lambda own: own.run(HEAVY_STEP) and own.value(ending), 2)
+            report("From the last line of a cell that trained 1 GB to the first of the next (CPU ms)", samples, most=20)
 
     def gpu_calls(self) -> None:
         """These need a CUDA build of torch, which has an environment of its own."""

@@ -27,7 +27,7 @@ def test_it_gives_torchruns_numbers_and_trains_on_after_an_error(kernel, script,
     monkeypatch.setenv("RESULT", "theirs")
     torchrun(f"{script}.py", 2, kernel.folder, on_gpus=True)
     cell = "%%ddp\n" + (SCRIPTS / f"{script}.py").read_text()
-    kernel.ok(cell)
+    assert "Warning (" not in kernel.ok(cell).text
     ours, theirs = (torch.load(kernel.folder / f"{name}1.pt", map_location="cpu") for name in ("ours", "theirs"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
@@ -41,6 +41,8 @@ def test_it_gives_torchruns_numbers_and_trains_on_after_an_error(kernel, script,
 
 
 def test_the_docs_list_every_patch(kernel):
-    kernel.ok("%%ddp --watch x\nimport lightning, accelerate, transformers.trainer, nbddp.rank.patches.wrapping as w")
+    kernel.ok(
+        "%%ddp --watch x --stop-on-nan\nimport lightning, accelerate, transformers.trainer, nbddp.rank.patches.wrapping as w"
+    )
     applied = {name.replace("_allgather_base", "all_gather_single") for name in kernel.gather("w.applied")[0]}
     assert applied == patches_in_docs("What nbddp changes", "On GPUs")

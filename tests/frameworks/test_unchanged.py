@@ -1,5 +1,6 @@
 """What runs under torchrun gives the same numbers when pasted into a cell, again and again, and recovers."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,13 @@ from support import patches_in_docs, torchrun, wait_until
 
 SCRIPTS = Path(__file__).parent / "scripts"
 FRAMEWORKS = ["with_fabric", "with_lightning", "with_accelerate", "with_transformers"]
+PLANTING = """
+def plant(step):
+    if rank == 1 and step == 2:
+        last = [layer for layer in net.modules() if type(layer) is torch.nn.Linear][-1]
+        last.register_forward_hook(lambda layer, given, output: (output - 100).log())
+common.at_step = plant
+"""
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +53,7 @@ def test_the_same_numbers_as_under_torchrun_twice(kernel, script, monkeypatch):
     for _ in range(2):
         cell = kernel.finish(paste(kernel, script))
         assert cell.error is None, cell.traceback
-        assert "trains alone" not in cell.text
+        assert "trains alone" not in cell.text and "Warning (" not in cell.text and "checks have" not in cell.text
         torch.testing.assert_close(results(kernel, "ours"), expected, rtol=0, atol=0)
     if script == "with_fabric":
         assert "[0] gathered 2" in cell.lines
@@ -72,6 +80,24 @@ def test_recovery_holds_inside_the_framework(kernel, script, fault):
     assert "had come apart" in cell.text
     kernel.ok("%ddp nbddp.check_replicas(net); before = next(net.parameters()).clone()")
     kernel.ok("%ddp train(); nbddp.check_replicas(net); assert not torch.equal(before, next(net.parameters()))")
+
+
+@pytest.mark.parametrize("script", FRAMEWORKS)
+def test_a_mistake_inside_the_framework_gets_its_warning(kernel, script):
+    kernel.ok("%ddp common.at_step = lambda step: rank or torch.nn.utils.clip_grad_norm_(net.parameters(), 0.01)")
+    cell = kernel.finish(paste(kernel, script))
+    kernel.ok("%ddp common.at_step = lambda step: None")
+    assert cell.error is None and cell.text.count("Warning (") == cell.text.count("Warning (replicas-differ)") == 1
+
+
+@pytest.mark.parametrize("script", FRAMEWORKS)
+def test_stop_on_nan_finds_the_place_inside_the_framework(kernel, script):
+    kernel.ok(f"%%ddp\n{PLANTING}")
+    cell = kernel.run("%%ddp --stop-on-nan\n" + (SCRIPTS / f"{script}.py").read_text())
+    kernel.ok("%ddp common.at_step = lambda step: None")
+    assert cell.error == "RankError" and "began on rank 1" in cell.traceback, cell.traceback
+    assert re.search(r"`log` gave NaN, in .*\(Linear\)\n +at .*register_forward_hook", cell.traceback), cell.traceback
+    kernel.ok("%ddp nbddp.check_replicas(net); assert all(t.isfinite().all() for t in net.state_dict().values())")
 
 
 def test_run_passes_arguments_and_a_failing_script_fails_the_cell(kernel):
@@ -115,7 +141,9 @@ def test_an_accelerator_does_not_inherit_an_earlier_cells_settings(kernel):
 
 
 def test_the_docs_list_every_patch(kernel):
-    kernel.ok("%%ddp --watch x\nimport lightning, accelerate, transformers.trainer, nbddp.rank.patches.wrapping as w")
+    kernel.ok(
+        "%%ddp --watch x --stop-on-nan\nimport lightning, accelerate, transformers.trainer, nbddp.rank.patches.wrapping as w"
+    )
     assert kernel.gather("w.applied")[0] == patches_in_docs("What nbddp changes", "On the CPU")
 
 

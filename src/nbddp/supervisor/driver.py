@@ -74,6 +74,8 @@ class Driver:
         await self.settle(run)
         task = self._begin(run, work, checks)
         await task.wait(run, self._recover_in_run)
+        if task.has_stopped_on_nan:  # its error says it better
+            run.ignored = (*run.ignored, "not-finite")
         run.adviser.conclude()
         error = await task.error(run)
         self._retire(task.dead())

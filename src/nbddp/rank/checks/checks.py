@@ -69,6 +69,7 @@ class Checks:
         self._metrics.on_not_finite = self._on_logged_not_finite
         self._main_thread = threading.get_ident()
         self._codes: Collection[e.Code] = ()
+        self._looks_at_loss = False
         self._renew()
 
     def _renew(self) -> None:
@@ -89,6 +90,7 @@ class Checks:
 
     def begin(self, cell: Execute | None, codes: Collection[e.Code]) -> None:
         self._codes, self._metrics.passes = codes, 0
+        self._looks_at_loss = "not-finite" in codes and not (cell and cell.stop_on_nan)
         self._renew()
         self._begin_names(cell)
 
@@ -125,15 +127,14 @@ class Checks:
         if self._is_training_thread():
             self.pace.catch_up()
             self._leaves = None
-            if not self.pace.passes_in_training and self.pace.is_early:
-                self.pace.awaits_optimizer = bool(self._models.optimizers_of(self._leaves_of(backward)))
+            self.pace.before_pass(lambda: self._leaves_of(backward))
             self._check_before_backward(backward)
 
     @_harmless
     def _check_before_backward(self, backward: Backward) -> None:
         self._is_scaled |= backward.is_scaled
         self._metrics.passes = self.pace.passes + 1
-        if backward.loss is not None and "not-finite" in self._codes and True not in self._not_finite:
+        if backward.loss is not None and self._looks_at_loss and True not in self._not_finite:
             self._look_at_loss(backward.loss)
         if "stale-optimizer" in self._codes and self._optimizers.wants_leaves:
             self._optimizers.note_leaves(self._leaves_of(backward))

@@ -1,7 +1,10 @@
 """How far a run has come, and when the checks look. Ranks that do the same steps look at the same ones."""
 
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch.optim import Optimizer
 
 from nbddp.protocol.evidence import BATCHES_COMPARED, EARLY_STEPS, PATIENT_STEPS
@@ -39,6 +42,7 @@ class Pace:
         self.has_updated = False
         self.awaits_optimizer = False
         """A torch optimizer holds what gets gradients. Otherwise each backward pass counts as a step."""
+        self._witness: Callable[[], torch.Tensor | None] = lambda: None
 
     def catch_up(self) -> None:
         if self._made != self._models.made:
@@ -62,6 +66,13 @@ class Pace:
         self.has_updated = True
         self._turns.pop(id(record), None)
         self._turns[id(record)] = record
+
+    def before_pass(self, leaves: Callable[[], Sequence[torch.Tensor]]) -> None:
+        if not self.passes_in_training and self.is_early:
+            self.awaits_optimizer = bool(self._models.optimizers_of(leaves()))
+            self._witness = weakref.ref(leaves()[0]) if self.awaits_optimizer else lambda: None
+        elif not self._turns and (witness := self._witness()) is not None and witness.grad is None:
+            self.awaits_optimizer = False  # the gradients have been used by an update that is compiled, or by hand
 
     def note_pass(self) -> None:
         self.passes += 1

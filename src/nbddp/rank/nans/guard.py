@@ -79,6 +79,8 @@ class NanGuard:
         if known is None or _torch.current_backward() != -1 or torch.is_inference_mode_enabled():
             return None
         self._refuse_capture()
+        if self._step.losses and (self._boundary.has_compiled_step or not self._gradients(())):
+            self._end_step()  # its update was not seen
         if not known.buffers.is_current:
             known.buffers.keep(module)
         if not torch.is_grad_enabled():
@@ -112,7 +114,7 @@ class NanGuard:
         if not self._checks_at_update and not self._is_scaled:
             self._boundary.await_gradients()
             self._stop_unless_finite(self._gradients(()))
-            if not self._pace.awaits_optimizer or self._boundary.has_compiled_step:
+            if not self._pace.awaits_optimizer:
                 self._end_step()
 
     def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:

@@ -238,7 +238,7 @@ class WatchedTask:
 
     def _status(self) -> str:
         at = now()
-        if any(failure.nan for failure in self._failures().values()):  # its cause may be on a rank that is still busy
+        if self.has_stopped_on_nan:  # its cause may be on a rank that is still busy
             rest = name_ranks(rank.spec.rank for rank in self.busy())
             is_slow = at > (self._trouble_at or 0) + _ALERT_S
             return f"--stop-on-nan has found a NaN or an infinity. Waiting for {rest} to stop too." if is_slow else ""
@@ -283,6 +283,10 @@ class WatchedTask:
         doing = self._stopping.description if self._stopping else ""
         doing = doing or f"An earlier cell is still running on {name_ranks(numbers)}."
         return f"{doing}\n{reports.offer_to_replace(numbers, busy[0].spec.recovery)}"
+
+    @property
+    def has_stopped_on_nan(self) -> bool:
+        return any(failure.nan for failure in self._failures().values())
 
     @property
     def was_stopped(self) -> bool:
