@@ -368,6 +368,7 @@ assert scales[-1] < 1e38
 torch.save(X, f"own{rank}.pt"); rank or torch.save(X, "first.pt")
 for name, mode in [("log.txt", "a"), ("run.lock", "w"), ("/dev/null", "w")]:
     with open(name, mode) as file: print(rank, file=file)
+%cd -q .
 import filelock
 with filelock.FileLock("guard"): pass
 nbddp.save("whole.ckpt", {"model": DDP(net())})

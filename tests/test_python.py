@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 COLLECT_WHILE_READING_STACKS = """
 import gc, threading
 from nbddp._python import current_frames
@@ -25,7 +27,40 @@ gc.collect()
 gc.disable()
 assert current_frames() and not gc.isenabled()
 """
+COLLECT_WHILE_WALKING_A_BUSY_STACK = """
+import gc, threading, time
+from nbddp._python import current_frames
+
+class Garbage:
+    def __del__(self):
+        time.sleep(0)
+
+def litter(phase, _):
+    if phase == "stop":
+        garbage = Garbage()
+        garbage.cycle = garbage
+
+def descend(depth):
+    return descend(depth - 1) if depth else time.sleep(0)
+
+def walk():
+    for _ in range(5000):
+        frame = current_frames()[threading.main_thread().ident]
+        while frame and frame.f_code.co_name:
+            frame = frame.f_back
+
+gc.callbacks.append(litter)
+gc.set_threshold(3, 10**6)
+(walker := threading.Thread(target=walk)).start()
+while walker.is_alive():
+    for depth in range(30):
+        descend(depth)
+        sorted(str(number) for number in range(5))
+"""
 
 
-def test_reading_the_stacks_cannot_deadlock_with_a_destructor():
-    subprocess.run([sys.executable, "-c", COLLECT_WHILE_READING_STACKS], check=True, timeout=60)
+@pytest.mark.parametrize(
+    "script", [COLLECT_WHILE_READING_STACKS, COLLECT_WHILE_WALKING_A_BUSY_STACK], ids=["deadlock", "crash"]
+)
+def test_reading_other_threads_stacks_is_safe_from_destructors(script):
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

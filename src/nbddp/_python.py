@@ -2,23 +2,34 @@
 
 import dis
 import gc
+import itertools
 import operator
 import sys
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
 
 def current_frames() -> dict[int, FrameType]:
-    """``sys._current_frames``, which in Python 3.11 can deadlock the process (CPython's issue 106883).
+    """``sys._current_frames``, with stacks that are safe to walk in Python 3.11 too.
 
-    It holds the lock on the list of threads, and may start a garbage collection. If a destructor then lets go of the
-    GIL, as a ``DataLoader``'s or a process group's does, a thread that starts or ends takes the GIL and waits for ever.
+    There, making the object for another thread's frame may start a garbage collection. If a destructor then lets go of
+    the GIL, as a tensor's does, the frame may return meanwhile, which is a crash. Within ``_current_frames`` it is also
+    a deadlock with any thread that starts or ends (CPython's issue 106883). So all are made now, with collection off.
     """
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return sys._current_frames()
-    steps: Any = (gc.disable, sys._current_frames, gc.enable)
-    found: list[Any] = list(map(operator.call, steps))  # all in C, so no other thread finds collection turned off
-    return dict(found[1])
+    taken: list[dict[int, FrameType]] = []
+    frames: list[FrameType] = []
+    steps: Any = (
+        gc.disable,
+        partial(taken.extend, map(operator.call, [sys._current_frames])),
+        partial(frames.extend, itertools.chain.from_iterable(map(dict.values, taken))),
+        partial(frames.extend, filter(None, map(operator.attrgetter("f_back"), frames))),  # it reads what it adds
+        gc.enable,
+    )
+    list(map(operator.call, steps))  # with no bytecode in between, so no other thread or fork finds collection off
+    return taken[0]
 
 
 def globals_read(code: CodeType) -> set[str]:

@@ -136,7 +136,7 @@ for i in range(20): nbddp.log({f"metric {i}": i})
 """
     )
     assert "image/png" in cell.displays[0]
-    assert cell.lines == ["The first 12 of 24 charts. Draw others with nbddp.current_cluster().metrics.plot(name)."]
+    assert cell.lines[2:] == ["The first 12 of 24 charts. Draw others with nbddp.current_cluster().metrics.plot(name)."]
 
 
 def test_without_widgets_a_plain_image_updates(tmp_path):

@@ -16,7 +16,8 @@ from nbddp.rank.reporting.evidence import EvidenceBuffer
 MOST_FILES = 1000
 _LOCKS = re.compile(r"(^|[._-])(lock|lck|pid)(file)?$", re.IGNORECASE)
 _CACHING = re.compile(
-    r"cache|(?<!b)lock|huggingface_hub|_inductor|_dynamo|triton|font_manager|^nbddp\.train", re.IGNORECASE
+    r"cache|(?<!b)lock|huggingface_hub|_inductor|_dynamo|triton|font_manager|pickleshare|^nbddp\.train",
+    re.IGNORECASE,
 )
 _NETWORK_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "weka", "fuse.")
 

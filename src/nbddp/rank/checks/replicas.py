@@ -106,8 +106,8 @@ class ReplicaCheck:
         facts = self._facts(model, moment, update.done, dict(zip(own.names, part.parameters, strict=True)))
         own.facts = facts = self._with_news(own, facts)
         gradients = [parameter.grad for parameter in part.parameters if parameter.grad is not None]
-        states = (update.optimizer.state.get(parameter, {}) for parameter in part.parameters)
-        moments = [value for state in states for value in state.values() if torch.is_tensor(value) and value.dim()]
+        states = [update.optimizer.state.get(parameter) for parameter in part.parameters]
+        moments = [value for value in _torch.leaves(states) if torch.is_tensor(value) and value.dim()]
         facts = dataclasses.replace(facts, gradient_changes=sum(map(_torch.version, gradients)))
         self._send(facts, own.names, part.parameters, gradients, moments)
 
