@@ -64,7 +64,7 @@ class Summed(torch.autograd.Function):
 """
 WRAPPED = "model = nbddp.parallelize(net()); optimizer = sgd(model, momentum=0.9)\n"
 PLAIN = "model = net(); optimizer = sgd(model)\n"
-CLIP = "nn.utils.clip_grad_norm_(model.parameters(), {})"
+CLIP = "nn.utils.clip_grad_norm_(model.parameters(), {}, foreach=False)"
 JOINED = """
 for epoch in range(3):
     with model.join():

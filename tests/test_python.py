@@ -27,40 +27,27 @@ gc.collect()
 gc.disable()
 assert current_frames() and not gc.isenabled()
 """
-COLLECT_WHILE_WALKING_A_BUSY_STACK = """
-import gc, threading, time
+WALK_ANOTHER_THREADS_STACK = """
+import gc, threading
 from nbddp._python import current_frames
 
-class Garbage:
-    def __del__(self):
-        time.sleep(0)
-
-def litter(phase, _):
-    if phase == "stop":
-        garbage = Garbage()
-        garbage.cycle = garbage
-
 def descend(depth):
-    return descend(depth - 1) if depth else time.sleep(0)
+    return descend(depth - 1) if depth else (arrived.set(), done.wait())
 
-def walk():
-    for _ in range(5000):
-        frame = current_frames()[threading.main_thread().ident]
-        while frame and frame.f_code.co_name:
-            frame = frame.f_back
-
-gc.callbacks.append(litter)
-gc.set_threshold(3, 10**6)
-(walker := threading.Thread(target=walk)).start()
-while walker.is_alive():
-    for depth in range(30):
-        descend(depth)
-        sorted(str(number) for number in range(5))
+arrived, done, collections, depth = threading.Event(), threading.Event(), [], 0
+(thread := threading.Thread(target=descend, args=(50,), daemon=True)).start()
+arrived.wait()
+frame = current_frames()[thread.ident]
+gc.callbacks.append(lambda *_: collections.append(depth))
+gc.set_threshold(1)
+while frame := frame.f_back:
+    depth += 1
+assert depth > 50 and not [at for at in collections if 5 < at < 50]  # in one, the frame could return
 """
 
 
 @pytest.mark.parametrize(
-    "script", [COLLECT_WHILE_READING_STACKS, COLLECT_WHILE_WALKING_A_BUSY_STACK], ids=["deadlock", "crash"]
+    "script", [COLLECT_WHILE_READING_STACKS, WALK_ANOTHER_THREADS_STACK], ids=["deadlock", "crash"]
 )
 def test_reading_other_threads_stacks_is_safe_from_destructors(script):
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

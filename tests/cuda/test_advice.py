@@ -5,16 +5,15 @@ import pytest
 import mistakes
 import nans
 import nbddp
-from gpus import needs_a_gpu, on_gpus
+from gpus import needs_a_gpu
 
 pytestmark = needs_a_gpu
 FILES = ("torch.save", "open", "two names for one file", "NumPy, under a cache's name", "files")
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with on_gpus(2, "nccl") as started:
-        yield mistakes.prepare(started, tmp_path_factory.mktemp("files"))
+@pytest.fixture(autouse=True)
+def definitions(cluster, tmp_path):
+    mistakes.prepare(cluster, tmp_path)
 
 
 @pytest.mark.parametrize("name", [name for name in mistakes.MISTAKES if name not in FILES])
