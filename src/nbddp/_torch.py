@@ -345,11 +345,6 @@ def has_joined(model: DistributedDataParallel) -> bool:
     return bool(model._join_config.enable)
 
 
-def current_join(model: DistributedDataParallel) -> object:
-    """Another object for each ``join()`` block that it has entered."""
-    return model._join_config
-
-
 def leave_join(model: DistributedDataParallel) -> None:
     model._join_config = model._join_config.construct_disabled_join_config()
 

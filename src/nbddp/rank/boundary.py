@@ -119,10 +119,9 @@ class StepBoundary:
             return None
         unscaled, self._unscaled = self._unscaled, None
         loss: Any = unscaled if unscaled is not None else outputs[0] if len(outputs) == 1 else None
-        if isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point() and not loss.is_meta:
-            loss = loss.detach()
-            loss = loss.to_local() if is_sharded(loss) else loss
-        else:
+        if type(loss) is not torch.Tensor:
+            loss = _as_plain(loss.detach().to_local() if is_sharded(loss) else loss)
+        if loss is not None and (loss.numel() != 1 or loss.is_meta or loss.dtype.is_complex):
             loss = None
         backward = Backward(outputs, gradients, loss, unscaled is not None)
         for listener in self.before_backward:
@@ -197,3 +196,10 @@ class StepBoundary:
             self._backlog.wait()
         else:
             self._backlog.mark()
+
+
+def _as_plain(value: Any) -> torch.Tensor | None:
+    """A subclass with a dispatch of its own, such as a fake tensor, may have no numbers to read."""
+    if isinstance(value, torch.Tensor) and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return value.detach().as_subclass(torch.Tensor)
+    return None

@@ -10,16 +10,20 @@ import numpy as np
 import torch
 
 
-def capture(gpu: bool = True) -> dict[str, Any]:
-    state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
+def capture(gpu: bool = True, only_torch: bool = False) -> dict[str, Any]:
+    state: dict[str, Any] = (
+        {} if only_torch else {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    )
+    state["torch"] = torch.get_rng_state()
     if gpu and torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state()
     return state
 
 
 def restore(state: dict[str, Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
+    if "python" in state:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
     if "cuda" in state and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"])

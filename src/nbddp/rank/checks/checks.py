@@ -69,7 +69,7 @@ class Checks:
         self._metrics.on_not_finite = self._on_logged_not_finite
         self._main_thread = threading.get_ident()
         self._codes: Collection[e.Code] = ()
-        self._looks_at_loss = False
+        self._looks_at_loss, self._is_on_gpu = False, spec.device != "cpu"
         self._renew()
 
     def _renew(self) -> None:
@@ -86,7 +86,7 @@ class Checks:
         """Of the backward pass under way, if they have been needed."""
         self._not_finite: set[bool] = set()
         """Whether each that has been reported was a loss."""
-        self._is_scaled = False
+        self._is_scaled = self._is_in_pass = False
 
     def begin(self, cell: Execute | None, codes: Collection[e.Code]) -> None:
         self._codes, self._metrics.passes = codes, 0
@@ -113,29 +113,52 @@ class Checks:
             if "replicas-differ" in self._codes:
                 self._replicas.end()
 
-    # --- The points of a step
+    # --- The points of a step. Most steps are not looked at, and there each line counts: it has left the CPU's cache.
+
+    def on_input(self, wrapper: nn.Module, args: Any, kwargs: Any) -> None:
+        self.pace.catch_up()
+        if self.pace.is_early or not self._traffic.has_wrapper:
+            self._check_input(wrapper, args, kwargs)
+
+    def before_backward(self, backward: Backward) -> None:
+        pace, self._is_in_pass = self.pace, self._is_training_thread()
+        if not self._is_in_pass:
+            return
+        pace.catch_up()
+        self._is_scaled |= backward.is_scaled
+        self._metrics.passes = pace.passes + 1
+        if pace.is_early or not pace.has_turns or self._optimizers.is_looking:
+            self._leaves = None
+            pace.before_pass(lambda: self._leaves_of(backward))
+            self._check_before_backward(backward)
+        loss = backward.loss
+        if self._looks_at_loss and loss is not None and not (loss.is_cpu and math.isfinite(loss.item())):
+            self._check_loss(loss)
+
+    def after_backward(self, backward: Backward) -> None:
+        if self._is_in_pass:
+            if self.pace.is_early or is_due(self.pace.passes):
+                self._check_after_backward(backward)
+            self._leaves, self._is_in_pass = None, False
+            self.pace.note_pass()
+
+    def before_update(self, optimizer: Optimizer, tracked: Tracked) -> None:
+        pace, parts = self.pace, tracked.parts
+        pace.catch_up()
+        pace.note_update(tracked.record)
+        is_settled = len(parts) == 1 and (parts[0].model and not parts[0].model.joins) and not pace.is_early
+        if not is_settled or self._optimizers.is_looking or is_due(tracked.record.updates):
+            self._check_update(optimizer, tracked)
 
     @_harmless
-    def on_input(self, wrapper: nn.Module, args: Any, kwargs: Any) -> None:
-        if torch.is_grad_enabled() and self._is_training_thread():
+    def _check_input(self, wrapper: nn.Module, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled() and self._is_training_thread() and _torch.current_backward() == -1:
             self._traffic.has_wrapper = True
-            self.pace.catch_up()
             if self.pace.is_early and "same-data" in self._codes:
                 self._batches.on_input(wrapper, args, kwargs)
 
-    def before_backward(self, backward: Backward) -> None:
-        if self._is_training_thread():
-            self.pace.catch_up()
-            self._leaves = None
-            self.pace.before_pass(lambda: self._leaves_of(backward))
-            self._check_before_backward(backward)
-
     @_harmless
     def _check_before_backward(self, backward: Backward) -> None:
-        self._is_scaled |= backward.is_scaled
-        self._metrics.passes = self.pace.passes + 1
-        if backward.loss is not None and self._looks_at_loss and True not in self._not_finite:
-            self._look_at_loss(backward.loss)
         if "stale-optimizer" in self._codes and self._optimizers.wants_leaves:
             self._optimizers.note_leaves(self._leaves_of(backward))
         if self.pace.is_early and "same-data" in self._codes:
@@ -148,27 +171,16 @@ class Checks:
             if "not-wrapped" in self._codes and not (self._traffic.has_wrapper or self.pace.awaits_optimizer):
                 self._unwrapped.before_backward(lambda: self._leaves_of(backward))
 
-    def after_backward(self, backward: Backward) -> None:
-        if self._is_training_thread():
-            if self.pace.is_early or is_due(self.pace.passes):
-                self._check_after_backward(backward)
-            self._leaves = None
-            self.pace.note_pass()
-
     @_harmless
     def _check_after_backward(self, backward: Backward) -> None:
         self._names.look_at_shadows()
         if self.pace.is_early and backward.loss is not None and "same-data" in self._codes:
             self._batches.after_backward(backward.loss, self._leaves or ())
 
-    def before_update(self, optimizer: Optimizer, tracked: Tracked) -> None:
-        if self._is_training_thread():
-            self.pace.catch_up()
-            self.pace.note_update(tracked.record)
-            self._check_update(optimizer, tracked)
-
     @_harmless
     def _check_update(self, optimizer: Optimizer, tracked: Tracked) -> None:
+        if not self._is_training_thread() or _torch.current_backward() != -1:
+            return
         if (number := self._numbers.get(optimizer)) is None:
             if self._optimizers_seen >= MOST_OPTIMIZERS:
                 return
@@ -199,7 +211,8 @@ class Checks:
         if "same-file" in self._codes:
             self._files.note(file)
 
-    def _look_at_loss(self, loss: torch.Tensor) -> None:
+    @_harmless
+    def _check_loss(self, loss: torch.Tensor) -> None:
         passes, step, reported = self.pace.passes + 1, self.pace.step, self._not_finite
 
         def judge(value: float) -> e.NotFinite | None:
@@ -227,6 +240,5 @@ class Checks:
         return self._leaves
 
     def _is_training_thread(self) -> bool:
-        """And not inside a backward pass or a capture, which are no place for work of ours."""
-        is_main = threading.get_ident() == self._main_thread
-        return is_main and _torch.current_backward() == -1 and not _torch.is_capturing()
+        """And not in the capture of a CUDA graph, which is no place for work of ours."""
+        return threading.get_ident() == self._main_thread and not (self._is_on_gpu and _torch.is_capturing())

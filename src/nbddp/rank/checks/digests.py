@@ -9,7 +9,7 @@ from nbddp.train.snapshots import Snapshot
 
 _BLOCKS, _BLOCK = 64, 8
 _MOST_IN_TOTAL = 16
-_MOST_OF_A_BATCH = 1 << 18
+_MOST_OF_A_BATCH = 1 << 16
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _EXACT = (1 << 52) - 1
 
@@ -64,7 +64,7 @@ def of_batch(tensor: torch.Tensor) -> Snapshot:
         tensor = tensor[:rows] if rows else tensor[0]
     bits = _bits(tensor.clone(memory_format=torch.contiguous_format).reshape(-1))
     places = torch.arange(1, len(bits) + 1, device=bits.device)
-    return Snapshot((bits * (places * places * 48271 % 2147483647)).sum() & _EXACT)
+    return Snapshot((bits * places * places).sum() & _EXACT)
 
 
 def _spread(tensor: torch.Tensor) -> torch.Tensor:

@@ -57,6 +57,10 @@ class OptimizerCheck:
         self._passes_left = 0
 
     @property
+    def is_looking(self) -> bool:
+        return bool(self._looks)
+
+    @property
     def wants_leaves(self) -> bool:
         return self._passes_left > 0 or (self._pace.is_early and self._pace.passes_in_training < 2)
 

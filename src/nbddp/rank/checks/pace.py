@@ -39,6 +39,8 @@ class Pace:
         """Of the optimizers in this training, the one that stepped longest ago first."""
         self.passes = self.passes_in_training = 0
         self.training = -1
+        self.is_early = False
+        """Whether this is one of a training's first passes."""
         self.has_updated = False
         self.awaits_optimizer = False
         """A torch optimizer holds what gets gradients. Otherwise each backward pass counts as a step."""
@@ -48,12 +50,13 @@ class Pace:
         if self._made != self._models.made:
             self._made, self.passes_in_training = self._models.made, 0
             self.training += 1
+            self.is_early = self.training < EARLY_STEPS or is_due(self.training)  # each step may make an optimizer
             self._turns.clear()
 
     @property
-    def is_early(self) -> bool:
-        """Whether this is one of a training's first passes. A loop may make an optimizer at every step."""
-        return self.passes_in_training < BATCHES_COMPARED and (self.training < EARLY_STEPS or is_due(self.training))
+    def has_turns(self) -> bool:
+        """Whether an optimizer has stepped in this training."""
+        return bool(self._turns)
 
     @property
     def step(self) -> int:
@@ -77,3 +80,4 @@ class Pace:
     def note_pass(self) -> None:
         self.passes += 1
         self.passes_in_training += 1
+        self.is_early &= self.passes_in_training < BATCHES_COMPARED

@@ -15,9 +15,9 @@ from nbddp.rank.checks import digests
 from nbddp.rank.checks.pace import Pace, Update, is_due
 from nbddp.rank.checks.traffic import Traffic
 from nbddp.rank.models.registry import Model, Models
-from nbddp.rank.models.samples import Layout, Sample, pieces
+from nbddp.rank.models.samples import Layout, pieces
 from nbddp.rank.models.trainings import name_of
-from nbddp.rank.models.updates import Part
+from nbddp.rank.models.updates import Part, Record
 from nbddp.rank.reporting.evidence import EvidenceBuffer
 
 
@@ -25,20 +25,27 @@ from nbddp.rank.reporting.evidence import EvidenceBuffer
 class _Stepping:
     """One optimizer's updates of one model. It holds neither, since a function's may go before the cell ends."""
 
-    part: Callable[[], Part | None] = lambda: None
+    model: Model
+    record: Record
+    optimizer: Callable[[], torch.optim.Optimizer | None]
+    joins: int
+    """The model's, at the last look."""
+    epochs: int = 0
+    joined_at: int = 0
+    """Within ``join()``, ranks count their steps alike only from its start."""
+    looked_at: int = -1
+    forwards: int = 0
+    is_bypassed: bool = False
+    facts: Replica | None = None
     names: Sequence[str] = ()
     sizes: list[int] = field(default_factory=list)
-    facts: Replica | None = None
-    joins: int = 0
-    join: object = None
-    steps: int = 0
-    """Since it last entered ``join()``, within which ranks count alike until they run out of batches."""
-    forwards: int = -1
-    passes: int = 0
-    is_bypassed: bool = False
+    layout: Layout = field(default_factory=list)
     rates: tuple[float, ...] = ()
-    latest: tuple[tuple[object, ...], int, Sample, Layout] | None = None
-    """The moment of its last update, the updates before that, and the sample that recovery took then."""
+
+    def catch_up(self, step: int) -> None:
+        forwards, optimizer = self.model.activity.training_forwards, self.optimizer()
+        self.is_bypassed |= self.looked_at >= 0 and forwards - self.forwards < step - self.looked_at
+        self.looked_at, self.forwards, self.rates = step, forwards, rates_of(optimizer) if optimizer else self.rates
 
 
 class ReplicaCheck:
@@ -61,25 +68,22 @@ class ReplicaCheck:
         self._steppings: dict[tuple[str, int], _Stepping] = {}
 
     def before_update(self, update: Update, part: Part, model: Model) -> None:
-        if not _should_be_equal(model):
-            self._steppings.pop((model.key, update.number), None)
+        key = model.key, update.number
+        if (own := self._steppings.get(key)) is None:
+            own = _Stepping(model, update.tracked.record, weakref.ref(update.optimizer), model.joins)
+            own.is_bypassed = self._pace.passes > 0 and not (model.activity.training_forwards or model.mid_step)
+            self._steppings[key] = own
+        if own.joins != model.joins:
+            own.joins, own.epochs, own.joined_at = model.joins, own.epochs + 1, update.done
+        steps = update.done - own.joined_at
+        if not (is_due(steps) and is_due(own.epochs) and _should_be_equal(model)):
             return
-        wrapper, key = model.ref(), (model.key, update.number)
-        own = self._steppings.get(key) or self._steppings.setdefault(key, _Stepping())
-        if own.part() is not part:
-            names = {id(parameter): name for name, parameter in wrapper.module.named_parameters()}
-            own.part, own.names = weakref.ref(part), [names.get(id(parameter), "") for parameter in part.parameters]
-            own.sizes = [parameter.numel() for parameter in part.parameters]
-        if (join := _torch.current_join(wrapper)) is not own.join:
-            own.join, own.joins, own.steps = join, own.joins + 1, 0
-        forwards, passes = model.activity.training_forwards, self._pace.passes
-        own.is_bypassed |= passes > own.passes and forwards <= max(own.forwards, 0) and not model.mid_step
-        own.rates = rates_of(update.optimizer)
-        moment = *key, own.steps, self._issued(wrapper.process_group.group_name)
-        own.latest = moment, update.done, update.tracked.record.before[part.key], part.sampler.layout
-        if own.facts is None or (is_due(own.steps) and is_due(own.joins)):
-            self._send_before_update(own, update, part, model, moment)
-        own.steps, own.forwards, own.passes = own.steps + 1, forwards, passes
+        wrapper = model.ref()
+        names = {id(parameter): name for name, parameter in wrapper.module.named_parameters()}
+        own.names, own.layout = [names.get(id(parameter), "") for parameter in part.parameters], part.sampler.layout
+        own.sizes = [parameter.numel() for parameter in part.parameters]
+        own.catch_up(update.done)
+        self._send_before_update(own, update, part, (*key, steps, self._issued(wrapper.process_group.group_name)))
 
     def before_backward(self) -> None:
         """For models whose updates cannot be seen, as they are written by hand or compiled."""
@@ -90,20 +94,20 @@ class ReplicaCheck:
                     self._send_whole(model, self._pace.passes)
 
     def end(self) -> None:
-        for own in self._steppings.values():
-            if own.facts and own.latest:
-                moment, step, sample, layout = own.latest
-                facts = dataclasses.replace(self._with_news(own, own.facts), moment=(*moment, "last"), step=step)
-                self._send(dataclasses.replace(facts, is_last=True), own.names, pieces(sample, layout, len(own.names)))
+        for (key, number), own in self._steppings.items():
+            own.catch_up(step := own.record.updates - 1)
+            if own.facts and not (own.model.joins or own.model.steps_alone):
+                # Recovery samples every update, and that is all there is of a model that has gone.
+                facts = dataclasses.replace(own.facts, moment=(key, number, step, "last"), step=step, is_last=True)
+                sampled = pieces(own.record.before.get(key), own.layout, len(own.names))
+                self._send(self._with_news(own, facts), own.names, sampled)
         for model in self._models.all():
             is_used = model.activity.forwards_begun or model.activity.steps
             if is_used and _should_be_equal(model) and (model.activity.steps or not model.may_step_alone):
                 self._send_whole(model, None)
 
-    def _send_before_update(
-        self, own: _Stepping, update: Update, part: Part, model: Model, moment: tuple[object, ...]
-    ) -> None:
-        facts = self._facts(model, moment, update.done, dict(zip(own.names, part.parameters, strict=True)))
+    def _send_before_update(self, own: _Stepping, update: Update, part: Part, moment: tuple[object, ...]) -> None:
+        facts = self._facts(own.model, moment, update.done, dict(zip(own.names, part.parameters, strict=True)))
         own.facts = facts = self._with_news(own, facts)
         gradients = [parameter.grad for parameter in part.parameters if parameter.grad is not None]
         states = [update.optimizer.state.get(parameter) for parameter in part.parameters]

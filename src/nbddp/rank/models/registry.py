@@ -70,6 +70,8 @@ class Model:
     """It has stepped on gradients that were not reduced: local SGD."""
     may_step_alone: bool = False
     """It has had a backward pass inside ``no_sync``, in a loop whose updates cannot be seen."""
+    joins: int = 0
+    """How many ``join()`` blocks it has entered."""
     is_left_armed: bool = False
     """A fault came after its forward pass on all ranks alike, so the next cell may yet run that backward pass."""
     is_unfilled: bool = False
@@ -149,6 +151,10 @@ class Models:
     def before_unshard(self, module: nn.Module, *_: Any) -> None:
         if model := self.of(module):
             model.activity.is_gathered = True
+
+    def before_join(self, module: nn.Module, *_: Any) -> None:
+        if model := self.of(module):
+            model.joins += 1
 
     def all(self) -> list[Model]:
         return list(self._models.values())

@@ -22,11 +22,10 @@ class KeptBuffers:
         self._buffers: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []
         self._versions: dict[int, int] = {}
-        self.is_current = False
-        """They were taken since the last update."""
 
     def keep(self, module: nn.Module) -> None:
-        self.is_current = True
+        if not self._places:
+            return
         buffers = [getattr(module if owner is None else owner, name) for owner, name in self._places]
         self._copies += [torch.empty(0)] * (len(buffers) - len(self._copies))
         targets, sources = [], []

@@ -1,8 +1,11 @@
 """What is kept of each forward pass, so that it can be replayed."""
 
 import contextlib
+import functools
+import pickle
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,17 +19,28 @@ from nbddp.train import randomness
 _LARGEST_KEPT_BYTES = 1 << 22
 
 
+@dataclass
+class Draws:
+    """Whether a model draws from Python's or NumPy's generator. Their states take long to copy, so we find out."""
+
+    calls_to_watch: int = 3
+    is_known_to: bool = False
+
+
 class Call:
     """One call of a model from outside any other module, with its input and all else that decides its result."""
 
-    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], device: str) -> None:
+    def __init__(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], device: str, draws: Draws
+    ) -> None:
         self.module, self.args, self.kwargs = module, args, kwargs
         self.site = frames.users_site(sys._getframe())
         self.output_gradients: dict[str, torch.Tensor | None] = {}
         """By their path in the output. ``None`` for one that was too large to keep."""
         self.large_marks: list[torch.Tensor] = []
         self.updates_outlived = 0
-        self._random = randomness.capture()
+        self._draws = draws
+        self._random = randomness.capture(only_torch=not (draws.is_known_to or draws.calls_to_watch))
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         # Lightning reaches its training_step through a `forward` that lasts for one call.
         self._redirections = [(own, vars(own).get("forward")) for own in (module, inner_module(module))]
@@ -39,20 +53,15 @@ class Call:
         return self.args[0] if len(self.args) == 1 else self.args
 
     def watch(self, output: Any) -> None:
-        gradients, marks = self.output_gradients, self.large_marks  # a hook that held the call would make a cycle
-
-        def hook_for(path: str) -> Any:
-            def keep(gradient: torch.Tensor | None) -> None:
-                is_small = gradient is not None and gradient.numel() * gradient.itemsize <= _LARGEST_KEPT_BYTES
-                gradients[path] = gradient.detach() if gradient is not None and is_small else None
-                if gradient is not None and not is_small:
-                    marks.append(mark_of(gradient))
-
-            return _torch.nothing_compiled_below(keep)
-
+        if self._draws.calls_to_watch and "python" in self._random:
+            now, then = randomness.capture(gpu=False), self._random
+            self._draws.calls_to_watch -= 1
+            self._draws.is_known_to |= pickle.dumps([now["python"], now["numpy"]]) != pickle.dumps(
+                [then["python"], then["numpy"]]
+            )
         for path, tensor in tensors_in(output):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(hook_for(path))
+            if tensor.requires_grad and not tensor.is_leaf:  # a hook that held the call would make a cycle
+                tensor.register_hook(functools.partial(keep_gradient, self.output_gradients, self.large_marks, path))
 
     @contextlib.contextmanager
     def as_it_was(self) -> Iterator[None]:
@@ -64,6 +73,15 @@ class Call:
                 yield
             finally:
                 _set_forwards(now)
+
+
+def keep_gradient(
+    gradients: dict[str, torch.Tensor | None], marks: list[torch.Tensor], path: str, gradient: torch.Tensor | None
+) -> None:
+    is_large = gradient is not None and gradient.numel() * gradient.itemsize > _LARGEST_KEPT_BYTES
+    gradients[path] = None if is_large else gradient
+    if gradient is not None and is_large:
+        marks.append(mark_of(gradient))
 
 
 def inner_module(module: nn.Module) -> nn.Module:

@@ -5,11 +5,12 @@ make sure of that, a rank whose loss is bad spoils its own gradients, and so doe
 A rank that the NaN cannot reach is told by the supervisor.
 """
 
+import math
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
@@ -24,11 +25,12 @@ from nbddp.rank.checks.pace import Pace
 from nbddp.rank.models.registry import parameters_of
 from nbddp.rank.nans import causes
 from nbddp.rank.nans.buffers import KeptBuffers
-from nbddp.rank.nans.calls import Call
+from nbddp.rank.nans.calls import Call, Draws
 from nbddp.rank.nans.numbers import are_finite, mark_of, own_numbers
 from nbddp.rank.nans.replay import NotAlone
 from nbddp.rank.nccl.backlog import Backlog
 from nbddp.rank.reporting.failures import NotFinite
+from nbddp.train.adapters import adapters_in
 from nbddp.train.self_stepping import self_stepping
 
 MOST_CALLS = 64
@@ -40,7 +42,10 @@ class _Known:
     """What the guard keeps of a model. It must not hold that, which is its key in a weak dictionary."""
 
     parameters: list[nn.Parameter]
+    is_sharded: bool
+    """FSDP2 swaps a model's parameters as it runs."""
     buffers: KeptBuffers
+    draws: Draws = field(default_factory=Draws)
 
 
 class NanGuard:
@@ -56,9 +61,11 @@ class NanGuard:
         is_halted: Callable[[], bool],
     ) -> None:
         self._device, self._namespace, self._pace = torch.device(device), namespace, pace
-        self._boundary, self._backlog = boundary, backlog
+        self._boundary, self._backlog, self._is_on_gpu = boundary, backlog, device != "cpu"
         self._known: weakref.WeakKeyDictionary[nn.Module, _Known | None] = weakref.WeakKeyDictionary()
         self._step = causes.Step(deque(maxlen=MOST_CALLS), deque(maxlen=MOST_CALLS), deque(maxlen=_MOST_MARKS))
+        self._with_kept_buffers: dict[nn.Module, KeptBuffers] = {}
+        """The models that have run since the last update."""
         self._checks_at_update = self._is_scaled = False
         self.main_thread = threading.get_ident()
         self.is_in_model = self.is_replaying = self.has_seen_backward = False
@@ -73,19 +80,20 @@ class NanGuard:
                     "--stop-on-nan cannot guard a decentralized model, which updates while its backward pass runs. "
                     "Leave it out, or look for the NaN with nbddp.parallelize in its place."
                 )
-            parameters = list(module.parameters())
-            self._known[module] = _Known(parameters, KeptBuffers(module)) if parameters else None
+            parameters, is_sharded = list(module.parameters()), bool(adapters_in(module, "sharded"))
+            self._known[module] = _Known(parameters, is_sharded, KeptBuffers(module)) if parameters else None
         known = self._known[module]
         if known is None or _torch.current_backward() != -1 or torch.is_inference_mode_enabled():
             return None
         self._refuse_capture()
         if self._step.losses and (self._boundary.has_compiled_step or not self._gradients(())):
             self._end_step()  # its update was not seen
-        if not known.buffers.is_current:
+        if module not in self._with_kept_buffers and (torch.is_grad_enabled() or module.training):
+            self._with_kept_buffers[module] = known.buffers
             known.buffers.keep(module)
         if not torch.is_grad_enabled():
             return None
-        self._step.calls.append(call := Call(module, args, kwargs, self._device.type))
+        self._step.calls.append(call := Call(module, args, kwargs, self._device.type, known.draws))
         return call
 
     def before_backward(self, backward: Backward) -> None:
@@ -94,11 +102,11 @@ class NanGuard:
         self.has_seen_backward, self._is_scaled, self._step.number = True, backward.is_scaled, self._pace.step
         if backward.loss is None:
             return
-        self._step.losses.append((backward.loss, backward.site()))
+        self._step.losses.append((loss := backward.loss.detach(), backward.site()))
         if backward.is_scaled:  # a scaler would only skip the step, and it waits for the GPU in any case
-            self._stop_unless_finite([backward.loss])
-        elif type(gradient := backward.gradients[0]) is torch.Tensor:
-            backward.gradients = (gradient + (backward.loss - backward.loss), *backward.gradients[1:])
+            self._stop_unless_finite([loss])
+        elif type(gradient := backward.gradients[0]) is torch.Tensor and not (loss.is_cpu and math.isfinite(loss)):
+            backward.gradients = (gradient + (loss - loss), *backward.gradients[1:])
 
     def before_reduction(self, name: str, tensors: Iterable[torch.Tensor]) -> None:
         """Of any collective, with what this rank puts into it."""
@@ -129,9 +137,8 @@ class NanGuard:
         self._end_step()
 
     def restore_buffers(self) -> None:
-        for module, known in list(self._known.items()):
-            if known and known.buffers.is_current:
-                known.buffers.restore(module)
+        for module, buffers in self._with_kept_buffers.items():
+            buffers.restore(module)
 
     def _end_step(self) -> None:
         step = self._step
@@ -142,17 +149,14 @@ class NanGuard:
         for call in waiting:
             call.updates_outlived += 1
             step.calls.append(call)
-        for known in self._known.values():
-            if known:
-                known.buffers.is_current = False
+        self._with_kept_buffers.clear()
 
     def _parameters(self, others: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
         """With those of every model in the step, since another optimizer may have its turn next."""
         found = {id(parameter): parameter for parameter in others}
         for module in {call.module for call in self._step.calls}:
             if known := self._known.get(module):
-                is_sharded = _torch.fsdp_state(module) is not None  # it swaps its parameters as it runs
-                found |= {id(own): own for own in (module.parameters() if is_sharded else known.parameters)}
+                found |= {id(own): own for own in (module.parameters() if known.is_sharded else known.parameters)}
         return found.values()
 
     def _gradients(self, others: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -188,7 +192,7 @@ class NanGuard:
             raise NotAlone(why)
 
     def _refuse_capture(self) -> None:
-        if _torch.is_capturing():
+        if self._is_on_gpu and _torch.is_capturing():
             raise UsageError("--stop-on-nan cannot guard a step inside a CUDA graph. Look for the NaN without it.")
 
 

@@ -30,6 +30,8 @@ def tensors_in(value: Any, path: str = "", depth: int = _DEEPEST) -> Iterator[tu
 
 def own_numbers(tensor: Any) -> torch.Tensor:
     """This rank's, as a dense tensor with no history."""
+    if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.requires_grad:
+        return tensor
     own: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
     if own.is_sparse:
         return own.coalesce().values()
@@ -51,15 +53,15 @@ def fault_of(tensor: torch.Tensor | None) -> str:
 
 def are_finite(tensors: Iterable[torch.Tensor]) -> bool:
     """One pass over their memory, and one wait for each GPU. A sum that is not finite may only have overflowed."""
-    by_device = defaultdict(list)
+    total, on_gpus, seen = 0.0, defaultdict(list), []
     for tensor in tensors:
-        is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.requires_grad
-        by_device[tensor.device].append(tensor if is_plain else own_numbers(tensor))
-    for device, own in by_device.items():
-        sums = [tensor.sum() for tensor in own] if device.type == "cpu" else _torch.foreach.norm(own, 1)
-        if not math.isfinite(abs(torch.stack(sums).sum().item())) and any(map(fault_of, own)):
-            return False
-    return True
+        seen.append(own := own_numbers(tensor))
+        if own.is_cpu:
+            total += abs(own.sum().item())
+        else:
+            on_gpus[own.device].append(own)
+    total += sum(torch.stack(_torch.foreach.norm(own, 1)).sum().item() for own in on_gpus.values())
+    return math.isfinite(total) or not any(map(fault_of, seen))
 
 
 def mark_of(tensor: torch.Tensor) -> torch.Tensor:

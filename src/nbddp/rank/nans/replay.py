@@ -62,7 +62,7 @@ class Replay:
                 output, inputs = self._run(tracer)
                 given = self.call.output_gradients
                 pairs = [(own, given[path]) for path, own in tensors_in(output) if path in given and own.requires_grad]
-                gradients = [torch.ones_like(own) if kept is None else kept.to(own) for own, kept in pairs]
+                gradients = [torch.ones_like(own) if kept is None else kept.detach().to(own) for own, kept in pairs]
                 leaves = [leaf for leaf in (*self._module.parameters(), *inputs) if leaf.requires_grad]
                 return tracer.origin_in_backward([own for own, _ in pairs], gradients, leaves)
             except (Exception, NotAlone) as error:

@@ -12,15 +12,16 @@ from torch import nn
 from nbddp import _torch
 from nbddp.rank.boundary import StepBoundary
 from nbddp.rank.collectives.interceptor import Interceptor
-from nbddp.rank.nans.calls import Call
+from nbddp.rank.nans.calls import Call, keep_gradient
 from nbddp.rank.nans.guard import NanGuard
 from nbddp.rank.patches.wrapping import around
 
 
 @contextlib.contextmanager
 def stopping_on_nan(guard: NanGuard, boundary: StepBoundary, interceptor: Interceptor) -> Iterator[None]:
-    before_call = _torch.hidden_from_dynamo(guard.before_call)
-    watch = _torch.hidden_from_dynamo(Call.watch)
+    before_call = _torch.nothing_compiled_below(guard.before_call)
+    watch = _torch.nothing_compiled_below(Call.watch)
+    _torch.nothing_compiled_below(keep_gradient)
 
     def call_module(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or guard.is_in_model:

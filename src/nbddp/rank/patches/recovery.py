@@ -54,6 +54,7 @@ def watch_models(models: Models, updates: Updates, refilling: Refilling, boundar
     after(ddp, _torch.DDP_REDUCER_HOOK, _torch.note_reduced_parameters)
     before_call(ddp, _torch.DDP_FORWARD_HOOK, before_ddps_forward)
     after(ddp, _torch.DDP_AFTER_FORWARD_HOOK, models.after_forward)
+    before(ddp, "join_hook", models.before_join)
     if Feature.SHARDED_MODELS not in _torch.without:
         fsdp = _torch.fsdp_state_class()
         after(fsdp, _torch.FSDP_INIT_HOOK, lambda state, *_: models.add(_torch.fsdp_module(state), "sharded"))
