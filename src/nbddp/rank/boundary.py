@@ -10,7 +10,6 @@ Until a torch optimizer is seen to step a wrapped model, the wait comes at the e
 next forward pass ends the step.
 """
 
-import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +21,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from nbddp import _torch
 from nbddp.decentralized.engine import living
-from nbddp.rank import frames
 from nbddp.rank.models.registry import Models
 from nbddp.rank.nccl.backlog import Backlog
 from nbddp.rank.nccl.graphs import Graphs
@@ -41,9 +39,6 @@ class Backward:
     loss: torch.Tensor | None
     """As it was before any ``GradScaler`` scaled it. ``None`` if the pass does not begin at one real number."""
     is_scaled: bool
-
-    def site(self) -> str:
-        return frames.users_site(sys._getframe())
 
 
 class StepBoundary:

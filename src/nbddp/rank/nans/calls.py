@@ -34,7 +34,7 @@ class Call:
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], device: str, draws: Draws
     ) -> None:
         self.module, self.args, self.kwargs = module, args, kwargs
-        self.site = frames.users_site(sys._getframe())
+        self.site = frames.users_site(sys._getframe(3))  # beyond the guard and its patch
         self.output_gradients: dict[str, torch.Tensor | None] = {}
         """By their path in the output. ``None`` for one that was too large to keep."""
         self.large_marks: list[torch.Tensor] = []

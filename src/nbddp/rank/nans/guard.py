@@ -6,6 +6,7 @@ A rank that the NaN cannot reach is told by the supervisor.
 """
 
 import math
+import sys
 import threading
 import weakref
 from collections import deque
@@ -20,6 +21,7 @@ from torch.optim import Optimizer
 from nbddp import _torch
 from nbddp.errors import UsageError
 from nbddp.protocol.evidence import NanReport
+from nbddp.rank import frames
 from nbddp.rank.boundary import Backward, StepBoundary
 from nbddp.rank.checks.pace import Pace
 from nbddp.rank.models.registry import parameters_of
@@ -41,7 +43,8 @@ _MOST_MARKS = 4096
 class _Known:
     """What the guard keeps of a model. It must not hold that, which is its key in a weak dictionary."""
 
-    parameters: list[nn.Parameter]
+    parameters: dict[int, torch.Tensor]
+    """By their ids."""
     is_sharded: bool
     """FSDP2 swaps a model's parameters as it runs."""
     buffers: KeptBuffers
@@ -74,16 +77,16 @@ class NanGuard:
 
     def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         """Of a module from outside any other."""
-        if module not in self._known:
+        if (known := self._known.get(module, False)) is False:
             if self_stepping(module):
                 raise UsageError(
                     "--stop-on-nan cannot guard a decentralized model, which updates while its backward pass runs. "
                     "Leave it out, or look for the NaN with nbddp.parallelize in its place."
                 )
-            parameters, is_sharded = list(module.parameters()), bool(adapters_in(module, "sharded"))
-            self._known[module] = _Known(parameters, is_sharded, KeptBuffers(module)) if parameters else None
-        known = self._known[module]
-        if known is None or _torch.current_backward() != -1 or torch.is_inference_mode_enabled():
+            parameters: dict[int, torch.Tensor] = {id(own): own for own in module.parameters()}
+            is_sharded = bool(adapters_in(module, "sharded"))
+            known = self._known[module] = _Known(parameters, is_sharded, KeptBuffers(module)) if parameters else None
+        if not isinstance(known, _Known) or _torch.current_backward() != -1 or torch.is_inference_mode_enabled():
             return None
         self._refuse_capture()
         if self._step.losses and (self._boundary.has_compiled_step or not self._gradients(())):
@@ -102,7 +105,7 @@ class NanGuard:
         self.has_seen_backward, self._is_scaled, self._step.number = True, backward.is_scaled, self._pace.step
         if backward.loss is None:
             return
-        self._step.losses.append((loss := backward.loss.detach(), backward.site()))
+        self._step.losses.append((loss := backward.loss.detach(), frames.users_site(sys._getframe(2))))
         if backward.is_scaled:  # a scaler would only skip the step, and it waits for the GPU in any case
             self._stop_unless_finite([loss])
         elif type(gradient := backward.gradients[0]) is torch.Tensor and not (loss.is_cpu and math.isfinite(loss)):
@@ -156,7 +159,7 @@ class NanGuard:
         found = {id(parameter): parameter for parameter in others}
         for module in {call.module for call in self._step.calls}:
             if known := self._known.get(module):
-                found |= {id(own): own for own in (module.parameters() if known.is_sharded else known.parameters)}
+                found |= {id(own): own for own in module.parameters()} if known.is_sharded else known.parameters
         return found.values()
 
     def _gradients(self, others: Iterable[torch.Tensor]) -> list[torch.Tensor]:

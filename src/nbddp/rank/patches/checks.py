@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler
 from nbddp import _torch
 from nbddp.rank.checks.checks import Checks
 from nbddp.rank.checks.names import NameCheck
-from nbddp.rank.patches.wrapping import ImportWatcher, applied, around, before, eager_only
+from nbddp.rank.patches.wrapping import ImportWatcher, around, before, eager_only, replace
 
 
 def watch_shuffles(checks: Checks) -> None:
@@ -43,8 +43,8 @@ def watch_files(checks: Checks) -> None:
     around(torch, "save", saving_to("f"))
     ImportWatcher({"safetensors.torch": watch_safetensors})
     _torch.never_compiled(_Open.__call__)
-    builtins.open = io.open = _Open(note)
-    applied.update({"builtins.open", "io.open"})
+    replace(io, "open", _Open(note))
+    replace(builtins, "open", io.open)
 
 
 class _Open:

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from nbddp.rank.boundary import StepBoundary
 from nbddp.rank.collectives.interceptor import Interceptor
 from nbddp.rank.nans.calls import Call, keep_gradient
 from nbddp.rank.nans.guard import NanGuard
-from nbddp.rank.patches.wrapping import around
+from nbddp.rank.patches.wrapping import replace
 
 
 @contextlib.contextmanager
@@ -22,9 +22,11 @@ def stopping_on_nan(guard: NanGuard, boundary: StepBoundary, interceptor: Interc
     before_call = _torch.nothing_compiled_below(guard.before_call)
     watch = _torch.nothing_compiled_below(Call.watch)
     _torch.nothing_compiled_below(keep_gradient)
+    original, is_compiling = nn.Module.__call__, torch.compiler.is_dynamo_compiling
 
-    def call_module(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or guard.is_in_model:
+    @_torch.never_compiled
+    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or guard.is_in_model:
             return original(module, *args, **kwargs)
         if guard.is_replaying:
             is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
@@ -46,7 +48,7 @@ def stopping_on_nan(guard: NanGuard, boundary: StepBoundary, interceptor: Interc
         (boundary.after_update, guard.after_update),
     ]
     with contextlib.ExitStack() as stack:
-        stack.callback(around(nn.Module, "__call__", call_module))
+        stack.callback(replace(nn.Module, "__call__", call_module))
         boundary.before_update.insert(0, guard.before_update)  # recovery would take a later error for a torn update
         stack.callback(boundary.before_update.remove, guard.before_update)
         for point, listener in listeners:

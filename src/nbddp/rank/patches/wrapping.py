@@ -26,7 +26,13 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], N
     def patched(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(owner, name, patched)
+    return replace(owner, name, patched)
+
+
+def replace(owner: Any, name: str, new: Any) -> Callable[[], None]:
+    """Returns what undoes it."""
+    original = getattr(owner, name)
+    setattr(owner, name, new)
     applied.add(f"{owner.__name__.rpartition('.')[2]}.{name}")
     return lambda: setattr(owner, name, original)
 
