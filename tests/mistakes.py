@@ -115,6 +115,12 @@ MISTAKES = {
         WRAPPED + f"fit(model, optimizer, before=lambda step: {CLIP.format('0.1 * (rank + 1)')})",
         {"replicas-differ": "as by clipping, differently on each rank"},
     ),
+    "no_sync, off by one": (
+        WRAPPED + "for n, (x, y) in enumerate(own_batches()):\n"
+        "    with model.no_sync() if n % 4 else contextlib.nullcontext(): F.mse_loss(model(x.to(device)), y.to(device)).backward()\n"
+        "    if n % 4 == 3: optimizer.step(); optimizer.zero_grad()",
+        {"replicas-differ": "before the update is inside no_sync"},
+    ),
     "momentum after join": (WRAPPED + JOINED, {"replicas-differ": r"waits in join\(\)"}),
     "weights loaded on rank 0": (
         WRAPPED + "rank or model.module.load_state_dict(net(1).state_dict()); fit(model, optimizer)",
@@ -158,6 +164,12 @@ MISTAKES = {
         {"same-data": "ranks 0-1 got the same first 8 batches", "not-wrapped": "nothing synchronizes"},
     ),
     "no sampler": (WRAPPED + "fit(model, optimizer, DataLoader(DATA, 8))", {"same-data": "nbddp.loader"}),
+    "after a warm-up, beside a scripted model": (
+        "scripted = torch.jit.script(net()); own = DDP(net())\n"
+        "fit(own, sgd(own), itertools.chain(own_batches(1), DataLoader(DATA, 8))); del scripted",
+        {"same-data": "the same 6 batches in a row"},
+    ),
+    "the same data, and updates by hand": ("by_hand(DDP(net()), DataLoader(DATA, 8))", {"same-data": "first 8"}),
     "one seed, and dropout that differs": (
         "model = DDP(nn.Sequential(nn.Dropout(), net())); torch.manual_seed(rank)\n"
         "fit(model, sgd(model), own_batches(3, seed=0))",
@@ -222,6 +234,10 @@ MISTAKES = {
         {"same-file": "c.txt"},
     ),
     "NumPy, under a cache's name": ("np.save('cache', X.numpy())", {"same-file": "cache.npy"}),
+    "on a thread": (
+        "import threading; (t := threading.Thread(target=torch.save, args=(1, 'd.pt'))).start(); t.join()",
+        {"same-file": "d.pt"},
+    ),
     "a NaN in one rank's batch": (
         WRAPPED + "batches = list(own_batches()); batches[7][0][0, 0] = float('nan') if rank else 0\n"
         "fit(model, optimizer, batches)",
@@ -263,6 +279,23 @@ for epoch in range(3):
     + "with torch.no_grad(): [model(x.to(device)) for x, _ in own_batches(seed=0)]",
     "saliency on the same data": WRAPPED
     + "for x, _ in own_batches(seed=0): torch.autograd.grad(model.module(x := x.to(device).requires_grad_()).sum(), x)",
+    "saliency by backward": WRAPPED
+    + "for x, _ in own_batches(seed=0): model.module(x.to(device).requires_grad_()).sum().backward()",
+    "an attack": WRAPPED
+    + "delta = torch.zeros(4, 8, device=device, requires_grad=True)\nfit(lambda x: model.module(x + delta), sgd([delta]))",
+    "an inner loop": WRAPPED
+    + "for task in range(3): fast = copy.deepcopy(model.module); fit(fast, sgd(fast), own_batches(3, seed=2 * task + rank))",
+    "sharpness-aware steps": WRAPPED
+    + """
+for x, y in own_batches():
+    with model.no_sync(): F.mse_loss(model(x.to(device)), y.to(device)).backward()
+    old = [p.data.clone() for p in model.parameters()]
+    for p in model.parameters(): p.data += 0.05 * p.grad
+    optimizer.zero_grad(); F.mse_loss(model(x.to(device)), y.to(device)).backward()
+    for p, own in zip(model.parameters(), old): p.data.copy_(own)
+    optimizer.step(); optimizer.zero_grad()
+""",
+    "the best so far": "nbddp.log(best_loss=float('inf'))",
     "one grid, and a target for each rank": WRAPPED + "fit(model, optimizer, [(X, X[:, rank : rank + 1])] * 9)",
     "one-hot batches": WRAPPED
     + "fit(model, optimizer, [(torch.eye(8)[torch.arange(4) + (n + rank) % 4], X[:4, :1]) for n in range(9)])",

@@ -78,6 +78,7 @@ def train(steps, fault=None, at=None):
             with model.no_sync() if part < accumulate - 1 else contextlib.nullcontext():
                 output = model(x)
                 loss = F.mse_loss(output, y) + (math.inf if kind == "constant" else 0)
+                if kind == "no labels": loss = F.cross_entropy(output, torch.full((5,), -100, device=device))
                 if kind == "norm": loss = loss + (output * 0).square().sum().sqrt()
                 scaler.scale(loss).backward()
         if model is net and not hasattr(net, "unshard"):
@@ -99,6 +100,7 @@ PLACES = {
     "softmax": "`softmax` gave NaN" + IN_BLOCK + "return x",
     "target": "the loss was NaN" + AT_BACKWARD,
     "constant": "the loss was inf" + AT_BACKWARD,
+    "no labels": "the loss was NaN" + AT_BACKWARD,
     "norm": "the loss was finite, but its own backward was not" + AT_BACKWARD,
     "sqrt": r"the backward of `sqrt` gave \S+" + IN_BLOCK + 'if kind == "sqrt"',
     "where": "the backward of `pow` gave NaN" + IN_BLOCK + 'if kind == "where"',

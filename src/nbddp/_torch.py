@@ -473,7 +473,8 @@ def replicated_parameters(model: DistributedDataParallel) -> dict[str, torch.nn.
 
 def compiled_original(value: object) -> torch.nn.Module | None:
     """The module inside a ``torch.compile`` wrapper."""
-    return vars(value).get("_modules", {}).get("_orig_mod") if isinstance(value, torch.nn.Module) else None
+    children = vars(value).get("_modules") if isinstance(value, torch.nn.Module) else None
+    return children.get("_orig_mod") if isinstance(children, dict) else None  # TorchScript has a class of its own
 
 
 def layer_versions(state_dict: object) -> dict[str, Any]:

@@ -75,6 +75,13 @@ def test_an_edited_module_is_noticed_however_the_cell_reaches_it(notebook, use):
     assert notebook.gather("wrapper()") == [200, 200]
 
 
+def test_a_constant_from_an_edited_module_is_noticed(notebook):
+    write_module(notebook, "settings", "RATE = 0.1")
+    notebook.ok("%ddp from settings import RATE")
+    write_module(notebook, "settings", "RATE = 0.25")
+    assert codes(notebook.ok("%ddp RATE;")) == ["stale-module"]
+
+
 def test_an_edited_module_is_named_beside_the_error_that_it_causes(notebook):
     write_module(notebook, "young", "")
     notebook.ok("%ddp import young")
@@ -88,6 +95,7 @@ def test_an_edited_module_is_named_beside_the_error_that_it_causes(notebook):
     [
         ("{'lr': 0.1, 'layers': [1, 2]}", "value['layers'].append(3)"),
         ("types.SimpleNamespace(lr=0.1)", "value.lr = 0.2"),
+        ("types.SimpleNamespace(lr=0.1)", "value.decay = 0.2"),
         ("numpy.ones((5000, 40))", "value /= 255"),
         ("torch.zeros(3000, 3, 9)", "value.add_(1);"),
         ("torch.nn.Linear(2, 2)", "value.reset_parameters()"),

@@ -60,6 +60,10 @@ OTHER_STEPS = {
     "a closure": "def step(x):\n    optimizer.step(lambda: (optimizer.zero_grad(), model(x).square().mean().backward()))\n",
     "a compiled model": "model = torch.compile(model, backend='eager')\n" + STEP,
     "a compiled step": "@torch.compile(backend='eager')\n" + STEP,
+    "NaNs are zeroed": "def step(x):\n    optimizer.zero_grad(); model(x).square().mean().backward()\n"
+    "    [p.grad.nan_to_num_(0, 0, 0) for p in model.parameters()]; optimizer.step()\n",
+    "bad steps are skipped": "def step(x):\n    optimizer.zero_grad(); model(x).square().mean().backward()\n"
+    "    if nn.utils.clip_grad_norm_(model.parameters(), 9).isfinite(): optimizer.step()\n",
     "errors are skipped": "def step(x):\n    with contextlib.suppress(Exception):\n"
     "        optimizer.zero_grad(); model(x).square().mean().backward(); optimizer.step()\n",
 }
@@ -90,10 +94,70 @@ def test_a_fault_that_the_replay_cannot_repeat_still_has_its_rank(cluster):
     stops(cluster, SMALL + STEP + once + "step(torch.randn(5, 6))", "this rank's own gradients were not")
 
 
+def test_a_rank_that_lags_still_makes_the_last_good_update(cluster):
+    code = """
+import time
+model = nbddp.parallelize(net := nn.Linear(6, 1)); optimizer = torch.optim.SGD(net.parameters(), 0.01)
+for n in range(4):
+    last_good = state()
+    optimizer.zero_grad(); model(torch.randn(5, 6) / ((rank, n) != (1, 3))).mean().backward()
+    time.sleep((rank, n) == (0, 2)); optimizer.step()
+"""
+    stops(cluster, code, "step 3 ")
+    cluster.run("assert n == 3 and is_as_last_good(); nbddp.check_replicas(model)")
+
+
 def test_ranks_that_train_alone_all_stop(cluster):
     endless = "model = net\nfor n in range(10**9): step(torch.randn(5, 6) / ((rank, n) != (1, 2)))"
     stops(cluster, SMALL + STEP + endless, "step 2 ")
     cluster.run("assert all(t.isfinite().all() for t in state())")
+
+
+def test_a_generators_buffers_are_put_back_though_the_discriminator_has_stepped(cluster):
+    code = """
+maker, judge = nbddp.parallelize(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6))), nbddp.parallelize(nn.Linear(6, 1))
+net, optimizer, judging = maker, torch.optim.SGD(maker.parameters(), 0.01), torch.optim.SGD(judge.parameters(), 0.01)
+for n in range(4):
+    last_good = state(); fake = maker(torch.randn(5, 6))
+    judging.zero_grad(); judge(fake.detach()).mean().backward(); judging.step()
+    optimizer.zero_grad(); (judge(fake).mean() / ((rank, n) != (1, 2))).backward(); optimizer.step()
+"""
+    stops(cluster, code, "step 2 .*\n.*the loss was")
+    cluster.run("assert is_as_last_good()")
+
+
+def test_a_mask_in_the_output_is_not_blamed_for_the_loss(cluster):
+    code = """
+class Masked(nn.Linear):
+    def forward(self, x): return super().forward(x).masked_fill(torch.arange(3) == 2, -math.inf)
+weight = math.nan if rank else 1
+(weight * F.cross_entropy(nbddp.parallelize(Masked(6, 3))(torch.randn(5, 6)), torch.zeros(5).long())).backward()
+"""
+    stops(cluster, code, r"the loss was NaN.*but for the -inf of a mask.*\n.*backward\(\)")
+
+
+def test_weights_that_an_update_spoiled_are_not_called_good(cluster):
+    code = "optimizer.param_groups[0]['lr'] = math.inf\nfor _ in range(2): step(torch.randn(5, 6))"
+    stops(cluster, SMALL + STEP + code, "already held .*\n.*\nThe weights were not finite", ranks=(0, 1))
+
+
+def test_unusual_modules_run_as_without_it(cluster, capsys):
+    code = """
+import dataclasses
+from torch.nn.utils import prune
+@dataclasses.dataclass
+class Loss(nn.Module):
+    def __post_init__(self): super().__init__()
+    def forward(self, x): return x.sum()
+layer, scripted, x = nn.Linear(6, 6), torch.jit.script(nn.Linear(6, 6)), torch.randn(5, 6)
+torch.func.functional_call(layer, {name: p * 2 for name, p in layer.named_parameters()}, x).sum().backward()
+prune.l1_unstructured(layer, "weight", 0.3)
+for change in (lambda: None, lambda: prune.remove(layer, "weight")):
+    change(); Loss()(layer(scripted(x))).backward(); torch.optim.SGD(layer.parameters(), 0.1).step()
+del scripted
+"""
+    cluster.run(code, stop_on_nan=True)
+    assert "non-leaf" not in capsys.readouterr().err
 
 
 def test_large_gradients_that_are_finite_do_not_stop_it(cluster):

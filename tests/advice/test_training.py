@@ -69,6 +69,26 @@ result = issued, [p.tolist() for p in model.parameters()], torch.rand(1).item(),
     assert results[0] == results[1] == results[2] and results[0][0][0] >= 12
 
 
+def test_a_model_that_the_cell_drops_is_freed_while_it_runs(cluster):
+    cluster.run("""
+import gc
+from torch.multiprocessing.reductions import StorageWeakRef
+def trial(wrap):
+    fit(own := wrap(net()), sgd(own), own_batches(3))
+    return StorageWeakRef(next(own.parameters()).untyped_storage())
+weights = [trial(DDP), trial(lambda own: own)]; gc.collect()
+assert [own.expired() for own in weights] == [True, True]
+""")
+
+
+def test_what_is_patched_still_pickles(cluster):
+    cluster.run("""
+assert all(pickle.loads(pickle.dumps(function)) is function for function in (torch.save, open))
+next(indices := iter(DistributedSampler(DATA)))
+assert list(pickle.loads(pickle.dumps(indices))) == list(indices) == list(DistributedSampler(DATA))[1:]
+""")
+
+
 def test_a_check_that_fails_costs_only_the_warnings(cluster, capsys):
     cluster.run("class Odd(dict):\n    def values(self): raise KeyError('odd')")
     wrapper = "class Takes(nn.Linear):\n    def forward(self, x, extra): return super().forward(x)\n"

@@ -8,7 +8,7 @@ import nbddp
 from gpus import needs_a_gpu
 
 pytestmark = needs_a_gpu
-FILES = ("torch.save", "open", "two names for one file", "NumPy, under a cache's name", "files")
+FILES = ("torch.save", "open", "two names for one file", "NumPy, under a cache's name", "on a thread", "files")
 
 
 @pytest.fixture(autouse=True)

@@ -190,6 +190,16 @@ async def test_it_stays_if_saving_fails_or_a_notebook_comes_meanwhile(world):
 
 
 @story
+async def test_a_notebook_that_comes_and_goes_during_the_save_renews_the_lease(world):
+    (await world.start(idle=100)).vanish()
+    await asyncio.sleep(103)
+    assert world.supervisor.state is ClusterState.SAVING
+    world.attach().vanish()
+    await asyncio.sleep(50)
+    assert (world.supervisor.state, world.saves) == (ClusterState.READY, 1)
+
+
+@story
 async def test_a_shutdown_during_the_start_leaves_nothing(world):
     client = world.attach()
     start = client.begin(world.start_order())

@@ -104,7 +104,11 @@ def _look(value: Any) -> object:
         return len(value), hash(frozenset(value)) if len(value) <= _MOST_NUMBERS else 0
     if isinstance(value, dict):
         return len(value), [key for key in itertools.islice(value, _MOST_PARTS) if isinstance(key, (*_PLAIN, str))]
-    return len(value) if isinstance(value, list | tuple) else None
+    if isinstance(value, list | tuple):
+        return len(value)
+    settings = [] if isinstance(value, ModuleType) else getattr(value, "__dict__", {}).items()
+    names = (name for name, part in settings if name[0] != "_" and isinstance(part, (*_PLAIN, str)))
+    return sorted(name for name in names if not hasattr(getattr(type(value), name, None), "__get__"))  # no cached one
 
 
 def _parts(value: Any) -> Iterator[tuple[object, Any]]:

@@ -46,6 +46,8 @@ class Replica:
     """It has been updated with no forward pass of the wrapper's."""
     is_averaged: bool = False
     """The user's own collectives have carried something of its size."""
+    steps_unsynced: bool = False
+    """The last forward pass before the update was inside ``no_sync``, and an earlier one was not."""
     has_joined: bool = False
     has_own_hook: bool = False
     rates: tuple[float, ...] = ()
@@ -93,6 +95,8 @@ class TrainingBatch:
     """``None`` if it cannot be known, or if the ranks may share data on purpose."""
     loss: float
     has_updated: bool
+    weights: float | None
+    """Until an optimizer has been seen to step: a digest, which shows an update by hand."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +167,8 @@ class NanReport:
     """What a rank that ``--stop-on-nan`` has stopped knows of the cause."""
 
     step: int
+    passes: int
+    """The backward passes that it had come to in this run."""
     finding: Literal["forward", "loss", "backward", "gradients", "none"]
     """The earliest part of the step in which this rank, by itself, had a NaN or an infinity."""
     text: str
@@ -171,3 +177,4 @@ class NanReport:
     """How many of the step's reductions it had entered with finite numbers, before its first with others."""
     has_batch: bool = False
     has_kept_buffers: bool = True
+    has_finite_weights: bool = True

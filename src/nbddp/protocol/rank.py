@@ -382,9 +382,10 @@ class Stop:
 
 @dataclass(frozen=True)
 class Halt:
-    """``--stop-on-nan`` has stopped another rank, so make no further update in this task."""
+    """``--stop-on-nan`` has stopped another rank, in this one of its backward ``passes``. Make no update from there."""
 
     task: int
+    passes: int
 
 
 @dataclass(frozen=True)

@@ -32,10 +32,9 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 @dataclass
 class Backward:
-    """A backward pass. A listener may replace its ``gradients`` before it runs."""
+    """A backward pass that adds to the gradients."""
 
     outputs: tuple[Any, ...]
-    gradients: tuple[Any, ...]
     loss: torch.Tensor | None
     """As it was before any ``GradScaler`` scaled it. ``None`` if the pass does not begin at one real number."""
     is_scaled: bool
@@ -108,7 +107,7 @@ class StepBoundary:
         if scaler.is_enabled() and isinstance(loss, torch.Tensor):
             self._unscaled = loss.detach()
 
-    def begin_backward(self, outputs: Any, gradients: Any) -> Backward | None:
+    def begin_backward(self, outputs: Any) -> Backward | None:
         """``None`` for one inside another, as a reentrant checkpoint runs."""
         if _torch.current_backward() != -1:
             return None
@@ -118,7 +117,7 @@ class StepBoundary:
             loss = _as_plain(loss.detach().to_local() if is_sharded(loss) else loss)
         if loss is not None and (loss.numel() != 1 or loss.is_meta or loss.dtype.is_complex):
             loss = None
-        backward = Backward(outputs, gradients, loss, unscaled is not None)
+        backward = Backward(outputs, loss, unscaled is not None)
         for listener in self.before_backward:
             listener(backward)
         return backward

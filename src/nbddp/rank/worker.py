@@ -98,7 +98,7 @@ class Worker:
         self._models.on_use = lambda: setattr(self, "_last_error", None)
         self._connect_stop()
         self._interceptor.on_issue = self._handled.on_collective
-        self._halted_task = -1
+        self._halt = p.Halt(-1, 0)
         self._patch()
         self._connect_checks()
         self._shell.emit, sink.current = self._reporter.display, self._reporter.metrics
@@ -228,7 +228,7 @@ class Worker:
                 own = {c: issued for c, issued in command.issued.items() if self._spec.rank in c.members}
                 self._stopper.stop(command.task, own, command.grace_s, command.parks)
             case p.Halt():
-                self._halted_task = command.task
+                self._halt = self._halt if self._halt.task == command.task else command
             case p.Resume():
                 self._forget_fault()
                 self._parking.resume()
@@ -319,7 +319,7 @@ class Worker:
         if not (isinstance(task.work, p.Execute) and task.work.stop_on_nan):
             return contextlib.nullcontext()
         parts = self._spec.device, self._shell.user_ns, self._checks.pace, self._boundary, self._backlog
-        guard = NanGuard(*parts, is_halted=lambda: self._halted_task == task.id)
+        guard = NanGuard(*parts, halted_at=lambda: self._halt.passes if self._halt.task == task.id else None)
         return stopping_on_nan(guard, self._boundary, self._interceptor)
 
     def _forget_fault(self) -> None:

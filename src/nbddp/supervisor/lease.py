@@ -60,10 +60,11 @@ class Lease:
                 await supervisor.transitions.until(lambda: supervisor.work is not work, _STOP_S)
         if supervisor.work or supervisor.clients.names or supervisor.state is not ClusterState.READY:
             return
+        arrivals = supervisor.clients.arrivals
         outcome = await supervisor.save(self._save)
         if outcome.error:
             supervisor.remark = f"It was idle for {clock(idle_s)}, but could not save, so it stayed. {outcome.error}"
-        elif supervisor.clients.names:
+        elif supervisor.clients.arrivals != arrivals:
             supervisor.remark = f"It was idle for {clock(idle_s)}, and about to end. {outcome.value}"
         else:
             self.epitaph = f"It ended after {clock(idle_s)} with no run and no client. {outcome.value}"

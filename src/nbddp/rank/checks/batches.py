@@ -64,13 +64,18 @@ class BatchCheck:
                 inputs = []
         self._exchanges = self._traffic.exchanges
         value, training, has_updated = Snapshot(loss), self._pace.training, self._pace.has_updated
+        weights = digests.of_some(leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and not has_updated)
 
         def make() -> TrainingBatch:
             numbers = [each.read()[0] if isinstance(each, Snapshot) else each for each in inputs]
             digest = tuple(numbers or filter(None, [gradients.total()])) or None
-            return TrainingBatch(training, members or self._everyone, digest, value.read()[0], has_updated)
+            return TrainingBatch(
+                training, members or self._everyone, digest, value.read()[0], has_updated, weights.total()
+            )
 
-        self._buffer.add_when_ready(make, value, gradients, *(each for each in inputs if isinstance(each, Snapshot)))
+        self._buffer.add_when_ready(
+            make, value, gradients, weights, *(each for each in inputs if isinstance(each, Snapshot))
+        )
 
     def _members_of(self, wrapper: nn.Module) -> tuple[int, ...]:
         """The ranks that should each have other data. A mesh's later dimensions may split the model."""

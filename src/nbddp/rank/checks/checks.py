@@ -163,7 +163,7 @@ class Checks:
             self._optimizers.note_leaves(self._leaves_of(backward))
         if self.pace.is_early and "same-data" in self._codes:
             self._batches.before_backward()
-            if not self._traffic.has_wrapper:
+            if not (self._traffic.has_wrapper and self.pace.has_updated):
                 self._leaves_of(backward)
         if not self.pace.has_updated:
             if "replicas-differ" in self._codes:
@@ -230,6 +230,7 @@ class Checks:
     def _on_logged_not_finite(self, name: str, step: int, value: float, passes: int) -> None:
         """On the thread that sorts the metrics."""
         is_deliberate = self._is_scaled and any(part in name.lower() for part in _OVERFLOWING)
+        is_deliberate |= math.isinf(value) and "best" in name.lower()  # so far there is none
         if False not in self._not_finite and not is_deliberate:
             self._not_finite.add(False)
             self._buffer.add(e.NotFinite(passes, step, value, name))

@@ -50,8 +50,8 @@ def _is_a_cache(path: str) -> bool:
         if frames.is_users(frame.f_code.co_filename):
             break
         libraries = [] if module == "nbddp.rank.patches.checks" else [*libraries, f"{module} {frame.f_code.co_name}"]
-    else:
-        return True  # a library's own thread
+    else:  # a library's own thread, unless the save is all that it runs
+        return not all(library.startswith(("nbddp.rank", "threading", "concurrent")) for library in libraries)
     libraries = [library for library in libraries if not library.startswith("nbddp.rank")]
     is_in_import = any(library.startswith(("importlib", "_frozen_importlib")) for library in libraries)
     is_hidden = bool(re.search(r"/(\.(cache|config)|__pycache__|site-packages)/", path))

@@ -89,8 +89,14 @@ class NameCheck:
         if "stale-module" not in self._codes or self._reloads_by_itself():
             return
         edited = [name for name, source in list(self._sources.items()) if name in sys.modules and _is_edited(source)]
-        if edited and (used := uses.modules.intersection(edited)):
+        if used := {name for name in edited if name in uses.modules or self._has_taken_from(name, uses.variables)}:
             self._buffer.add(e.StaleModules(tuple(sorted(used))))
+
+    def _has_taken_from(self, module: str, variables: Collection[str]) -> bool:
+        """As ``from settings import RATE`` does."""
+        theirs, own = vars(sys.modules[module]), self._shell.user_ns
+        plain = [name for name in variables if type(own.get(name)) in (int, float, str, bool, tuple, list, dict)]
+        return any(theirs.get(name) is own[name] for name in plain if name not in self._provided)
 
     def _reloads_by_itself(self) -> bool:
         """``%autoreload`` may put new code into the old functions, with no import."""

@@ -1,5 +1,6 @@
 """``same-order``: a ``DistributedSampler`` that feeds training twice running with one shuffle."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,15 @@ _MOST_PASSES_PER_BATCH = 8
 """With more between two of its batches, a sampler feeds an occasional evaluation."""
 
 
+class _Followed(itertools.chain[int]):
+    """A sampler's iterator, whose first indices pass through ours. It pickles as the sampler's own."""
+
+    indices: Iterator[int]
+
+    def __reduce__(self) -> Any:
+        return self.indices.__reduce__()
+
+
 class OrderCheck:
     """An epoch counts once a backward pass has come between two of its indices. So evaluation and a peek do not."""
 
@@ -23,8 +33,12 @@ class OrderCheck:
         self._has_told = False
 
     def follow(self, sampler: Any, indices: Iterator[int]) -> Iterator[int]:
-        pace, epoch = self._pace, sampler.epoch
-        passes = -1
+        followed = _Followed(self._until_trained_on(sampler, sampler.epoch, indices), indices)
+        followed.indices = indices
+        return followed
+
+    def _until_trained_on(self, sampler: Any, epoch: int, indices: Iterator[int]) -> Iterator[int]:
+        pace, passes = self._pace, -1
         for index in indices:
             if passes not in (-1, pace.passes):
                 if pace.passes - passes <= _MOST_PASSES_PER_BATCH and torch.is_grad_enabled():
@@ -33,7 +47,6 @@ class OrderCheck:
                 break
             passes = pace.passes
             yield index
-        yield from indices
 
     def _note_epoch(self, sampler: Any, epoch: int) -> None:
         order = self._pace.training, sampler.seed, epoch, sampler.num_samples, sampler.rank

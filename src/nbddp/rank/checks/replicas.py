@@ -88,10 +88,10 @@ class ReplicaCheck:
     def before_backward(self) -> None:
         """For models whose updates cannot be seen, as they are written by hand or compiled."""
         for model in self._models.all():
-            if model.activity.training_forwards and _should_be_equal(model):
-                model.may_step_alone |= not model.ref().require_backward_grad_sync
-                if not model.may_step_alone and not self._pace.awaits_optimizer and is_due(self._pace.passes):
-                    self._send_whole(model, self._pace.passes)
+            model.may_step_alone |= not model.is_last_synced
+            is_due_now = model.activity.training_forwards and is_due(self._pace.passes)
+            if is_due_now and not (model.may_step_alone or self._pace.awaits_optimizer) and _should_be_equal(model):
+                self._send_whole(model, self._pace.passes)
 
     def end(self) -> None:
         for (key, number), own in self._steppings.items():
@@ -144,6 +144,7 @@ class ReplicaCheck:
             unreduced=frozenset(
                 n for n, parameter in named.items() if parameter.requires_grad and parameter not in reduced
             ),
+            steps_unsynced=not model.is_last_synced and bool(model.synced),
             has_joined=_torch.has_joined(wrapper),
             has_own_hook=not all(str(module).startswith("torch.") for module in hooks),
         )

@@ -21,6 +21,7 @@ from nbddp.rank.reporting.evidence import EvidenceBuffer
 from nbddp.train.snapshots import Snapshot
 
 _BY_HAND = -1
+_MOST_INNER_STEPS = 100
 
 
 @dataclass
@@ -50,6 +51,7 @@ class UnwrappedCheck:
     def __init__(self, models: Models, namespace: Mapping[str, Any], traffic: Traffic, buffer: EvidenceBuffer) -> None:
         self._models, self._namespace, self._traffic, self._buffer = models, namespace, traffic, buffer
         self._loose: dict[int, _Loose | None] = {}
+        self._inner_sizes: list[list[int]] = []
 
     def before_update(self, update: Update, part: Part) -> None:
         record = update.tracked.record
@@ -58,7 +60,7 @@ class UnwrappedCheck:
             is_split = any(other.key == "sharded" for other in update.tracked.parts)  # tensor parallelism
             stepped = _after_update(record, part.key)
             loose = self._follow(part.parameters, record.before[part.key], part.sampler.layout, stepped)
-            self._loose[update.number] = None if is_split else loose
+            self._loose[update.number] = None if is_split or self._is_inner(update, part) else loose
         loose = self._loose[update.number]
         if loose is None or loose.steps > PATIENT_STEPS:
             return
@@ -89,6 +91,26 @@ class UnwrappedCheck:
                 if number == _BY_HAND and now:
                     loose.stepped = now.copy
                 self._send(number, loose, now, is_last=True)
+
+    def _is_inner(self, update: Update, part: Part) -> bool:
+        """Whether it fits something to one batch, as an adversarial attack or the inner loop of meta-learning does."""
+        if len(update.tracked.parts) > 1:
+            return False
+        sizes, has_wrapper = [parameter.numel() for parameter in part.parameters], bool(self._models.all())
+        if not any(isinstance(parameter, nn.Parameter) for parameter in part.parameters):
+            is_like_a_batch = all(parameter.dim() > (1 if has_wrapper else 2) for parameter in part.parameters)
+            if is_like_a_batch:
+                return True
+        if not has_wrapper:
+            return False
+        twins = [
+            number
+            for number, own in self._loose.items()
+            if own and own.sizes == sizes and 1 < own.steps <= _MOST_INNER_STEPS
+        ]
+        self._loose |= dict.fromkeys(twins)
+        self._inner_sizes += [sizes] if twins else []
+        return sizes in self._inner_sizes
 
     def _follow(
         self, parameters: Sequence[torch.Tensor], first: Sample, layout: Layout, stepped: Callable[[], Sample]

@@ -66,6 +66,7 @@ class Model:
     mid_step: bool = False
     synced: bool | None = None
     """Whether any forward pass since the last step was outside ``no_sync``, or ``None`` if there was none."""
+    is_last_synced: bool = True
     steps_alone: bool = False
     """It has stepped on gradients that were not reduced: local SGD."""
     may_step_alone: bool = False
@@ -220,7 +221,8 @@ class Models:
         if activity.steps and not model.mid_step:
             activity.versions = sum(map(_torch.version, model.parameters()))
         activity.trained = model.mid_step = True
-        model.synced = model.synced or getattr(module, "require_backward_grad_sync", True)
+        model.is_last_synced = getattr(module, "require_backward_grad_sync", True)
+        model.synced = model.synced or model.is_last_synced
 
     def after_forward(self, module: nn.Module, *_: Any) -> None:
         if model := self.of(module):
@@ -231,7 +233,7 @@ class Models:
             model.activity.steps, model.activity.versions = model.activity.steps + 1, None
             model.activity.trained, model.mid_step, model.is_left_armed = True, False, False
             model.steps_alone |= model.synced is False
-            model.synced = None
+            model.synced = model.sampler = None
 
     def unstepped(self) -> list[Model]:
         """Those that this run trains, and that no torch optimizer has stepped in it yet."""

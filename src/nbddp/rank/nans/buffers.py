@@ -1,5 +1,7 @@
 """Keeping a model's buffers as the last good step left them, since a forward pass changes them before any update."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -19,20 +21,21 @@ class KeptBuffers:
             for name, buffer in owner.named_buffers(recurse=False)
             if type(buffer) is torch.Tensor and buffer.layout is torch.strided and not buffer.is_inference()
         ]
-        self._buffers: list[torch.Tensor] = []
+        self._buffers: list[torch.Tensor | None] = []
         self._copies: list[torch.Tensor] = []
         self._versions: dict[int, int] = {}
 
     def keep(self, module: nn.Module) -> None:
         if not self._places:
             return
-        buffers = [getattr(module if owner is None else owner, name) for owner, name in self._places]
-        self._copies += [torch.empty(0)] * (len(buffers) - len(self._copies))
+        buffers: list[Any] = [getattr(module if owner is None else owner, name, None) for owner, name in self._places]
+        self._copies = self._copies or [torch.empty(0)] * len(buffers)
         targets, sources = [], []
         for place, (buffer, copy) in enumerate(zip(buffers, self._copies, strict=True)):
             if buffer is None:
                 continue
-            if place >= len(self._buffers) or buffer is not self._buffers[place] or buffer.shape != copy.shape:
+            is_new = place >= len(self._buffers) or id(buffer) != id(self._buffers[place])
+            if is_new or buffer.shape != copy.shape:
                 self._copies[place], self._versions[place] = buffer.detach().clone(), _torch.version(buffer)
             elif buffer.numel() <= _SMALL or self._versions[place] != _torch.version(buffer):
                 self._versions[place] = _torch.version(buffer)
@@ -47,4 +50,4 @@ class KeptBuffers:
         for (owner, name), buffer, copy in zip(self._places, self._buffers, self._copies, strict=True):
             if buffer is not None and buffer.shape == copy.shape:
                 buffer.detach().copy_(copy)
-            setattr(module if owner is None else owner, name, buffer)
+                setattr(module if owner is None else owner, name, buffer)

@@ -62,6 +62,8 @@ def find(step: Step, namespace: Mapping[str, Any], device: torch.device, reset: 
     if bad_loss:
         obstacle = next((replay.obstacle for replay in replays if replay.obstacle), "" if replays else _UNSEEN)
         how = f"and {obstacle}" if obstacle else "though in a replay the model's output was finite"
+        if not obstacle and any(replay.has_mask for replay in replays):
+            how += ", but for the -inf of a mask. Look at the loss's other inputs, and for a target that is masked"
         return Cause("loss", f"the loss was {bad_loss[0]}, {how}{line}")
     for replay in reversed(replays):
         reset()

@@ -1,8 +1,8 @@
-"""Stopping a step whose gradients are not finite, on every rank, before its update.
+"""Stopping a step whose loss or gradients are not finite, on every rank, before its update.
 
-The ranks do not vote. A NaN in one rank's gradients reaches all through the reduction, so each looks at its own. To
-make sure of that, a rank whose loss is bad spoils its own gradients, and so does one that is about to scatter bad ones.
-A rank that the NaN cannot reach is told by the supervisor.
+The ranks do not vote. One whose loss is bad never begins its backward pass, so the others wait in theirs until they are
+released. A NaN in one rank's gradients reaches all through the reduction, so each looks at its own. A rank that neither
+way reaches is told by the supervisor.
 """
 
 import math
@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -23,6 +23,7 @@ from nbddp.errors import UsageError
 from nbddp.protocol.evidence import NanReport
 from nbddp.rank import frames
 from nbddp.rank.boundary import Backward, StepBoundary
+from nbddp.rank.checks.digests import is_readable
 from nbddp.rank.checks.pace import Pace
 from nbddp.rank.models.registry import parameters_of
 from nbddp.rank.nans import causes
@@ -61,32 +62,26 @@ class NanGuard:
         pace: Pace,
         boundary: StepBoundary,
         backlog: Backlog,
-        is_halted: Callable[[], bool],
+        halted_at: Callable[[], int | None],
     ) -> None:
         self._device, self._namespace, self._pace = torch.device(device), namespace, pace
         self._boundary, self._backlog, self._is_on_gpu = boundary, backlog, device != "cpu"
-        self._known: weakref.WeakKeyDictionary[nn.Module, _Known | None] = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary()
         self._step = causes.Step(deque(maxlen=MOST_CALLS), deque(maxlen=MOST_CALLS), deque(maxlen=_MOST_MARKS))
         self._with_kept_buffers: dict[nn.Module, KeptBuffers] = {}
         """The models that have run since the last update."""
         self._checks_at_update = self._is_scaled = False
         self.main_thread = threading.get_ident()
-        self.is_in_model = self.is_replaying = self.has_seen_backward = False
-        self.is_halted = is_halted
-        """Whether the supervisor has said that another rank has stopped."""
+        self.is_in_model = self.is_replaying = False
+        self.passes = 0
+        self.halted_at = halted_at
+        """In which pass another rank has stopped, if one has. A rank that lags must make its updates before that."""
 
     def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         """Of a module from outside any other."""
-        if (known := self._known.get(module, False)) is False:
-            if self_stepping(module):
-                raise UsageError(
-                    "--stop-on-nan cannot guard a decentralized model, which updates while its backward pass runs. "
-                    "Leave it out, or look for the NaN with nbddp.parallelize in its place."
-                )
-            parameters: dict[int, torch.Tensor] = {id(own): own for own in module.parameters()}
-            is_sharded = bool(adapters_in(module, "sharded"))
-            known = self._known[module] = _Known(parameters, is_sharded, KeptBuffers(module)) if parameters else None
-        if not isinstance(known, _Known) or _torch.current_backward() != -1 or torch.is_inference_mode_enabled():
+        if not isinstance(module, Hashable) or _torch.current_backward() != -1 or torch.is_inference_mode_enabled():
+            return None
+        if (known := self._known.get(module) or self._get_to_know(module)) is None:
             return None
         self._refuse_capture()
         if self._step.losses and (self._boundary.has_compiled_step or not self._gradients(())):
@@ -99,17 +94,27 @@ class NanGuard:
         self._step.calls.append(call := Call(module, args, kwargs, self._device.type, known.draws))
         return call
 
+    def _get_to_know(self, module: nn.Module) -> _Known | None:
+        parameters: dict[int, torch.Tensor] = {id(own): own for own in module.parameters()}
+        if not parameters or not all(own.is_leaf for own in parameters.values()):  # as under functional_call
+            return None
+        if self_stepping(module):
+            raise UsageError(
+                "--stop-on-nan cannot guard a decentralized model, which updates while its backward pass runs. "
+                "Leave it out, or look for the NaN with nbddp.parallelize in its place."
+            )
+        known = self._known[module] = _Known(parameters, bool(adapters_in(module, "sharded")), KeptBuffers(module))
+        return known
+
     def before_backward(self, backward: Backward) -> None:
         self._refuse_in_replay("it runs a backward pass")
         self._refuse_capture()
-        self.has_seen_backward, self._is_scaled, self._step.number = True, backward.is_scaled, self._pace.step
+        self.passes, self._is_scaled, self._step.number = self.passes + 1, backward.is_scaled, self._pace.step
         if backward.loss is None:
             return
         self._step.losses.append((loss := backward.loss.detach(), frames.users_site(sys._getframe(2))))
-        if backward.is_scaled:  # a scaler would only skip the step, and it waits for the GPU in any case
-            self._stop_unless_finite([loss])
-        elif type(gradient := backward.gradients[0]) is torch.Tensor and not (loss.is_cpu and math.isfinite(loss)):
-            backward.gradients = (gradient + (loss - loss), *backward.gradients[1:])
+        if not math.isfinite(loss.item()):
+            self._stop(is_sound=False)
 
     def before_reduction(self, name: str, tensors: Iterable[torch.Tensor]) -> None:
         """Of any collective, with what this rank puts into it."""
@@ -118,7 +123,7 @@ class NanGuard:
             if tensor.is_floating_point() and not self._is_scaled and self._step.losses:
                 self._step.marks.append(mark := mark_of(tensor))
                 if name.startswith("reduce_scatter") and _torch.current_backward() != -1:
-                    tensor.detach().mul_(mark * 0 + 1)
+                    tensor.detach().mul_(mark * 0 + 1)  # by exactly 1, or else so that every rank's part has a NaN
 
     def after_backward(self, _: Backward) -> None:
         """An update by hand, a compiled one, or one that evaluates a closure gives no later chance."""
@@ -147,12 +152,13 @@ class NanGuard:
         step = self._step
         # A GAN's generator has run before the discriminator's update, and has its backward pass after it.
         waiting = [call for call in step.calls if not call.output_gradients and not call.updates_outlived]
+        unfinished = {call.module for call in waiting} - {call.module for call in step.calls if call not in waiting}
         for collected in (step.calls, step.losses, step.marks):
             collected.clear()
         for call in waiting:
             call.updates_outlived += 1
             step.calls.append(call)
-        self._with_kept_buffers.clear()
+        self._with_kept_buffers = {m: kept for m, kept in self._with_kept_buffers.items() if m in unfinished}
 
     def _parameters(self, others: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
         """With those of every model in the step, since another optimizer may have its turn next."""
@@ -167,11 +173,11 @@ class NanGuard:
 
     def _stop_unless_finite(self, tensors: list[torch.Tensor], optimizer: Optimizer | None = None) -> None:
         is_finite = are_finite(tensors)
-        if not is_finite or self.is_halted():
-            self._backlog.refuse_if_spoiled()  # an aborted collective leaves NaNs too
+        if not is_finite or self.passes >= (self.halted_at() or math.inf):
             self._stop(is_finite, parameters_of(optimizer) if optimizer else [])
 
-    def _stop(self, is_sound: bool, parameters: list[torch.Tensor]) -> NoReturn:
+    def _stop(self, is_sound: bool, parameters: Sequence[torch.Tensor] = ()) -> NoReturn:
+        self._backlog.refuse_if_spoiled()  # an aborted collective leaves NaNs too
         for parameter in self._parameters(parameters):
             parameter.grad = None
         self.restore_buffers()
@@ -183,8 +189,17 @@ class NanGuard:
             self.restore_buffers()
         if call := cause.call or next(reversed(self._step.calls), None):
             self._namespace["nan_batch"] = _torch.map_leaves(_without_history, call.batch)
-        found = cause.finding, cause.text, cause.is_located, cause.sound_reductions
-        report = NanReport(self._step.number, *found, has_batch=bool(call), has_kept_buffers=any(self._known.values()))
+        report = NanReport(
+            self._step.number,
+            self.passes,
+            cause.finding,
+            cause.text,
+            cause.is_located,
+            cause.sound_reductions,
+            has_batch=bool(call),
+            has_kept_buffers=bool(self._known),
+            has_finite_weights=are_finite(filter(is_readable, self._parameters(parameters))),
+        )
         raise NotFinite(report).with_traceback(cause.frames)
 
     def _find_cause(self) -> causes.Cause:

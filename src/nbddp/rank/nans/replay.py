@@ -36,6 +36,7 @@ class Replay:
         self._module = inner_module(call.module)
         self.obstacle = "a sharded model cannot be replayed on one rank" if adapters_in(call.module, "sharded") else ""
         """Why the replay could not tell."""
+        self.has_mask = False
 
     def bad_input(self) -> Origin | None:
         found = ((name, fault_of(tensor)) for name, tensor in self._named_inputs(self.call.args, self.call.kwargs))
@@ -51,7 +52,11 @@ class Replay:
             except (Exception, NotAlone) as error:
                 self._note(error)
                 return tracer.latest or self.bad_input()
-            return tracer.origin_of(output)
+            if worse := tracer.origin_of(output, ignoring="-inf"):
+                return worse
+            origin = tracer.origin_of(output)
+            self.has_mask = bool(origin and origin.is_mask)
+            return None if self.has_mask else origin
 
     def backward(self) -> Origin | None:
         """The origin of what is not finite in the gradients, given those that reached the model's output."""

@@ -19,6 +19,7 @@ from nbddp.rank.nans.numbers import fault_of, own_numbers, tensors_in
 _WORST_FIRST = ("NaN", "inf", "-inf")
 _MASKED = ("softmax", "attention", "logsumexp", "cross_entropy")
 """To these, minus infinity is an ordinary input."""
+_MASKING = ("masked_fill", "where", "full", "full_like")
 _UNINITIALIZED = ("empty", "empty_like", "new_empty", "empty_strided")
 
 
@@ -29,6 +30,8 @@ class Origin:
     text: str
     operation: int | None = None
     """Its number in the forward pass."""
+    is_mask: bool = False
+    """It is a minus infinity that was put there on purpose, as in masked logits."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,8 @@ class Tracer(TorchFunctionMode):
         for _, tensor in tensors_in(written):
             if fault := fault_of(tensor):
                 did = f"was given {fault} in a tensor from outside the model" if from_outside else f"gave {fault}"
-                self.latest = inherited or Origin(f"`{operation.name}` {did}{operation.place}", number)
+                is_mask = fault == "-inf" and operation.name in _MASKING
+                self.latest = inherited or Origin(f"`{operation.name}` {did}{operation.place}", number, is_mask)
                 self._origins[_memory(tensor)] = self.latest
         return result
 

@@ -41,6 +41,7 @@ def watch_files(checks: Checks) -> None:
         around(module, "save_file", saving_to("filename"))
 
     around(torch, "save", saving_to("f"))
+    replace(torch.serialization, "save", torch.save)  # where pickle looks for it
     ImportWatcher({"safetensors.torch": watch_safetensors})
     _torch.never_compiled(_Open.__call__)
     replace(io, "open", _Open(note))

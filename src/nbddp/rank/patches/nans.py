@@ -59,8 +59,8 @@ def stopping_on_nan(guard: NanGuard, boundary: StepBoundary, interceptor: Interc
         try:
             yield
         except BaseException:
-            if guard.is_halted():  # it was waiting for the rank that stopped, and has been released
+            if guard.halted_at() is not None:  # it was waiting for the rank that stopped, and has been released
                 guard.restore_buffers()
             raise
-    if not guard.has_seen_backward:
+    if not guard.passes:
         print("--stop-on-nan: this cell ran no backward pass, so nothing was checked.", file=sys.stderr)

@@ -80,11 +80,11 @@ def watch_backward(models: Models, stopper: Stopper, boundary: StepBoundary) -> 
     begin = _torch.nothing_compiled_below(boundary.begin_backward)
     end = _torch.nothing_compiled_below(boundary.end_backward)
 
-    def backward(original: Callable[..., Any], outputs: Any, gradients: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def backward(original: Callable[..., Any], outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
         models.backward_passes += 1
-        seen = begin(outputs, gradients) if kwargs.get("accumulate_grad") else None
+        seen = begin(outputs) if kwargs.get("accumulate_grad") else None
         try:
-            result = original(outputs, seen.gradients if seen else gradients, *args, **kwargs)
+            result = original(outputs, *args, **kwargs)
         except RuntimeError:
             stopper.raise_in_place_of_cut()  # DDP waits for its buckets in C++
             raise

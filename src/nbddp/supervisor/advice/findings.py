@@ -9,27 +9,32 @@ from nbddp.supervisor.advice.phrases import camps, differ, warning
 from nbddp.wording import name_ranks
 
 _FEWEST_BATCHES = 2
+_WARM_UP_BATCHES = 2
 
 
 def of_batches(by_rank: Mapping[int, Sequence[e.TrainingBatch]]) -> RunWarning | None:
     """The first backward passes of one training, on the members of one group."""
     compared = min(map(len, by_rank.values()))
-    looks = {}
-    for rank, batches in by_rank.items():
-        digests, losses = zip(*((batch.digest, repr(batch.loss)) for batch in batches[:compared]), strict=True)
-        is_training = batches[-1].has_updated or differ(losses)
-        if compared >= _FEWEST_BATCHES and is_training and None not in digests:
-            # An input that never changes may be a grid or a graph, of which each rank fits its own part.
-            looks[rank] = digests if differ(digests) else digests + losses
-    sharing = next((camp for camp in camps(looks) if len(camp) > 1), None)
-    if not sharing:
+    starts = (0, _WARM_UP_BATCHES) if compared >= e.BATCHES_COMPARED else (0,)
+    for start in starts if compared >= _FEWEST_BATCHES else ():
+        looks = {rank: look for rank, batches in by_rank.items() if (look := _look_of(batches[start:compared]))}
+        if sharing := next((camp for camp in camps(looks) if len(camp) > 1), None):
+            which = f"{compared - start} batches in a row" if start else f"first {compared} batches"
+            return warning(
+                "same-data",
+                sharing,
+                f"{name_ranks(sharing)} got the same {which}, so they repeat each other's work.",
+                "Give each rank its share with nbddp.loader(dataset, batch_size), or seed your draws with seed + rank.",
+            )
+    return None
+
+
+def _look_of(batches: Sequence[e.TrainingBatch]) -> tuple[object, ...] | None:
+    digests, losses = tuple(batch.digest for batch in batches), tuple(repr(batch.loss) for batch in batches)
+    if None in digests or not (batches[-1].has_updated or differ(batch.weights for batch in batches)):
         return None
-    return warning(
-        "same-data",
-        sharing,
-        f"{name_ranks(sharing)} got the same first {compared} batches, so they repeat each other's work.",
-        "Give each rank its share with nbddp.loader(dataset, batch_size), or seed your sampling with seed + rank.",
-    )
+    # An input that never changes may be a grid or a graph, of which each rank fits its own part.
+    return digests if differ(digests) else digests + losses
 
 
 def of_file(by_rank: Mapping[int, e.Written]) -> RunWarning:

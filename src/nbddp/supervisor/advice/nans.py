@@ -24,7 +24,12 @@ def stopped_on_nan(reports: Mapping[int, NanReport]) -> RankError:
     causes = list(by_ranks({rank: report.text for rank, report in first.items()}).items())
     lines = [f"--stop-on-nan: step {report.step:,} has a NaN or an infinity, which began on {name_ranks(first)}."]
     lines += [f"  {name_ranks(ranks)}: {text}" for text, ranks in causes[:_MOST_CAUSES]]
-    if all(each.has_kept_buffers for each in reports.values()):
+    if not all(each.has_finite_weights for each in reports.values()):
+        lines.append(
+            "The weights were not finite before this step. Either they began so, or an update overflowed though its "
+            "gradients were finite, as Adam's does in float16. Load good ones before you train on."
+        )
+    elif all(each.has_kept_buffers for each in reports.values()):
         lines.append("The update was not made: weights, buffers and optimizer are as after the last good step.")
     else:
         lines.append("The update was not made. Buffers could not be put back, as no call of a module was seen.")

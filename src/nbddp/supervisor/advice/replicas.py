@@ -10,6 +10,7 @@ from nbddp.wording import count, name_ranks
 Replicas = Mapping[int, Replica]
 """Of one model at one moment, by rank."""
 
+_WRAP = "model = nbddp.parallelize(model)"
 _BROADCAST = "for p in model.parameters(): dist.broadcast(p.data, {})"
 
 
@@ -24,6 +25,11 @@ def reason(replicas: Replicas) -> tuple[str, str] | None:
         )
     if any(replica.unreduced or replica.is_bypassed for replica in replicas.values()):
         return None
+    if any(replica.steps_unsynced for replica in replicas.values()):
+        return (
+            "the last backward pass before the update is inside no_sync, so its gradients are not averaged",
+            "Use no_sync for every batch of a step but the last.",
+        )
     changes = {rank: replica.gradient_changes for rank, replica in replicas.items()}
     if differ(replica.gradients for replica in replicas.values()) or differ(changes.values()):
         busier = [rank for rank in changes if changes[rank] > min(changes.values())]
@@ -53,7 +59,7 @@ def of_replicas(replicas: Replicas, known: tuple[str, str] | None, was_equal: bo
     name, each = differing[0], replicas.values()
     if any(name in replica.unreduced for replica in each):
         why = "it was unfrozen or added after wrapping, so DDP does not average its gradients"
-        advice = "Wrap the model again once it is as you want it: model = nbddp.parallelize(model)"
+        advice = f"Unfreeze it before the model is wrapped. Or wrap again, and then make a new optimizer: {_WRAP}"
     elif any(replica.is_bypassed for replica in each):
         if any(replica.is_averaged for replica in each) or not (first.is_last or (first.step or 0) >= EARLY_STEPS):
             return None  # local SGD may be written so
@@ -108,5 +114,5 @@ def of_unwrapped(by_rank: Mapping[int, Unwrapped]) -> RunWarning | None:
     if first.is_beside_wrapper:
         advice = "Make it a part of the model before you wrap that, and use it in its forward method."
     else:
-        advice = "Each rank trains a model of its own. To train one together: model = nbddp.parallelize(model)"
+        advice = f"To train one model together, wrap it, and then make a new optimizer: {_WRAP}"
     return warning("not-wrapped", by_rank, seen, advice)

@@ -141,7 +141,7 @@ class WatchedTask:
                 if failure:
                     self._trouble_at = now()
                     if failure.nan:
-                        self._ranks.send(self.busy(), p.Halt(self.id))
+                        self._ranks.send(self.busy(), p.Halt(self.id, failure.nan.passes))
                     if failure.ruined_device:
                         await self._end_ruined(rank)
         if self._death_at is None and self.dead():
