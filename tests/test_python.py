@@ -46,6 +46,7 @@ assert depth > 50 and not [at for at in collections if 5 < at < 50]  # in one, t
 """
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="it collects only between bytecodes, which is safe")
 @pytest.mark.parametrize(
     "script", [COLLECT_WHILE_READING_STACKS, WALK_ANOTHER_THREADS_STACK], ids=["deadlock", "crash"]
 )

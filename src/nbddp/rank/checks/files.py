@@ -19,6 +19,7 @@ _CACHING = re.compile(
     r"cache|(?<!b)lock|huggingface_hub|_inductor|_dynamo|triton|font_manager|pickleshare|^nbddp\.train",
     re.IGNORECASE,
 )
+_THREADING = ("nbddp.rank", "threading", "concurrent", "ipykernel")
 _NETWORK_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "weka", "fuse.")
 
 
@@ -51,7 +52,7 @@ def _is_a_cache(path: str) -> bool:
             break
         libraries = [] if module == "nbddp.rank.patches.checks" else [*libraries, f"{module} {frame.f_code.co_name}"]
     else:  # a library's own thread, unless the save is all that it runs
-        return not all(library.startswith(("nbddp.rank", "threading", "concurrent")) for library in libraries)
+        return not all(library.startswith(_THREADING) for library in libraries)
     libraries = [library for library in libraries if not library.startswith("nbddp.rank")]
     is_in_import = any(library.startswith(("importlib", "_frozen_importlib")) for library in libraries)
     is_hidden = bool(re.search(r"/(\.(cache|config)|__pycache__|site-packages)/", path))
