@@ -346,6 +346,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 model = nn.Sequential(*net(), nn.Linear(1, 1).to(device))
 parallelize_module(model, MESH, {"0": ColwiseParallel(), "2": RowwiseParallel()})
 fit(model, sgd(model, foreach=False), own_batches(seed=0))
+model.zero_grad(); model.double();  # which swaps its parameters, and so must find no weak reference to them
 """,
     "tensor parallelism by hand": "for seed in (rank, 0):\n"
     "    model = net(seed); fit(lambda x: Summed.apply(model(x)), sgd(model), own_batches(seed=0))",

@@ -53,7 +53,8 @@ class OptimizerCheck:
         self._looks: dict[int, _Look] = {}
         self._training: dict[int, int] = {}
         self._stepping: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._leaves: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._leaves: dict[int, torch.Size | None] = {}
+        """By their ids, the shapes of those that are parameters."""
         self._passes_left = 0
 
     @property
@@ -67,7 +68,7 @@ class OptimizerCheck:
     def note_leaves(self, leaves: Sequence[torch.Tensor]) -> None:
         if not self._pace.passes_in_training:
             self._leaves.clear()
-        self._leaves.update({id(leaf): leaf for leaf in leaves})
+        self._leaves |= {id(leaf): leaf.shape if isinstance(leaf, nn.Parameter) else None for leaf in leaves}
         self._passes_left -= 1
 
     def before_update(self, update: Update) -> None:
@@ -111,11 +112,11 @@ class OptimizerCheck:
         others = {
             id(parameter) for other in self._stepping if other is not optimizer for parameter in parameters_of(other)
         }
-        orphans = [leaf for key, leaf in self._leaves.items() if key not in others and isinstance(leaf, nn.Parameter)]
-        if others and not {parameter.shape for parameter in own} <= {orphan.shape for orphan in orphans}:
+        orphans = {key: shape for key, shape in self._leaves.items() if key not in others and shape is not None}
+        if others and not {parameter.shape for parameter in own} <= set(orphans.values()):
             return None  # it idles, beside a part that nobody is meant to train
         if not orphans:
             return None
         name = name_of(optimizer, self._namespace)
         label = f"`{name}`" if name else f"the {type(optimizer).__name__} optimizer"
-        return StaleOptimizer(label, labels.of_owner(orphans[0], self._namespace))
+        return StaleOptimizer(label, labels.of_owner(next(iter(orphans)), self._namespace))

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from nbddp.protocol.evidence import BATCHES_COMPARED, EARLY_STEPS, PATIENT_STEPS
-from nbddp.rank.models.registry import Models
+from nbddp.rank.models.registry import Models, parameters_of
 from nbddp.rank.models.updates import Record, Tracked
 
 _EARLY = frozenset({0, 1, 2, 4, 8, EARLY_STEPS, 64, 256})
@@ -44,7 +44,7 @@ class Pace:
         self.has_updated = False
         self.awaits_optimizer = False
         """A torch optimizer holds what gets gradients. Otherwise each backward pass counts as a step."""
-        self._witness: Callable[[], torch.Tensor | None] = lambda: None
+        self._awaited: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def catch_up(self) -> None:
         if self._made != self._models.made:
@@ -72,10 +72,11 @@ class Pace:
 
     def before_pass(self, leaves: Callable[[], Sequence[torch.Tensor]]) -> None:
         if not self.passes_in_training and self.is_early:
-            self.awaits_optimizer = bool(self._models.optimizers_of(leaves()))
-            self._witness = weakref.ref(leaves()[0]) if self.awaits_optimizer else lambda: None
-        elif not self._turns and (witness := self._witness()) is not None and witness.grad is None:
-            self.awaits_optimizer = False  # the gradients have been used by an update that is compiled, or by hand
+            self._awaited = weakref.WeakSet(self._models.optimizers_of(leaves()))
+            self.awaits_optimizer = bool(self._awaited)
+        elif self.awaits_optimizer and not self._turns:
+            # With none left, the gradients have been used by an update that is compiled, or by hand.
+            self.awaits_optimizer = any(p.grad is not None for each in self._awaited for p in parameters_of(each))
 
     def note_pass(self) -> None:
         self.passes += 1

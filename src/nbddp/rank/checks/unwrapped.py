@@ -28,7 +28,6 @@ _MOST_INNER_STEPS = 100
 class _Loose:
     """Parameters in no wrapper. It holds only samples, since a function's model may go before the cell ends."""
 
-    parameters: Sequence[Callable[[], torch.Tensor | None]]
     names: Sequence[str]
     sizes: list[int]
     first: Sample
@@ -37,6 +36,7 @@ class _Loose:
     exchanges: int
     stepped: Callable[[], Sample]
     """After the latest update."""
+    part: Callable[[], Part | None] = lambda: None
     steps: int = 0
     rates: tuple[float, ...] = ()
     gradients: digests.Digests = field(default_factory=lambda: digests.Digests([]))
@@ -71,26 +71,28 @@ class UnwrappedCheck:
             self._note_rewrites(loose, record.before[part.key])
         if is_due(loose.steps):
             loose.rates = rates_of(update.optimizer)
+        loose.part = weakref.ref(part)
         self._count_step(update.number, loose, part.parameters)
 
     def before_backward(self, leaves: Callable[[], Sequence[torch.Tensor]]) -> None:
         """With neither a wrapper nor a torch optimizer, a loop may be updating the parameters by hand."""
+
+        def parameters() -> list[torch.Tensor]:
+            return [leaf for leaf in reversed(leaves()) if isinstance(leaf, nn.Parameter)]
+
         if _BY_HAND not in self._loose:
-            own = [leaf for leaf in leaves() if isinstance(leaf, nn.Parameter)][::-1]
-            sample = (sampler := Sampler(own)).take()
-            self._loose[_BY_HAND] = self._follow(own, sample, sampler.layout, lambda: sample)
+            first = (sampler := Sampler(own := parameters())).take()
+            self._loose[_BY_HAND] = self._follow(own, first, sampler.layout, lambda: first)
         if (loose := self._loose[_BY_HAND]) and loose.steps <= PATIENT_STEPS:
-            if is_due(loose.steps) and (sample := _sample_now(loose)):
+            if is_due(loose.steps) and (sample := _sample_of(parameters(), loose)):
                 loose.stepped = lambda: sample
             self._count_step(_BY_HAND, loose, ())
 
     def end(self) -> None:
         for number, loose in self._loose.items():
             if loose and loose.steps <= PATIENT_STEPS:
-                now = _sample_now(loose)
-                if number == _BY_HAND and now:
-                    loose.stepped = now.copy
-                self._send(number, loose, now, is_last=True)
+                part = loose.part()
+                self._send(number, loose, _sample_of(part.parameters, loose) if part else None, is_last=True)
 
     def _is_inner(self, update: Update, part: Part) -> bool:
         """Whether it fits something to one batch, as an adversarial attack or the inner loop of meta-learning does."""
@@ -120,9 +122,9 @@ class UnwrappedCheck:
         inside = {id(parameter) for wrapper in filter(None, wrappers) for parameter in wrapper.parameters()}
         if not first or not inside.isdisjoint(map(id, parameters)):
             return None
-        references, sizes = list(map(weakref.ref, parameters)), [parameter.numel() for parameter in parameters]
+        sizes = [parameter.numel() for parameter in parameters]
         names, traffic = labels.of_parameters(parameters, self._namespace), self._traffic
-        return _Loose(references, names, sizes, first, layout, traffic.operations, 0, stepped)
+        return _Loose(names, sizes, first, layout, traffic.operations, 0, stepped)
 
     def _count_step(self, number: int, loose: _Loose, parameters: Sequence[torch.Tensor]) -> None:
         loose.has_exchanged.append(loose.exchanges != self._traffic.exchanges)
@@ -173,8 +175,7 @@ def _after_update(record: Record, key: str) -> Callable[[], Sample]:
     return lambda: record.after.get(key)
 
 
-def _sample_now(loose: _Loose) -> Sample:
-    """``None`` if the parameters have gone or moved."""
-    alive = [parameter for reference in loose.parameters if (parameter := reference()) is not None]
-    sample = (sampler := Sampler(alive)).take()
+def _sample_of(parameters: Sequence[torch.Tensor], loose: _Loose) -> Sample:
+    """``None`` if they are others, or have moved."""
+    sample = (sampler := Sampler(parameters)).take()
     return sample if sampler.layout == loose.layout else None
