@@ -116,7 +116,7 @@ def plant(cluster, model, kind, rank=1, step=2, block=1):
         cluster.run(f"build({model!r}); train({step + 2}, ({kind!r}, {block}), ({rank}, {step}))", stop_on_nan=True)
     text = str(caught.value)
     assert caught.value.ranks == [rank] and f"step {step} has a NaN or an infinity" in text, (model, kind, text)
-    cluster.run("assert is_as_last_good()")
+    cluster.run("assert is_as_last_good() and nan_batch.shape == (5, 6); del nan_batch")
     return bool(re.search(PLACES[kind].format(block), text)) or print(model, kind, text)
 
 

@@ -144,7 +144,18 @@ class NanGuard:
     def after_update(self, _: Optimizer) -> None:
         self._end_step()
 
-    def restore_buffers(self) -> None:
+    def after_release(self) -> None:
+        """This rank was waiting for the one that stopped."""
+        self._restore_buffers()
+        self._offer_batch(None)
+
+    def _offer_batch(self, call: Call | None) -> bool:
+        """That of the latest call, unless another is at fault."""
+        if call := call or next(reversed(self._step.calls), None):
+            self._namespace["nan_batch"] = _torch.map_leaves(_without_history, call.batch)
+        return call is not None
+
+    def _restore_buffers(self) -> None:
         for module, buffers in self._with_kept_buffers.items():
             buffers.restore(module)
 
@@ -180,15 +191,13 @@ class NanGuard:
         self._backlog.refuse_if_spoiled()  # an aborted collective leaves NaNs too
         for parameter in self._parameters(parameters):
             parameter.grad = None
-        self.restore_buffers()
+        self._restore_buffers()
         self.is_replaying, was_in_model, self.is_in_model = True, self.is_in_model, False
         try:
             cause = causes.Cause("none", "") if is_sound else self._find_cause()
         finally:
             self.is_replaying, self.is_in_model = False, was_in_model
-            self.restore_buffers()
-        if call := cause.call or next(reversed(self._step.calls), None):
-            self._namespace["nan_batch"] = _torch.map_leaves(_without_history, call.batch)
+            self._restore_buffers()
         report = NanReport(
             self._step.number,
             self.passes,
@@ -196,14 +205,14 @@ class NanGuard:
             cause.text,
             cause.is_located,
             cause.sound_reductions,
-            has_batch=bool(call),
+            has_batch=self._offer_batch(cause.call),
             has_kept_buffers=bool(self._known),
             has_finite_weights=are_finite(filter(is_readable, self._parameters(parameters))),
         )
         raise NotFinite(report).with_traceback(cause.frames)
 
     def _find_cause(self) -> causes.Cause:
-        return causes.find(self._step, self._namespace, self._device, self.restore_buffers)
+        return causes.find(self._step, self._namespace, self._device, self._restore_buffers)
 
     def _refuse_in_replay(self, why: str) -> None:
         if self.is_replaying:

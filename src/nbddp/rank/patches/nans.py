@@ -15,6 +15,7 @@ from nbddp.rank.collectives.interceptor import Interceptor
 from nbddp.rank.nans.calls import Call, keep_gradient
 from nbddp.rank.nans.guard import NanGuard
 from nbddp.rank.patches.wrapping import replace
+from nbddp.rank.reporting.failures import NotFinite
 
 
 @contextlib.contextmanager
@@ -58,9 +59,9 @@ def stopping_on_nan(guard: NanGuard, boundary: StepBoundary, interceptor: Interc
         stack.callback(setattr, interceptor, "on_operands", None)
         try:
             yield
-        except BaseException:
-            if guard.halted_at() is not None:  # it was waiting for the rank that stopped, and has been released
-                guard.restore_buffers()
+        except BaseException as error:
+            if guard.halted_at() is not None and not isinstance(error, NotFinite):
+                guard.after_release()
             raise
     if not guard.passes:
         print("--stop-on-nan: this cell ran no backward pass, so nothing was checked.", file=sys.stderr)
