@@ -43,6 +43,10 @@ def cell_names(text: str) -> str:
     return re.sub(r"(Cell In\[\d+\], line \d+),? in <module>", r"\1", text)
 
 
+def at(site: str) -> str:
+    return f"\n      at {site}" if site else ""
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

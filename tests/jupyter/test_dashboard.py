@@ -136,6 +136,7 @@ for i in range(20): nbddp.log({f"metric {i}": i})
 """
     )
     assert "image/png" in cell.displays[0]
+    assert cell.lines[0].startswith("Warning (not-finite): the logged value 'inf'")
     assert cell.lines[2:] == ["The first 12 of 24 charts. Draw others with nbddp.current_cluster().metrics.plot(name)."]
 
 

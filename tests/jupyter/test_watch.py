@@ -26,7 +26,7 @@ def test_a_variable_is_plotted_at_each_step_wherever_it_lives(notebook, body):
     notebook.ok(SET_UP)
     cell = notebook.ok(f"%%ddp --watch loss\nfor _ in range(3): {body}")
     assert notebook.value("nbddp.current_cluster().metrics['loss'].values.tolist()") == [[0, 10], [-1, 9], [-2, 8]]
-    assert "image/png" in cell.displays[0] and "--watch" not in cell.text
+    assert "image/png" in cell.displays[0] and len(cell.lines) == 2 and cell.text.startswith("Warning (not-wrapped)")
     assert notebook.ok("%ddp whole_step()").displays == []
 
 

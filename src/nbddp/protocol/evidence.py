@@ -162,6 +162,10 @@ OwnFinding = RepeatedOrder | StaleOptimizer | StaleModules | StaleValues | Shado
 Evidence = Replica | Unwrapped | TrainingBatch | NotFinite | Written | OwnFinding
 
 
+NanFinding = Literal["forward", "loss", "backward", "gradients", "none"]
+"""In the order of a step."""
+
+
 @dataclass(frozen=True)
 class NanReport:
     """What a rank that ``--stop-on-nan`` has stopped knows of the cause."""
@@ -169,7 +173,7 @@ class NanReport:
     step: int
     passes: int
     """The backward passes that it had come to in this run."""
-    finding: Literal["forward", "loss", "backward", "gradients", "none"]
+    finding: NanFinding
     """The earliest part of the step in which this rank, by itself, had a NaN or an infinity."""
     text: str
     is_located: bool = False

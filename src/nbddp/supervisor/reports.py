@@ -10,8 +10,9 @@ from nbddp.errors import NbddpError
 from nbddp.protocol.host import STORE, Exited, Located
 from nbddp.protocol.rank import ANY_SOURCE, Failure, Op
 from nbddp.supervisor.recovery.diagnosis import States
-from nbddp.wording import cell_names, name_ranks, ranges, sentence
+from nbddp.wording import at, cell_names, name_ranks, ranges, sentence
 
+T = TypeVar("T")
 E = TypeVar("E", bound=NbddpError)
 _CUDA_WORDS = "CUDA (kernel )?error|device-side assert|CUDA_LAUNCH_BLOCKING"
 _CAUSES = {
@@ -26,10 +27,10 @@ _CAUSES = {
 _USUAL_RUIN = "The usual cause is a label or an index out of range, and the CPU names the exact line"
 
 
-def by_ranks(texts: Mapping[int, str]) -> dict[str, list[int]]:
+def by_ranks(values: Mapping[int, T]) -> dict[T, list[int]]:
     grouped = defaultdict(list)
-    for rank, text in sorted(texts.items()):
-        grouped[text].append(rank)
+    for rank, value in sorted(values.items()):
+        grouped[value].append(rank)
     return grouped
 
 
@@ -138,10 +139,6 @@ def operation(op: Op, world_size: int) -> str:
         source = "any rank" if members[0] == ANY_SOURCE else f"rank {members[0]}"
         return f"send to rank {members[1]}" if op.name == "send" else f"recv from {source}"
     return (op.signature or op.name) + ("" if len(members) == world_size else f" of {name_ranks(members)}")
-
-
-def at(site: str) -> str:
-    return f"\n      at {site}" if site else ""
 
 
 def waiting(states: States, waits: Mapping[int, tuple[Op, set[int]]], silent: Collection[int], for_s: float) -> str:

@@ -67,7 +67,7 @@ class NanGuard:
         self._device, self._namespace, self._pace = torch.device(device), namespace, pace
         self._boundary, self._backlog, self._is_on_gpu = boundary, backlog, device != "cpu"
         self._known: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary()
-        self._step = causes.Step(deque(maxlen=MOST_CALLS), deque(maxlen=MOST_CALLS), deque(maxlen=_MOST_MARKS))
+        self._step = causes.Step(deque(maxlen=MOST_CALLS), deque(maxlen=_MOST_MARKS))
         self._with_kept_buffers: dict[nn.Module, KeptBuffers] = {}
         """The models that have run since the last update."""
         self._checks_at_update = self._is_scaled = False
@@ -84,7 +84,7 @@ class NanGuard:
         if (known := self._known.get(module) or self._get_to_know(module)) is None:
             return None
         self._refuse_capture()
-        if self._step.losses and (self._boundary.has_compiled_step or not self._gradients(())):
+        if self._step.loss and (self._boundary.has_compiled_step or not self._gradients(())):
             self._end_step()  # its update was not seen
         if module not in self._with_kept_buffers and (torch.is_grad_enabled() or module.training):
             self._with_kept_buffers[module] = known.buffers
@@ -112,7 +112,7 @@ class NanGuard:
         self.passes, self._is_scaled, self._step.number = self.passes + 1, backward.is_scaled, self._pace.step
         if backward.loss is None:
             return
-        self._step.losses.append((loss := backward.loss.detach(), frames.users_site(sys._getframe(2))))
+        self._step.loss = (loss := backward.loss.detach()), frames.users_site(sys._getframe(2))
         if not math.isfinite(loss.item()):
             self._stop(is_sound=False)
 
@@ -120,7 +120,7 @@ class NanGuard:
         """Of any collective, with what this rank puts into it."""
         self._refuse_in_replay(f"it needs the other ranks for {name}")
         for tensor in tensors:
-            if tensor.is_floating_point() and not self._is_scaled and self._step.losses:
+            if tensor.is_floating_point() and not self._is_scaled and self._step.loss:
                 self._step.marks.append(mark := mark_of(tensor))
                 if name.startswith("reduce_scatter") and _torch.current_backward() != -1:
                     tensor.detach().mul_(mark * 0 + 1)  # by exactly 1, or else so that every rank's part has a NaN
@@ -164,8 +164,9 @@ class NanGuard:
         # A GAN's generator has run before the discriminator's update, and has its backward pass after it.
         waiting = [call for call in step.calls if not call.output_gradients and not call.updates_outlived]
         unfinished = {call.module for call in waiting} - {call.module for call in step.calls if call not in waiting}
-        for collected in (step.calls, step.losses, step.marks):
-            collected.clear()
+        step.calls.clear()
+        step.marks.clear()
+        step.loss = None
         for call in waiting:
             call.updates_outlived += 1
             step.calls.append(call)

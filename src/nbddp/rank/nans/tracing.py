@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from nbddp.rank import frames
 from nbddp.rank.nans.numbers import fault_of, own_numbers, tensors_in
+from nbddp.wording import at
 
 _WORST_FIRST = ("NaN", "inf", "-inf")
 _MASKED = ("softmax", "attention", "logsumexp", "cross_entropy")
@@ -150,7 +151,7 @@ class Tracer(TorchFunctionMode):
         owners = (self.modules.get(id(f.f_locals.get("self"))) for f in stack if "self" in f.f_code.co_varnames[:1])
         users = next((frame for frame in stack if frames.is_users(frame.f_code.co_filename)), None)
         site = frames.users_site(users) or self.site
-        return f", in {next(filter(None, owners), 'the model')}" + (f"\n      at {site}" if site else "")
+        return f", in {next(filter(None, owners), 'the model')}{at(site)}"
 
     def _traceback(self) -> TracebackType | None:
         entries = None

@@ -1,13 +1,14 @@
 """The error of ``--stop-on-nan``. A pure function of the ranks' reports."""
 
 from collections.abc import Mapping
+from typing import get_args
 
 from nbddp.errors import RankError
-from nbddp.protocol.evidence import NanReport
+from nbddp.protocol.evidence import NanFinding, NanReport
 from nbddp.supervisor.reports import by_ranks
 from nbddp.wording import name_ranks
 
-_EARLIEST_FIRST = ("forward", "loss", "backward", "gradients", "none")
+_EARLIEST_FIRST = get_args(NanFinding)
 _MOST_CAUSES = 3
 
 

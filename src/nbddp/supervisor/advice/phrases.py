@@ -1,10 +1,10 @@
 """What the warnings' texts have in common."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 
 from nbddp.protocol.evidence import Code
 from nbddp.results.warnings import RunWarning
+from nbddp.supervisor.reports import by_ranks
 from nbddp.wording import name_ranks
 
 
@@ -16,10 +16,7 @@ def warning(code: Code, ranks: Iterable[int], seen: str, advice: str) -> RunWarn
 
 def camps(values: Mapping[int, Hashable]) -> list[list[int]]:
     """The ranks, grouped by their values."""
-    grouped = defaultdict(list)
-    for rank, value in sorted(values.items()):
-        grouped[value].append(rank)
-    return list(grouped.values())
+    return list(by_ranks(values).values())
 
 
 def differ(values: Iterable[Hashable]) -> bool:

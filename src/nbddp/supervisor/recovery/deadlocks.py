@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from nbddp.protocol.rank import ANY_SOURCE, Op
 from nbddp.supervisor.recovery.diagnosis import Finding, States
-from nbddp.supervisor.reports import at, by_ranks, operation
-from nbddp.wording import name_ranks, sentence
+from nbddp.supervisor.reports import by_ranks, operation
+from nbddp.wording import at, name_ranks, sentence
 
 _EVEN_BATCHES = "nbddp.loader and DistributedSampler give each rank the same number."
 

@@ -7,8 +7,8 @@ from nbddp.audits import FollowerAudit, RankAudit, TrainingAudit, TrainingRepair
 from nbddp.protocol import rank as p
 from nbddp.results.warnings import RunWarning
 from nbddp.supervisor.recovery.repairs import RunFault, Trainings, Wrappers, by_key, in_run, waiting_turn
-from nbddp.supervisor.reports import at, by_ranks
-from nbddp.wording import count, name_ranks, ranges, sentence
+from nbddp.supervisor.reports import by_ranks
+from nbddp.wording import at, count, name_ranks, ranges, sentence
 
 Counts = Mapping[int, int]
 """By rank."""
