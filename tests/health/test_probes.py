@@ -143,6 +143,7 @@ def test_a_gpus_wait_for_ddps_buckets_falls_between_the_two_events(monkeypatch):
         wrapped = torch.nn.parallel.DistributedDataParallel(model)
         wrapped.register_comm_hook(None, reduce)
         wrapped(torch.ones(1, 1)).sum().backward()
+        del wrapped  # were its reducer the last to hold the group, it would wait for gloo with the GIL held
     finally:
         dist.destroy_process_group()
     stalls.time(lambda: model.weight.grad.add_(1000), weight=2)
