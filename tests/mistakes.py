@@ -3,7 +3,7 @@
 import re
 
 DEFINITIONS = """
-import contextlib, copy, itertools, json, pathlib, pickle, numpy as np
+import contextlib, copy, gc, itertools, json, pathlib, pickle, numpy as np
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -216,6 +216,14 @@ MISTAKES = {
         "fit(model, optimizer)",
         {"stale-optimizer": "`optimizer`"},
     ),
+    **{
+        f"a new model, and the old wrapper is collected at steps {steps}": (
+            WRAPPED + "fit(model, optimizer); old, model = [model], DDP(net()); optimizer.zero_grad = model.zero_grad\n"
+            f"fit(model, optimizer, after=lambda step: step == {steps}[rank] and (old.clear(), gc.collect()))",
+            {"stale-optimizer": "`optimizer`"},
+        )
+        for steps in [(None, 5), (2, 14)]
+    },
     "a new optimizer under another name": (
         WRAPPED + "model = DDP(net()); other = sgd(model); fit(model, optimizer)",
         {"stale-optimizer": "`optimizer`"},

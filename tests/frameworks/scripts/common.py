@@ -1,5 +1,6 @@
 """What the scripts share. Each runs under torchrun and on nbddp's ranks, and saves its weights to compare."""
 
+import atexit
 import os
 
 import torch
@@ -20,6 +21,8 @@ def dataset():
 
 def keep(result):
     torch.save(result, f"{os.environ['RESULT']}{os.environ['RANK']}.pt")
+    if os.environ["RESULT"] == "theirs":
+        atexit.register(os._exit, 0)  # under torchrun, a thread of gloo's may abort a process in which Python is ending
 
 
 def at_step(number):

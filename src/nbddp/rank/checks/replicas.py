@@ -96,10 +96,11 @@ class ReplicaCheck:
     def end(self) -> None:
         for (key, number), own in self._steppings.items():
             own.catch_up(step := own.record.updates - 1)
-            if own.facts and not (own.model.joins or own.model.steps_alone):
-                # Recovery samples every update, and that is all there is of a model that has gone.
+            # Recovery samples every update, and that is all there is of a model that has gone. But a wrapper that
+            # went before its optimizer's last update has no sample, and each rank collects its garbage at its own time.
+            if own.facts and key in own.record.before and not (own.model.joins or own.model.steps_alone):
                 facts = dataclasses.replace(own.facts, moment=(key, number, step, "last"), step=step, is_last=True)
-                sampled = pieces(own.record.before.get(key), own.layout, len(own.names))
+                sampled = pieces(own.record.before[key], own.layout, len(own.names))
                 self._send(self._with_news(own, facts), own.names, sampled)
         for model in self._models.all():
             is_used = model.activity.forwards_begun or model.activity.steps

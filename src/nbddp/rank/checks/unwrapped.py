@@ -60,7 +60,9 @@ class UnwrappedCheck:
             is_split = any(other.key == "sharded" for other in update.tracked.parts)  # tensor parallelism
             stepped = _after_update(record, part.key)
             loose = self._follow(part.parameters, record.before[part.key], part.sampler.layout, stepped)
-            self._loose[update.number] = None if is_split or self._is_inner(update, part) else loose
+            # Its wrapper has been collected since, which happens at another step on each rank.
+            was_wrapped = bool(record.first.keys() - record.before.keys())
+            self._loose[update.number] = None if is_split or was_wrapped or self._is_inner(update, part) else loose
         loose = self._loose[update.number]
         if loose is None or loose.steps > PATIENT_STEPS:
             return
