@@ -1,5 +1,6 @@
 """Reaching into the interpreter: its stacks and its bytecode, which differ between its releases."""
 
+import ctypes
 import dis
 import gc
 import itertools
@@ -42,6 +43,17 @@ def globals_read(code: CodeType) -> set[str]:
             read.add(instruction.argval)
     inner = (globals_read(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return read | (set[str]().union(*inner) - assigned)
+
+
+def globals_assigned(code: CodeType) -> set[str]:
+    """By this code itself, and not by the functions that it defines."""
+    return {each.argval for each in dis.get_instructions(code) if each.opname in ("STORE_NAME", "STORE_GLOBAL")}
+
+
+def assign_local(frame: FrameType, name: str, value: Any) -> None:
+    frame.f_locals[name] = value
+    if sys.version_info < (3, 13):  # until then, that is only a copy
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
 def modules_imported(code: CodeType) -> set[str]:

@@ -3,6 +3,7 @@
 ``_torch_needs`` lists the private names by the feature that needs them, and checks them when ranks start.
 """
 
+import bisect
 import contextlib
 import ctypes
 import functools
@@ -96,6 +97,11 @@ def hidden_from_dynamo(function: F) -> F:
     return cast(F, torch.compiler.disable(function))
 
 
+def is_module_call(code: CodeType) -> bool:
+    """Whether ``code`` is the entrance to a module, or to a function that ``torch.compile`` made."""
+    return code.co_name in ("_wrapped_call_impl", "compile_wrapper")
+
+
 def outside_graph(function: F) -> F:
     """``hidden_from_dynamo``, without importing Dynamo until the first call."""
     return cast(F, getattr(torch, "_disable_dynamo", torch.compiler.disable)(function))
@@ -123,6 +129,11 @@ def intercept_collectives(make_kernel: Callable[[str, list[str], Callable[..., A
             kernel = make_kernel(name, arguments, functools.partial(proceed, op))
             library.impl(name, hidden_from_dynamo(kernel), "BackendSelect", with_keyset=True)
     return library
+
+
+def keys_of_cpu() -> Any:
+    """With which ``proceed`` goes to an operator's CPU kernel."""
+    return torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
 def keep_operators_at_exit() -> None:
@@ -228,6 +239,14 @@ def create_unlisted_group(
     return cast(dist.ProcessGroup, group)
 
 
+def bare_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
+    """One that torch's registry never hears of, so any thread may make it."""
+    group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(kind)
+    group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, rank, size, timeout))
+    return group
+
+
 def unlist_group(group: dist.ProcessGroup) -> None:
     world = c10d._world
     tables: tuple[Any, ...] = (world.pg_map, world.pg_names, world.pg_group_ranks, world.pg_backend_config)
@@ -323,6 +342,7 @@ DDP_BATCHNORM_CHECK = "_passing_sync_batchnorm_handle"
 DDP_FORWARD_HOOK = "_pre_forward"
 DDP_AFTER_FORWARD_HOOK = "_post_forward"
 DDP_REDUCER_HOOK = "_ddp_init_helper"
+COMM_HOOK_REGISTRATION = "_register_comm_hook"
 _REDUCED, _EVER_REBUILT, _BUILTIN_HOOK = "_nbddp_reduced", "_nbddp_ever_rebuilt", "_nbddp_builtin_hook"
 
 
@@ -616,6 +636,11 @@ def inner_schedulers(scheduler: Any) -> list[Any]:
     return list(getattr(scheduler, "_schedulers", ()))
 
 
+def stage_of(scheduler: torch.optim.lr_scheduler.SequentialLR) -> int:
+    """Which of its schedulers takes its next step."""
+    return bisect.bisect_right(scheduler._milestones, scheduler.last_epoch + 1)
+
+
 def finish_scaler_step(scaler: torch.amp.GradScaler, optimizers: Sequence[torch.optim.Optimizer]) -> None:
     """Leave a scaler ready for a new step. One left between ``step`` and ``update`` would refuse it."""
     states = getattr(scaler, "_per_optimizer_states", {})
@@ -630,6 +655,10 @@ def finish_scaler_step(scaler: torch.amp.GradScaler, optimizers: Sequence[torch.
 # --- Loaders
 
 
+def loader_iterator_class() -> type:
+    return torch.utils.data.dataloader._BaseDataLoaderIter
+
+
 def retire_workers(loader: torch.utils.data.DataLoader[Any]) -> None:
     """Let go of its persistent workers. The next epoch starts new ones."""
     loader._iterator = None
@@ -641,6 +670,41 @@ def retire_workers(loader: torch.utils.data.DataLoader[Any]) -> None:
 def version(tensor: torch.Tensor) -> int:
     """Grows with each in-place change."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(tensor) and tensor._is_view()
+
+
+def plain_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The dense tensors that hold its values: a DTensor's shard, or a sparse tensor's indices and values."""
+    own: Any = tensor
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return
+    if hasattr(type(tensor), "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in own.__tensor_flatten__()[0])
+        yield from (part for each in inner if isinstance(each, torch.Tensor) for part in plain_parts(each))
+    elif tensor.layout is torch.sparse_coo:
+        yield from (own._indices(), own._values())
+    elif tensor.layout is torch.sparse_csr:
+        yield from (own.crow_indices(), own.col_indices(), own.detach().values())
+    elif tensor.layout is torch.strided and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        yield tensor
+
+
+def saved_for_backward(node: Any) -> list[torch.Tensor]:
+    """What a node of a graph holds. Its public attributes would run hooks, such as a checkpoint's second pass."""
+    found = []
+    for name in _saved_names(node.__class__):
+        with contextlib.suppress(RuntimeError):  # backward has freed them
+            saved = getattr(node, name)
+            found += [getattr(each, "data", None) for each in (saved if isinstance(saved, tuple) else [saved])]
+    return [each for each in found if isinstance(each, torch.Tensor)]
+
+
+@functools.cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def is_capturing() -> bool:

@@ -164,6 +164,15 @@ NEEDS: dict[Feature, list[Need]] = {
         *_under("torch.optim:Optimizer~", "_optimizer_step_pre_hooks _optimizer_step_post_hooks"),
     ],
     Feature.WATCH: [_wrapper_around_optimizer_step],
+    Feature.LIVE: [
+        *_under(_DIST + "ProcessGroup.", "_set_default_backend _register_backend"),
+        *_under("torch:", "_C.DispatchKeySet nn.Module._wrapped_call_impl optim.lr_scheduler.SequentialLR~_milestones"),
+    ],
+    Feature.MEMORY: [
+        *_under("torch:Tensor.", "_is_view _indices _values"),
+        "torch:_C._functions.MulBackward0._raw_saved_self",  # any name that begins with _raw_saved_
+    ],
+    Feature.TIMING_LOADERS: ["torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"],
     Feature.QUICK_EXIT: ["torch.library:_del_library"],
 }
 

@@ -17,6 +17,10 @@ class UsageError(NbddpError, ValueError):
     """The request makes no sense as it stands. Nothing was changed."""
 
 
+class RunIsEnding(UsageError):
+    """A live run found no further step to come between. Nothing was run."""
+
+
 class LaunchError(NbddpError):
     """The cluster could not start. Nothing of it is left. ``hosts`` are those at fault, where that is known."""
 

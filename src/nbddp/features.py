@@ -31,6 +31,9 @@ class Feature(Enum):
     HEALTH_CHECK = "%ddp_check"
     COPY = "%ddp_copy"
     WATCH = "%%ddp --watch"
+    LIVE = "live cells, and pushes and pulls during a background run"
+    MEMORY = "%ddp_memory"
+    TIMING_LOADERS = "timing loaders exactly: %ddp_profile finds their share by sampling"
     QUICK_EXIT = "a quick end of the ranks"
 
 

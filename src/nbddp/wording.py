@@ -59,6 +59,12 @@ def size(n_bytes: float) -> str:
     return f"{n_bytes:.3g} TB"
 
 
+def duration(seconds: float) -> str:
+    """``0.42 ms``, ``58 ms`` or ``1.3 s``."""
+    number, unit = (seconds, "s") if seconds >= 0.9995 else (seconds * 1000, "ms")
+    return f"{number:,.0f} {unit}" if number >= 10 else f"{round(number, 2):.2g} {unit}"
+
+
 def clock(seconds: float) -> str:
     """``1:05:00``, or ``2-01:05:00``, as Slurm writes a span of time."""
     minutes, second = divmod(max(0, round(seconds)), 60)

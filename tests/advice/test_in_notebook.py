@@ -31,7 +31,7 @@ def write_module(kernel, name, text):
     kernel.ok("%ddp import importlib; importlib.invalidate_caches()")
 
 
-@pytest.mark.parametrize("code", [code for code in CODES if code not in ("repaired", "suspect-state")])
+@pytest.mark.parametrize("code", [code for code in CODES if code not in ("repaired", "suspect-state", "slow-step")])
 def test_each_code_has_a_wrong_example_that_gets_it_and_a_right_one_that_does_not(notebook, code):
     if code == "stale-module":
         write_module(notebook, "helpers", "def greet(): print('old')")

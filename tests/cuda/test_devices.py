@@ -9,7 +9,6 @@ import pytest
 
 import nbddp
 from gpus import BUSY, GPUS, IS_SIMULATED, needs_a_gpu, needs_real_hardware, on_gpus
-from nbddp.health import stragglers
 from support import ROOT, connections
 
 pytestmark = needs_a_gpu
@@ -135,19 +134,6 @@ def test_a_job_that_failed_resumes_to_the_weights_of_an_unbroken_one(cluster, tm
         )
     cluster.run(f"job, net = jobs.make('{tmp_path}/cut', seed=1, {options}); job.resume(epochs=2)")
     cluster.run("assert jobs.weights(net) == expected and next(net.parameters()).device == device; del job, net")
-
-
-def test_a_slow_gpu_is_a_straggler_on_nccl():
-    with on_gpus(2, "nccl") as cluster:
-        cluster.run(
-            """
-model, x, began = nbddp.parallelize(nn.Linear(8, 8)), torch.randn(8, 8, device=device), time.time()
-while nbddp.all_gather(time.time() - began).max() < 6:
-    torch.cuda._sleep(200_000_000 * rank)
-    model(x).sum().backward()
-"""
-        )
-        assert stragglers.find(cluster._attachment.latest.moment.vitals) == [1]
 
 
 @needs_real_hardware("the speed of its matrix products")

@@ -144,6 +144,8 @@ def test_the_docs_list_every_patch(kernel):
     kernel.ok(
         "%%ddp --watch x --stop-on-nan\nimport lightning, accelerate, transformers.trainer, nbddp.rank.patches.wrapping as w"
     )
+    kernel.ok("%ddp --background while True: torch.ones(1, requires_grad=True).backward()")
+    kernel.ok("%ddp --live pass\n%ddp_stop")
     assert kernel.gather("w.applied")[0] == patches_in_docs("What nbddp changes", "On the CPU")
 
 

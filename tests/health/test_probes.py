@@ -1,21 +1,15 @@
 """The probes in this process, with stand-ins for what only a GPU has."""
 
-import itertools
-import random
 import sys
-import time
-from types import SimpleNamespace
 from unittest import mock
 
 import pynvml
 import pytest
 import torch
-import torch.distributed as dist
 
 from nbddp.health import counters, reference, requests
 from nbddp.health.probes import arithmetic, dispatch, hardware, memory
 from nbddp.health.probes.tensors import to_device
-from nbddp.rank.nccl.stalls import Stalls
 from nbddp.rank.reporting import vitals
 from nbddp.train.world import own_device
 
@@ -115,53 +109,6 @@ def test_an_uncorrected_error_is_a_fault_whatever_else_the_gpu_lacks(nvml):
 def test_without_nvml_there_are_no_counters(monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", None)
     assert hardware.read_counters("GPU-a") == {}
-
-
-def test_a_gpus_wait_for_ddps_buckets_falls_between_the_two_events(monkeypatch):
-    """The clock moves only in DDP's own last callback, which copies the reduced gradient."""
-    stalls, model = Stalls(), torch.nn.Linear(1, 1, bias=False)
-
-    class Event:
-        def __init__(self, enable_timing):
-            self.query = lambda: True
-
-        def record(self):
-            self.ms = model.weight.grad.item()
-
-        def elapsed_time(self, end):
-            return end.ms - self.ms
-
-    def reduce(_, bucket):
-        stalls.time_end_of_backward()
-        (future := torch.futures.Future()).set_result(bucket.buffer() + 3000)
-        return future
-
-    monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        wrapped = torch.nn.parallel.DistributedDataParallel(model)
-        wrapped.register_comm_hook(None, reduce)
-        wrapped(torch.ones(1, 1)).sum().backward()
-        del wrapped  # were its reducer the last to hold the group, it would wait for gloo with the GIL held
-    finally:
-        dist.destroy_process_group()
-    stalls.time(lambda: model.weight.grad.add_(1000), weight=2)
-    assert stalls.total_s == 3
-    stalls.time(time.time, weight=1)
-    assert stalls.total_s == 5
-
-
-@pytest.mark.parametrize(("gap_s", "timed"), [(0.001, 1000), (0.005, 5000), (0.1, 20_000)])
-def test_frequent_collectives_are_sampled_and_still_all_count(monkeypatch, gap_s, timed):
-    monkeypatch.setattr(
-        "nbddp.rank.nccl.stalls.time", SimpleNamespace(monotonic=itertools.count(gap_s, gap_s).__next__)
-    )
-    stalls = Stalls()
-    stalls._chance = random.Random(0).random
-    weights = [stalls.weight() for _ in range(20_000)]
-    assert sum(map(bool, weights)) == pytest.approx(timed, rel=0.1)
-    assert sum(weights) == pytest.approx(20_000, rel=0.1)
 
 
 def test_once_nccl_can_block_the_allocator_the_reporter_leaves_it_alone(monkeypatch):

@@ -1,10 +1,6 @@
-import random
-
 import pytest
 
-from nbddp.health import stragglers
 from nbddp.health.pace import Like, Pace
-from nbddp.protocol.rank import Vitals
 
 A100, T4 = Like("A100", 0.75), Like("T4", 0.75)
 
@@ -43,31 +39,3 @@ def test_devices_of_different_jobs_are_compared_in_either_order():
     assert not slow_among({"early": 50}, pace=pace) and not slow_among({"fast": 100}, pace=pace)
     assert slow_among(*[{"late": 50}] * 4, pace=pace).keys() == {"late"}
     assert pace.overtaken() == {"early"}
-
-
-def waiting(*shares, samples=100):
-    return {rank: Vitals("", 0, None, None, share, samples) for rank, share in enumerate(shares)}
-
-
-def test_the_straggler_is_the_rank_that_does_not_wait():
-    assert stragglers.describe(waiting(0.6, 0.62, 0.03, 0.58)) == (
-        "Straggler: rank 2 keeps the others waiting.\nTime outside collectives: 97%, against their 40%."
-    )
-    assert stragglers.find(waiting(0.05, 0.7, 0.1, 0.7)) == [0, 2]
-
-
-@pytest.mark.parametrize(
-    "vitals",
-    [waiting(0.9, 0.9), waiting(0, 0.2), waiting(0, 0, 0.9), waiting(0, 1, samples=10), waiting(0.5), waiting()],
-    ids=["a slow network", "a small gap", "one fast rank", "too early", "one rank", "no news"],
-)
-def test_these_have_no_straggler(vitals):
-    assert stragglers.describe(vitals) == ""
-
-
-@pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
-def test_the_noise_of_sampling_makes_no_straggler(share):
-    draw = random.Random(0).random
-    for samples in [20, 50, 100] * 50:
-        seen = [sum(draw() < share for _ in range(samples)) / samples for _ in range(4)]
-        assert not stragglers.find(waiting(*seen, samples=samples))

@@ -15,7 +15,7 @@ def test_the_notebook_stays_free_and_the_run_shows_in_its_own_cell(notebook):
     first = notebook.value(points)
     notebook.until(lambda: notebook.value(points) > first)
     assert notebook.ok("%ddp_status").shown.count("running") == 2
-    for other in ("%%ddp\npass", "%ddp_pull rank"):
+    for other in ("%%ddp\npass", "%ddp_push nbddp"):
         assert "(import os, time) is running in the background" in notebook.run(other).traceback
 
     (notebook.folder / "go").touch()

@@ -161,7 +161,14 @@ while not nbddp.all_gather(os.path.exists("seen")).any():
     loss.backward()
 """
     )
-    warning = "Straggler: rank 1 keeps the others waiting."
-    notebook.until(lambda: any(warning in str(m["content"]) for m in cell.messages if m["msg_type"] == "comm_msg"))
+    line = "line 5: time.sleep(0.3 * rank)"
+
+    def strips():
+        return [text for m in cell.messages if m["msg_type"] == "comm_msg" and line in (text := str(m["content"]))]
+
+    notebook.until(strips)
+    assert strips()[-1].count('title="waiting: ') == 2 and "Rank 1 spends" in strips()[-1]
     (notebook.folder / "seen").touch()
-    assert warning in notebook.finish(cell).shown
+    assert notebook.finish(cell).text.count("Rank 1 spends") == 1
+    (picture,) = notebook.ok("%ddp x = 1\n%ddp_profile").displays
+    assert line in picture["text/plain"] and picture["text/html"].count('title="waiting: ') == 2

@@ -36,6 +36,8 @@ class Curves:
     first_bad: tuple[int, int, float] | None = None
     """The step, rank and value of the first NaN or infinity."""
     log_scale: bool = False
+    marks: tuple[int, ...] = ()
+    """The steps after which a live cell ran."""
 
     def seen_as(self, look: Look) -> "Curves":
         by_rank = {rank: (s, smooth(v, look.smoothing)) for rank, (s, v) in look.choose(self.by_rank).items()}

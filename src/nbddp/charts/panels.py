@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.lines import Line2D
 from matplotlib.patches import Polygon
@@ -99,6 +100,8 @@ class Panel(ABC):
 class LinePanel(Panel):
     """A line for each rank and one for their mean; or, for many ranks, the mean in a band from least to greatest."""
 
+    _marked: frozenset[int] = frozenset()
+
     def __init__(self, axes: Axes, data: Curves) -> None:
         super().__init__(axes, data)
         self._style_value_axis()
@@ -146,8 +149,17 @@ class LinePanel(Panel):
                     outline[np.isfinite(outline[:, 1])] if np.isfinite(outline).all(1).any() else [[0, 0]]
                 )
                 drawn += edges
-        moved = self._fit_values([values for _, values in drawn], tight=final)
+        moved = self._fit_values([values for _, values in drawn], tight=final) | self._mark(data.marks)
         return self._fit_steps(min(s.min() for s, _ in drawn), max(s.max() for s, _ in drawn), final) or moved
+
+    def _mark(self, steps: tuple[int, ...]) -> bool:
+        new, self._marked = set(steps) - self._marked, frozenset(steps)
+        if new:
+            across = self.axes.get_xaxis_transform()
+            lines = [[(step, 0), (step, 1)] for step in new]
+            marks = LineCollection(lines, colors=INK, linewidths=0.9, linestyles=":", transform=across)
+            self.axes.add_collection(marks, autolim=False)
+        return bool(new)
 
     def _set(self, line: Line2D, steps: Any, values: Values) -> tuple[Any, Values]:
         steps, values = thin(steps, values, _BUCKETS)

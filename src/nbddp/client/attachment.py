@@ -16,12 +16,13 @@ from nbddp.client.connection import SHUT_DOWN, SupervisorConnection
 from nbddp.client.frontend import Frontend
 from nbddp.client.run import FollowedRun, View
 from nbddp.client.textview import TextView
-from nbddp.errors import NbddpError, UsageError
+from nbddp.errors import NbddpError, RunIsEnding, UsageError
 from nbddp.launch import kept, machine, surroundings, versions
 from nbddp.launch.options import Options
 from nbddp.launch.supervisors.link import SupervisorLink, SupervisorPlace
 from nbddp.protocol import client as c
 from nbddp.results.metrics import Metrics, RunMetrics, Runs, for_new_run
+from nbddp.results.timing import Timing
 from nbddp.wording import plain
 
 RESTART_FOLLOWS_S = 1.0
@@ -46,6 +47,13 @@ class Attachment:
         self.layout: c.Layout
         self.latest: FollowedRun | None = None
         self.background: FollowedRun | None = None
+        self._timing: Timing | None = None
+
+    @property
+    def timing(self) -> Timing | None:
+        """That of the run in progress, or else of the last that took steps."""
+        latest = self.latest
+        return (latest and latest.moment.timing) or (None if latest and not latest.is_done() else self._timing)
 
     # --- Getting a supervisor
 
@@ -127,6 +135,7 @@ class Attachment:
     def _take_over(self, found: c.Welcome) -> None:
         """A run that is in progress, or whose end nobody has seen, becomes this notebook's background run."""
         run = self.latest = self._replayed.get(found.current or "")
+        self._timing = next(filter(None, (own.moment.timing for own in reversed(self._replayed.values()))), None)
         self._replayed.clear()
         is_running = bool(run and not run.is_done())
         text = f"Attached to {self._kept_as}."
@@ -157,11 +166,28 @@ class Attachment:
         self.begin(run, order)
         run.follow_in_background(self._frontend.view(background=True))
 
+    @property
+    def is_training(self) -> bool:
+        return self.latest is not None and self.latest is self.background and not self.latest.is_done()
+
+    def follow_live(self, order: c.Work, ranks: Iterable[int], **header: Any) -> Any:
+        """Between two steps of the background run. Raises ``RunIsEnding`` if that has ended, or is about to."""
+        training = self.background
+        own = c.RunHeader(secrets.token_hex(6), tuple(ranks), is_live=True, **header)
+        run = self._make(own, RunMetrics(self.layout.world_size))
+        try:
+            return run.follow(self._frontend.view(), lambda: self.begin(run, order))
+        except RunIsEnding:
+            if training:
+                training.is_done(within_s=_LAST_VIEW_S)
+            raise
+
     def new_run(self, ranks: Iterable[int], name: Any = None, **fields: Any) -> FollowedRun:
         header = c.RunHeader(secrets.token_hex(6), tuple(ranks), name=None if name is None else plain(name), **fields)
         with self._beginning:
             self.refuse_if_busy()
             metrics = for_new_run(self.layout.world_size, name, self._metrics, self._runs)
+            self._timing = self.timing
             run = self.latest = self._make(header, metrics)
         if self.layout.has_gpus:
             known, self._gpu_settings = self._gpu_settings, gpu_settings.among(os.environ)
@@ -182,7 +208,8 @@ class Attachment:
         if self.latest is self.background:
             raise UsageError(
                 f"{self.latest.header.label or 'A command'} is running in the background. "
-                "%ddp_wait joins it, and %ddp_stop stops it."
+                "%%ddp --live and %ddp_push --live work between two of its steps. %ddp_wait joins it, and %ddp_stop "
+                "stops it."
             )
         raise UsageError("The ranks are busy with another run. A cluster does one thing at a time.")
 

@@ -1,5 +1,6 @@
 """The ``Cluster``: what a notebook or a script holds. Each method checks its arguments and asks the supervisor."""
 
+import contextlib
 import dataclasses
 import inspect as introspection
 import os
@@ -10,14 +11,16 @@ from typing import Any, Literal, Self, TypeVar
 from nbddp.client import finding, inspection
 from nbddp.client.attachment import Attachment
 from nbddp.client.frontend import Frontend
+from nbddp.client.memory import Memory
 from nbddp.client.status import Status
-from nbddp.errors import Detached, NbddpError, Stopped, UsageError
+from nbddp.errors import Detached, NbddpError, RunIsEnding, Stopped, UsageError
 from nbddp.launch import kept
-from nbddp.launch.options import Options
+from nbddp.launch.options import Options, flag_of
 from nbddp.protocol import client as c
 from nbddp.protocol import rank as p
 from nbddp.results import tensorboard as event_files
 from nbddp.results.metrics import Metrics, Runs
+from nbddp.results.timing import Timing
 from nbddp.results.warnings import RunWarning
 from nbddp.transfer.pickling import pack, unpack
 from nbddp.transfer.scattering import shares
@@ -84,6 +87,11 @@ class Cluster:
         latest = self._attachment.latest
         return [*self._earlier_warnings, *(latest.moment.warnings if latest else ())]
 
+    @property
+    def timing(self) -> Timing | None:
+        """Where a step's time goes, in the run in progress or else the last that took steps. ``None`` before a few."""
+        return self._attachment.timing
+
     def run(
         self,
         code: str,
@@ -96,6 +104,7 @@ class Cluster:
         watch: Iterable[str] = (),
         first_line: int = 1,
         stop_on_nan: bool = False,
+        live: bool = False,
     ) -> None:
         """Run IPython code on all ranks, or on some. Raises if a rank does. The options are those of ``%%ddp``."""
         if not isinstance(code, str):
@@ -104,11 +113,21 @@ class Cluster:
         outdated = frozenset[str]() if "stale-value" in self._options.ignored else self._frontend.pushed.changed()
         cell = p.Execute(plain(code), self._frontend.cell_number(), first_line, watched, bool(stop_on_nan), outdated)
         chosen, shown = self._choose(ranks), self._choose(show, "--show")
+        shown = [rank for rank in chosen if rank in shown]
+        if live:
+            given = {"background": background, "name": name, "tensorboard": tensorboard, "watch": watched}
+            for option in (option for option, value in (given | {"stop_on_nan": stop_on_nan}).items() if value):
+                raise UsageError(f"{flag_of(option)} is for a run of its own, so it cannot go with --live.")
+            with contextlib.suppress(RunIsEnding):
+                self._between_steps(cell, chosen, shown=tuple(shown))
+                return
         attachment = self._idle()
+        if live:
+            print("Nothing is running in the background, so this is an ordinary cell.", file=sys.stderr)
         (attachment.follow_in_background if background else attachment.follow)(
             cell,
             chosen,
-            shown=tuple(rank for rank in chosen if rank in shown),
+            shown=tuple(shown),
             label=f"Cell In[{cell.cell_number}] ({name or code.strip().partition(chr(10))[0][:_LONGEST_LABEL]})",
             name=name,
             tensorboard=None if tensorboard is None else event_files.prepare_folder(tensorboard),
@@ -147,23 +166,33 @@ class Cluster:
         ]
 
     def push(
-        self, variables: Mapping[str, Any], *, ranks: RankList = None, scatter: bool = False, weights: bool = False
+        self,
+        variables: Mapping[str, Any],
+        *,
+        ranks: RankList = None,
+        scatter: bool = False,
+        weights: bool = False,
+        live: bool = False,
     ) -> None:
         """Copy values to the ranks under these names, whole or split by rank. If a rank cannot take them, none does.
 
         With ``weights``, each is loaded in place into the ranks' own model, optimizer or scheduler of that name.
+        With ``live``, that happens between two steps of the background run.
         """
-        _checked_names(variables)
+        names = _checked_names(variables)
         chosen = self._choose(ranks)
         if scatter and weights:
             raise UsageError("--weights gives every rank the whole model, so it cannot go with --scatter.")
         if scatter:
             split = {name: shares(name, value, len(chosen)) for name, value in variables.items()}
             own = [{name: parts[place] for name, parts in split.items()} for place in range(len(chosen))]
-            work = {rank: p.Stage(pack(values, rehome=True)) for rank, values in zip(chosen, own, strict=True)}
+            work = {r: p.Stage(pack(values, rehome=True), names=names) for r, values in zip(chosen, own, strict=True)}
         else:
-            work = dict.fromkeys(chosen, p.Stage(pack(variables, rehome=True), bool(weights)))
-        self._idle().follow(c.PushValues(work), chosen)
+            work = dict.fromkeys(chosen, p.Stage(pack(variables, rehome=True), bool(weights), names))
+        if live:
+            self._now(c.PushValues(work), chosen)
+        else:
+            self._idle().follow(c.PushValues(work), chosen)
         if weights:  # the ranks' own objects stay
             self._frontend.pushed.forget(variables)
         else:
@@ -179,10 +208,12 @@ class Cluster:
 
     def fetch(self, names: Collection[str], ranks: RankList = None) -> list[dict[str, Any]]:
         """Several variables at once, a dict for each rank. What they share on the rank they share here."""
-        order, chosen, earlier = c.PullValues(_checked_names(names)), self._choose(ranks, "--rank"), self.warnings
-        attachment = self._idle()
-        self._earlier_warnings = earlier
-        return [unpack(payload)[0] for payload in attachment.follow(order, chosen)]
+        order, chosen = c.PullValues(_checked_names(names)), self._choose(ranks, "--rank")
+        return [unpack(payload)[0] for payload in self._now(order, chosen, only_reads=True)]
+
+    def memory(self) -> Memory:
+        """What holds each rank's memory. During a background run, it looks between two steps."""
+        return Memory(self._now(p.MeasureMemory(), self._choose(None), only_reads=True))
 
     def copy(self, *names: str, source: int | None = None, ranks: RankList = None) -> None:
         """Give the ranks that were replaced, or ``ranks``, these variables of a survivor's, or else all its models."""
@@ -308,6 +339,24 @@ class Cluster:
         self._attached().refuse_if_busy()
         self._earlier_warnings = []
         return self._attachment
+
+    def _between_steps(self, order: c.Work, ranks: list[int], **header: Any) -> Any:
+        """Raises ``RunIsEnding`` once the ranks are free for an ordinary run."""
+        attachment = self._attached()
+        if not attachment.is_training:
+            raise RunIsEnding
+        try:
+            return attachment.follow_live(order, ranks, **header)
+        except RunIsEnding as ending:
+            raise (UsageError(*ending.args) if attachment.is_training else ending) from None
+
+    def _now(self, order: c.Work, ranks: list[int], only_reads: bool = False) -> Any:
+        """Between two steps of the background run, if there is one."""
+        with contextlib.suppress(RunIsEnding):
+            return self._between_steps(order, ranks)
+        earlier, attachment = self.warnings, self._idle()
+        self._earlier_warnings = earlier if only_reads else []
+        return attachment.follow(order, ranks)
 
     def _choose(self, ranks: RankList, option: str = "--ranks") -> list[int]:
         everyone = list(range(self.world_size))

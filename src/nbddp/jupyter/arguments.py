@@ -139,7 +139,7 @@ def cell_parser() -> Parser:
     parser.add_argument("--watch", action="append")
     for option in ("--show", "--name", "--tensorboard"):
         parser.add_argument(option)
-    for flag in ("--also-local", "--background", "--stop-on-nan"):
+    for flag in ("--also-local", "--background", "--live", "--stop-on-nan"):
         parser.add_argument(flag, action="store_true")
     return parser
 
@@ -157,7 +157,7 @@ def split_names(words: list[str]) -> list[str]:
 
 def split_statement(line: str) -> tuple[str, str]:
     """The options at the start of ``%ddp --ranks 0 x = 1``, and the statement after them."""
-    flags = r"--(background|also[-_]local|stop[-_]on[-_]nan)\b"
+    flags = r"--(background|live|also[-_]local|stop[-_]on[-_]nan)\b"
     valued = r"""(--\w[\w-]*(=|\s+)|-r[=\s]*(?=[0-9$]))("[^"]*"|'[^']*'|,\s+|\S)+"""
     options = re.match(rf"(\s*({flags}|{valued}))*\s*", line)
     assert options is not None

@@ -10,6 +10,7 @@ from nbddp.charts.data import Look
 from nbddp.charts.panels import ALARM, MOST_LINES, rank_colour
 from nbddp.client.run import FollowedRun
 from nbddp.errors import UsageError
+from nbddp.results.timing import as_html, legend
 from nbddp.wording import parse_ranges, size
 
 _MOST_IN_STRIP = 16
@@ -51,9 +52,9 @@ class Controls:
             _ipywidgets.close(widget)
 
 
-def strip(run: FollowedRun, warning: str) -> str:
+def strip(run: FollowedRun) -> str:
     """A chip for each rank. Where there are too many, those that are not simply running come first."""
-    rates = run.metrics.steps_per_s()
+    rates, timing = run.metrics.steps_per_s(), run.moment.timing
     ranks = sorted(sorted(run.ranks, key=lambda rank: run.moment.state_of(rank) == "running")[:_MOST_IN_STRIP])
     chips = []
     for rank in ranks:
@@ -67,11 +68,14 @@ def strip(run: FollowedRun, warning: str) -> str:
         colour = rank_colour(rank) if len(run.ranks) <= MOST_LINES else "transparent"
         chips.append(
             f'<div style="border-left: 3px solid {colour}; padding-left: 6px"><b>rank {rank}</b> '
-            f'<span style="opacity: 0.7">{html.escape(" · ".join(facts))}</span></div>'
+            f'<span style="opacity: 0.7">{html.escape(" · ".join(facts))}</span>'
+            f"{timing.bar(rank, 6) if timing else ''}</div>"
         )
     if len(run.ranks) > len(ranks):
         chips.append(f"<div>and {len(run.ranks) - len(ranks)} more</div>")
-    if warning:
-        chips.append(f'<div style="grid-column: 1 / -1; color: {ALARM}">{html.escape(warning)}</div>')
+    if timing:
+        chips.append(f'<div style="grid-column: 1 / -1; opacity: 0.8">{legend()}</div>')
+    if timing and timing.cause:
+        chips.append(f'<div style="grid-column: 1 / -1; color: {ALARM}">{as_html(timing.verdict)}</div>')
     grid = "display: grid; grid-template-columns: repeat(auto-fill, minmax(290px, 1fr)); gap: 3px 12px"
     return f'<div style="{grid}; max-width: 880px; font-size: 12px; line-height: 1.4">{"".join(chips)}</div>'

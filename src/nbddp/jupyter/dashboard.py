@@ -12,10 +12,8 @@ import numpy as np
 
 from nbddp import _ipykernel, _ipywidgets
 from nbddp.charts import figure
-from nbddp.charts.caption import with_caption
 from nbddp.charts.data import Curves, Look
 from nbddp.client.run import FollowedRun
-from nbddp.health import stragglers
 from nbddp.jupyter.controls import Controls, strip
 from nbddp.jupyter.slot import Slot
 
@@ -55,8 +53,6 @@ class Dashboard:
         self._drawn: dict[Any, tuple[int, Look]] = {}
         """What each panel shows, the one that was drawn longest ago first."""
         self._credit_s, self._frame_at = _MOST_CREDIT_S, time.monotonic() - _FRAME_S
-        self._stragglers = self._caption = ""
-        """What there is to say of stragglers, and what the image says."""
 
     def update(self) -> None:
         now = time.monotonic()
@@ -65,7 +61,6 @@ class Dashboard:
             return
         self._credit_s = min(_MOST_CREDIT_S, self._credit_s + (now - self._frame_at) * _CORE_SHARE)
         self._frame_at, look = now, self._look()
-        self._look_for_stragglers()
         wanted = {key: (version, look) for key, version in list(self._run.metrics.versions().items())[:MOST_PANELS]}
         order = [*(key for key in wanted if key not in self._drawn), *self._drawn]
         for key in (key for key in order if self._drawn.get(key) != wanted[key]):
@@ -79,11 +74,9 @@ class Dashboard:
             # Where drawing had to wait for a core, the ranks wait for drawing. So that counts too, up to as much again.
             self._credit_s -= min(time.monotonic() - began_at, 2 * (time.thread_time() - began_s))
         if self._widgets:
-            self._widgets.strip.value = strip(self._run, self._stragglers)
+            self._widgets.strip.value = strip(self._run)
             if self._widgets.controls:
                 self._widgets.controls.grey_out_if_unheard()
-        elif self._pixels and self._stragglers != self._caption:
-            self._slot.show(*self._image(quickly=True))
 
     def close(self) -> str:
         """Returns what the user should know of charts that were left out."""
@@ -107,10 +100,6 @@ class Dashboard:
             "Draw others with nbddp.current_cluster().metrics.plot(name)."
         )
 
-    def _look_for_stragglers(self) -> None:
-        if not self._run.moment.endings:  # from then on, the last word on the whole run stands
-            self._stragglers = stragglers.describe(self._run.moment.vitals)
-
     def _look(self) -> Look:
         return self._widgets.controls.look() if self._widgets and self._widgets.controls else Look()
 
@@ -121,12 +110,9 @@ class Dashboard:
             self._widgets.show(key, figure.png(self._pixels[key], quickly=True))
 
     def _image(self, quickly: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-        self._caption = self._stragglers
-        pixels = with_caption(figure.tile(list(self._pixels.values())), self._caption)
+        pixels = figure.tile(list(self._pixels.values()))
         height, width = (round(length / figure.SCALE) for length in pixels.shape[:2])
-        text = "\n".join(
-            [*(self._run.metrics.data(key).summary() for key in self._pixels), *self._caption.splitlines()]
-        )
+        text = "\n".join(self._run.metrics.data(key).summary() for key in self._pixels)
         bundle = {"image/png": base64.b64encode(figure.png(pixels, quickly)).decode(), "text/plain": text}
         return bundle, {"image/png": {"width": width, "height": height}}
 

@@ -10,7 +10,7 @@ from nbddp.jupyter.session import Session
 
 
 class RunMagics(Session):
-    """``%%ddp``, auto mode, the background run, the debugger and ``%ddp_plot``."""
+    """``%%ddp``, auto mode, the background run, the debugger, ``%ddp_plot``, ``%ddp_profile`` and ``%ddp_memory``."""
 
     @no_var_expand
     @line_cell_magic
@@ -26,6 +26,7 @@ class RunMagics(Session):
         --show 0            show only these ranks' output; errors always show
         --also-local        run it in the notebook too, as for imports and definitions
         --background        return at once; see %ddp_wait and %ddp_stop
+        --live              run it between two steps of the background run
         --watch loss        plot this variable at each optimizer step
         --stop-on-nan       fail before an update with a NaN, and find where it began
         --name lr=0.1       keep this run's metrics, for %ddp_plot
@@ -123,6 +124,32 @@ class RunMagics(Session):
         if self.cluster is None:
             raise UsageError("No run has been kept yet. Start a cell with %%ddp --name NAME")
         display(self.cluster.runs.plot(options["metric"], *options["names"]))
+
+    @no_var_expand
+    @line_magic
+    def ddp_profile(self, line: str) -> None:
+        """Show where a step's time goes and why, in the background run or else in the last run that trained.
+
+        %ddp_profile
+        """
+        self._parse(Parser("%ddp_profile"), line)
+        cluster = self._cluster()
+        if not cluster.options.recovery:
+            raise UsageError("Without recovery no steps are seen. Try %ddp_restart --recovery")
+        if cluster.timing is None:
+            print("There are no steps to go by yet. It takes seven in one cell, and in the background a second more.")
+        else:
+            display(cluster.timing)
+
+    @no_var_expand
+    @line_magic
+    def ddp_memory(self, line: str) -> None:
+        """List what holds each rank's memory: variables, parameters, optimizer state, graphs and torch's cache.
+
+        %ddp_memory
+        """
+        self._parse(Parser("%ddp_memory"), line)
+        display(self._cluster().memory())
 
     def _run_locally(self, code: str, first_line: int) -> None:
         dropped = code[: len(code) - len(code.lstrip())].count("\n")  # by IPython

@@ -20,18 +20,19 @@ class TransferMagics(Session):
         --ranks 0,2-3   only to these ranks
         --scatter       split each by rank, along its first axis
         --weights       load each into the ranks' own model, optimizer or scheduler of that name, in place
+        --live          between two steps of the background run
         """
         parser = names_parser("%ddp_push")
         parser.add_argument("--ranks", "--rank", "-r")
-        parser.add_argument("--scatter", action="store_true")
-        parser.add_argument("--weights", action="store_true")
+        for flag in ("--scatter", "--weights", "--live"):
+            parser.add_argument(flag, action="store_true")
         options, cluster = self._parse(parser, line), self._cluster()
-        names = split_names(options["names"])
+        names = split_names(options.pop("names"))
         for name in names:
             if name not in self.shell.user_ns:
                 raise UsageError(f"The notebook has no variable {name}. To copy from the ranks: %ddp_pull {name}")
         values = {name: self.shell.user_ns[name] for name in names}
-        cluster.push(values, ranks=options.get("ranks"), scatter="scatter" in options, weights="weights" in options)
+        cluster.push(values, **options)
 
     @no_var_expand
     @line_magic
@@ -42,11 +43,14 @@ class TransferMagics(Session):
 
         --rank R   from this rank (0)
         --all      from every rank, as a list by rank
+
+        During a background run, it copies between two steps.
         """
         parser = names_parser("%ddp_pull")
         choice = parser.add_mutually_exclusive_group()
         choice.add_argument("--rank", "-r", type=int)
         choice.add_argument("--all", action="store_true")
+        parser.add_argument("--live", action="store_true")  # which it is anyway
         options, cluster = self._parse(parser, line), self._cluster()
         names = split_names(options["names"])
         by_rank = cluster.fetch(names, None if "all" in options else options.get("rank", 0))

@@ -14,6 +14,7 @@ from nbddp.protocol.host import Exited
 if TYPE_CHECKING:
     from nbddp.launch.options import Options
     from nbddp.results.output import Output
+    from nbddp.results.timing import Timing
     from nbddp.results.warnings import RunWarning
 
 
@@ -82,7 +83,7 @@ class Inspect:
     """Hold the ranks for an ``InspectionStep`` at a time, until ``EndInspection``."""
 
 
-Work = p.Execute | p.Call | p.Debug | PushValues | PullValues | Copy | Replace | Inspect
+Work = p.Execute | p.Call | p.Debug | p.MeasureMemory | PushValues | PullValues | Copy | Replace | Inspect
 Order = Start | Shutdown | Work
 
 
@@ -99,6 +100,8 @@ class RunHeader:
     """How messages speak of it. Only a run of the user's code has one."""
     name: str | None = None
     tensorboard: str | None = None
+    is_live: bool = False
+    """It comes between two steps of the run in progress."""
 
 
 # --- Requests
@@ -347,6 +350,7 @@ class Moment:
     """How each rank that is done ended, in a word."""
     question: Question | None = None
     warnings: tuple["RunWarning", ...] = ()
+    timing: "Timing | None" = None
 
     def state_of(self, rank: int) -> str:
         waiting_in = self.vitals[rank].waiting_in if rank in self.vitals else ""
@@ -360,7 +364,7 @@ class RunProgress:
     run: str
     moment: Moment
     outputs: tuple["Output", ...] = ()
-    points: tuple[tuple[int, p.Points | p.Gathered], ...] = ()
+    points: tuple[tuple[int, p.Points | p.Gathered | p.Mark], ...] = ()
     outcome: RunOutcome | None = None
 
 

@@ -20,6 +20,7 @@ Code = Literal[
     "stale-module",
     "stale-value",
     "shadowed-name",
+    "slow-step",
 ]
 CODES: tuple[Code, ...] = get_args(Code)
 BATCHES_COMPARED = 8

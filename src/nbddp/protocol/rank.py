@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 from nbddp.audits import TrainingRepair, WrapperRepair
 from nbddp.features import Moved
 from nbddp.protocol.evidence import Code, Evidence, NanReport
+from nbddp.protocol.timing import StepTimes
 
 # --- Starting a rank
 
@@ -155,6 +156,11 @@ class RankState:
     """Nor has one been copied to it."""
     job: Literal["", "running", "ending"] = ""
     """Of a ``Job``. One that is ending has had a signal and is about to save, unless Stop comes on top."""
+    steps: int = 0
+    """That it has taken in this run."""
+    step_s: float = 0.0
+    paused_for: int = 0
+    """The id of the ``Pause`` at which it stands."""
 
 
 # --- Work for a rank's main thread
@@ -204,6 +210,8 @@ class Stage:
     payload: Payload
     as_weights: bool = False
     """Each is to be loaded into the model that has its name."""
+    names: tuple[str, ...] = ()
+    """Of the variables, so that a live push finds those of the running loop."""
 
 
 @dataclass(frozen=True)
@@ -235,6 +243,36 @@ class Fetch:
     keep: bool = True
     in_place: tuple[str, ...] = ()
     """The other rank has its own of these, and what refers to them must arrive referring to those."""
+
+
+@dataclass(frozen=True)
+class MeasureMemory:
+    """Its result is a ``RankMemory``."""
+
+
+class Holder(NamedTuple):
+    """A variable, and the memory that it holds and that no variable before it does."""
+
+    name: str
+    device_bytes: int
+    host_bytes: int
+    """Of a rank on a GPU."""
+    graphs: int
+    """How many of its tensors keep a graph alive."""
+    graph_bytes: int
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """An item of ``cluster.memory()``."""
+
+    device: str
+    largest: tuple[Holder, ...]
+    with_graphs: tuple[Holder, ...]
+    by_role: Mapping[str, int]
+    resident_bytes: int
+    allocated_bytes: int | None
+    reserved_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -316,7 +354,7 @@ class Save:
     """All ranks have this work, and the same objects."""
 
 
-UserWork = Execute | Call | Stage | Fetch | Debug | ListTrained | Save
+UserWork = Execute | Call | Stage | Fetch | MeasureMemory | Debug | ListTrained | Save
 OwnWork = Commit | Join | ListGroups | Reform | Audit | Repair | ListHoldings | Fill
 Work = UserWork | OwnWork
 
@@ -350,6 +388,8 @@ class Task:
     """The ranks that have this task, if all of them are newcomers and some others are not."""
     only_reads: bool = False
     """It comes between a fault and the recovery, and must leave the rank's evidence for that as it is."""
+    live: frozenset[int] = frozenset()
+    """The ranks that have this task, if it is for the ``Pause`` at which they stand."""
 
 
 @dataclass(frozen=True)
@@ -391,6 +431,22 @@ class Halt:
 @dataclass(frozen=True)
 class Resume:
     """The groups and the models are sound again, so a handler of Stop can go on."""
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Stop between two steps, once so many are done, and take live tasks. Answered with ``StateReport``.
+
+    Another with the same id moves the step on.
+    """
+
+    id: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Proceed:
+    """The pause is over. A live task that is still at work is interrupted."""
 
 
 @dataclass(frozen=True)
@@ -440,7 +496,7 @@ class LookUp:
     detail: int = 0
 
 
-Command = Task | Hello | Probe | Hold | Stop | Halt | Resume | Seal | Release | Exit | Answer | LookUp
+Command = Task | Hello | Probe | Hold | Stop | Halt | Resume | Pause | Proceed | Seal | Release | Exit | Answer | LookUp
 
 
 # --- Events
@@ -513,10 +569,6 @@ class Vitals:
     memory_bytes: int
     gpu_bytes: int | None
     gpu_percent: int | None
-    waiting_share: float = 0.0
-    """Of the last seconds, the part spent in collectives."""
-    samples: int = 0
-    """How many moments that share rests on."""
 
 
 @dataclass(frozen=True)
@@ -548,6 +600,14 @@ class Gathered:
 
 
 @dataclass(frozen=True)
+class Mark:
+    """A live run came after this step of this metric. With no name: after the latest step of each. No rank sends it."""
+
+    name: str | None = None
+    step: int = 0
+
+
+@dataclass(frozen=True)
 class StateReport:
     """Sent when asked for, and when the rank stalls in a collective."""
 
@@ -576,6 +636,8 @@ class Failure:
     """An object of torch's that the failure has left in mid-step, and that cannot be reset."""
     nan: NanReport | None = None
     """If ``--stop-on-nan`` raised it."""
+    holders: str = ""
+    """If it ran out of memory: the variables that held most."""
 
 
 @dataclass(frozen=True)
@@ -598,7 +660,7 @@ class Finished:
 
 Event = (
     Ready | Text | Display | Clear | Ask | Found | Activity | Vitals | Points | Gathered | StateReport | Handling
-) | (Finished | Evidence)
+) | (Finished | Evidence | StepTimes)
 
 
 @dataclass(frozen=True)

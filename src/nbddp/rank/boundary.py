@@ -10,8 +10,9 @@ Until a torch optimizer is seen to step a wrapped model, the wait comes at the e
 next forward pass ends the step.
 """
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,12 +57,21 @@ class StepBoundary:
         self.after_backward: list[Callable[[Backward], None]] = []
         self._unscaled: torch.Tensor | None = None
         self._queued_at_wait: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._is_hooked = self._waits = self._has_stepped = False
+        self._is_hooked = self._waits = self._has_stepped = self._is_suspended = False
         self._backward = -1
         self.has_compiled_step = False
 
     def begin(self, waits: bool) -> None:
         self._waits, self.has_compiled_step, self._unscaled = waits, False, None
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For a live task, whose passes and updates are no steps of the run."""
+        self._is_suspended = True
+        try:
+            yield
+        finally:
+            self._is_suspended = False
 
     def is_tainted(self) -> bool:
         """Whether an update of this run was queued behind a collective that was then aborted."""
@@ -91,6 +101,8 @@ class StepBoundary:
 
     def on_forward(self, target: Any, args: Any, kwargs: Any) -> None:
         """Of a distributed model."""
+        if self._is_suspended:
+            return
         for prepare in self.before_forward:
             prepare(target)
         if self._has_stepped and _torch.current_backward() == -1 and not self._graphs.capturing():
@@ -104,12 +116,12 @@ class StepBoundary:
             note(target, args, kwargs)
 
     def on_scale(self, scaler: torch.amp.GradScaler, loss: Any = None) -> None:
-        if scaler.is_enabled() and isinstance(loss, torch.Tensor):
+        if scaler.is_enabled() and isinstance(loss, torch.Tensor) and not self._is_suspended:
             self._unscaled = loss.detach()
 
     def begin_backward(self, outputs: Any) -> Backward | None:
         """``None`` for one inside another, as a reentrant checkpoint runs."""
-        if _torch.current_backward() != -1:
+        if _torch.current_backward() != -1 or self._is_suspended:
             return None
         unscaled, self._unscaled = self._unscaled, None
         loss: Any = unscaled if unscaled is not None else outputs[0] if len(outputs) == 1 else None
@@ -145,6 +157,8 @@ class StepBoundary:
 
     @inner_function_calls_users_code
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        if self._is_suspended:
+            return None
         if captured := self._graphs.capturing():
             captured.optimizers.append(weakref.ref(optimizer))
             return None
@@ -165,7 +179,7 @@ class StepBoundary:
         return args, kwargs | {"closure": evaluate_and_wait}
 
     def _after_step(self, optimizer: Optimizer) -> None:
-        if not self._graphs.capturing():
+        if not self._graphs.capturing() and not self._is_suspended:
             self._wait(optimizer)  # one that is sharded has collectives of its own, and if they fail it is torn
             self._tell_after(optimizer)
 

@@ -11,7 +11,7 @@ _POLL_S = 0.005
 class Parking:
     """Holds the user's handler of Stop until the cluster has recovered, and does the recovery's tasks meanwhile."""
 
-    def __init__(self, tasks: queue.SimpleQueue[p.Task | None]) -> None:
+    def __init__(self, tasks: queue.SimpleQueue[p.Task | p.Pause | None]) -> None:
         self._tasks = tasks
         self._times = 0
         self.number = 0
@@ -28,6 +28,8 @@ class Parking:
             try:
                 task = self._tasks.get(timeout=_POLL_S)
             except queue.Empty:
+                continue
+            if isinstance(task, p.Pause):  # the run is ending, so that has been given up
                 continue
             if task is None or isinstance(task.work, p.UserWork):
                 self._tasks.put(task)

@@ -15,6 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _BOOKKEEPING, _PATCHES = frames.folders_of(rank), frames.folders_of(patches)
 _TIDYING = ("__enter__", "__exit__", "__del__")
+_STARTING_A_LOADER = DataLoader.__iter__.__code__  # as it is before our patch
 _callers_of_users_code: set[tuple[str, str]] = set()
 
 
@@ -91,5 +92,5 @@ def _is_mid_message(innermost: FrameType) -> bool:
 def retire_torn_loaders(innermost: FrameType) -> None:
     """A loader that is interrupted while it wakes its persistent workers would take their answers for batches."""
     for frame in frames.outwards(innermost):
-        if frame.f_code is DataLoader.__iter__.__code__:
+        if frame.f_code is _STARTING_A_LOADER:
             _torch.retire_workers(frame.f_locals["self"])

@@ -66,6 +66,15 @@ class Stopper:
             self._armed = self.gating = False
             signal.signal(signal.SIGINT, self._on_signal)
 
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For a live task. A Stop of the training that comes meanwhile is delivered afterwards."""
+        was_armed, self._armed = self._armed, False
+        try:
+            yield
+        finally:
+            self._armed = was_armed
+
     # --- The command thread
 
     def hold(self, task: int) -> None:

@@ -16,7 +16,9 @@ import nbddp
 from nbddp import _torch
 from nbddp._ipyparallel.engine import Engine
 from nbddp.errors import UsageError
+from nbddp.features import Feature
 from nbddp.protocol import rank as p
+from nbddp.rank import memory
 from nbddp.rank.boundary import StepBoundary
 from nbddp.rank.checks.checks import Checks
 from nbddp.rank.checks.names import NameCheck
@@ -24,6 +26,10 @@ from nbddp.rank.collectives.groups import Groups
 from nbddp.rank.collectives.interceptor import Interceptor
 from nbddp.rank.collectives.ledger import Ledger
 from nbddp.rank.collectives.waits import Waits
+from nbddp.rank.live import loop_variables
+from nbddp.rank.live.pause import Pauser
+from nbddp.rank.live.rates import RateWatch
+from nbddp.rank.live.visit import Visits
 from nbddp.rank.models import saving
 from nbddp.rank.models.auditing import Auditor
 from nbddp.rank.models.copying import Copier
@@ -39,7 +45,7 @@ from nbddp.rank.nccl.release import Releaser
 from nbddp.rank.nccl.shortcuts import Shortcuts
 from nbddp.rank.nccl.statistics import Statistics
 from nbddp.rank.parking import Parking
-from nbddp.rank.patches import batchnorm, cells, checks, gpus, recovery, scripts
+from nbddp.rank.patches import batchnorm, cells, checks, gpus, recovery, scripts, timing
 from nbddp.rank.patches.frameworks import Frameworks
 from nbddp.rank.patches.nans import stopping_on_nan
 from nbddp.rank.patches.prompts import Prompter, post_mortem
@@ -52,7 +58,10 @@ from nbddp.rank.safe_points import calls_users_code
 from nbddp.rank.shell.lookup import Lookups
 from nbddp.rank.shell.shell import RankShell
 from nbddp.rank.shell.variables import Variables
+from nbddp.rank.steps import Steps
 from nbddp.rank.stop import Stopper
+from nbddp.rank.timing.meter import StepMeter
+from nbddp.rank.timing.timer import StepTimer
 from nbddp.train import aborts, data, sink
 from nbddp.train.job import signals
 from nbddp.wording import size
@@ -64,7 +73,7 @@ class Worker:
     def __init__(self, spec: p.RankSpec, engine: Engine) -> None:
         self._spec, self._engine = spec, engine
         self._shell: RankShell = engine.shell
-        self._tasks: queue.SimpleQueue[p.Task | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[p.Task | p.Pause | None] = queue.SimpleQueue()
         self._ledger = Ledger()
         self._stopper = Stopper(self._ledger.issued)
         self._reporter = Reporter(spec, engine.send, self._after_output)
@@ -74,11 +83,11 @@ class Worker:
         self._refilling = Refilling(self._models, is_replacement=spec.incarnation > 0)
         self._parking, self._handled = Parking(self._tasks), HandledErrors(self._reporter.send_alone)
         self._variables = Variables(self._shell.user_ns, self._models)
-        self._vitals = VitalsMeter(spec.device)
+        self._vitals, self._timer = VitalsMeter(spec.device), StepTimer(spec.device)
         self._backlog, self._graphs, self._releaser = Backlog(spec.device), Graphs(), Releaser()
         self._statistics = Statistics()
         self._boundary = StepBoundary(self._models, self._backlog, self._graphs)
-        self._waits = Waits(self._groups, self._ledger, self._backlog)
+        self._waits = Waits(self._groups, self._ledger, self._backlog, self._timer)
         self._launches = Launches(
             self._groups,
             self._ledger,
@@ -88,6 +97,7 @@ class Worker:
             self._boundary,
             self._backlog,
             self._graphs,
+            self._timer,
         )
         self._interceptor = Interceptor(self._groups, self._ledger, self._stopper, self._waits, self._launches)
         self._init_process_group = dist.init_process_group
@@ -101,6 +111,8 @@ class Worker:
         self._halt = p.Halt(-1, 0)
         self._patch()
         self._connect_checks()
+        self._connect_timing()
+        self._connect_live()
         self._shell.emit, sink.current = self._reporter.display, self._reporter.metrics
         self._shell.after_output = self._after_output
         self._shell.provide(
@@ -125,7 +137,8 @@ class Worker:
         spec, namespace, boundary = self._spec, self._shell.user_ns, self._boundary
         names = NameCheck(spec, self._shell, self._variables, self._reporter.evidence)
         own = self._checks = Checks(spec, self._models, namespace, self._groups.issued, self._reporter, names)
-        self._ledger.on_issue, self._updates.on_update = own.on_collective, own.before_update
+        self._updates.on_update = own.before_update
+        self._ledger.on_issue.append(own.on_collective)
         boundary.on_input.append(own.on_input)
         boundary.before_backward.append(own.before_backward)
         boundary.after_backward.append(own.after_backward)
@@ -133,6 +146,36 @@ class Worker:
         checks.watch_files(own)
         if spec.recovery:
             checks.watch_shuffles(own)
+
+    def _connect_timing(self) -> None:
+        timer, boundary = self._timer, self._boundary
+        steps = self._steps = Steps(self._models, boundary, lambda: self._checks.pace)
+        self._meter = StepMeter(timer, steps, self._spec.device)
+        self._updates.on_updated = steps.after_update
+        self._ledger.on_issue.append(timer.on_collective)
+        steps.on_end.append(lambda: timer.end_step(steps.done))
+        boundary.before_forward.append(timer.before_forward)
+        boundary.before_backward.append(timer.before_backward)
+        boundary.before_update.append(timer.before_update)
+        boundary.after_update.insert(0, timer.after_update)
+        boundary.after_backward[:0] = [timer.after_backward]
+        boundary.after_backward.append(steps.after_backward)
+        if self._spec.recovery:
+            timing.time_steps(timer, self._spec.device != "cpu")
+
+    def _connect_live(self) -> None:
+        pauser = self._pauser = Pauser(self._steps, lambda: self._reporter.flush(p.StateReport(self._state())))
+        rates = self._rates = RateWatch(self._models)
+        followers = self._stopper, self._releaser, self._boundary, self._checks, self._shell
+        pauser.visit = Visits(
+            *(self._spec, self._shell.user_ns, pauser, self._reporter, self._groups, self._models, self._variables),
+            *(self._timer, rates, [follower.suspended for follower in followers], self._run_work, self._finished),
+        ).visit
+        self._steps.on_end.append(pauser.at_end_of_step)
+        self._boundary.before_update.append(rates.before_update)
+
+    def _finished(self, task: p.Task, value: Any, failure: p.Failure | None) -> p.Finished:
+        return p.Finished(task.id, self._state(), failure, value, data.epochs())
 
     def _before_interrupt(self) -> None:
         """The user's handler must not find the GPU stuck behind a collective, and be released from there."""
@@ -142,7 +185,7 @@ class Worker:
     def _park(self) -> None:
         def perform(task: p.Task) -> None:
             value, failure, _ = self._attempt(task)
-            self._reporter.flush(p.Finished(task.id, self._state(), failure, value, data.epochs()))
+            self._reporter.flush(self._finished(task, value, failure))
 
         self._models.hold()
         report = lambda: self._reporter.flush(p.StateReport(self._state()))  # noqa: E731
@@ -180,12 +223,16 @@ class Worker:
     def serve(self) -> None:
         self._reporter.start(self._on_tick)
         self._engine.serve(self._on_command)
-        while self._perform(self._tasks.get()):
-            pass
+        while (task := self._tasks.get()) is not None:
+            if isinstance(task, p.Task):
+                self._perform(task)
+            else:
+                self._pauser.when_idle(task)
+            del task  # a push's gigabytes
 
     def _on_tick(self) -> list[p.Event | None]:
         stall = p.StateReport(self._state()) if self._ledger.has_newly_stalled() else None
-        return [stall, self._vitals.read_if_due(self._ledger.waiting())]
+        return [stall, self._vitals.read_if_due(self._ledger.waiting()), self._meter.tick()]
 
     def _state(self) -> p.RankState:
         return self._ledger.state(
@@ -197,11 +244,15 @@ class Worker:
                 is_newcomer=self._refilling.is_newcomer,
                 is_empty=self._refilling.is_empty,
                 job=signals.job_in_progress(),
+                paused_for=self._pauser.paused_for,
+                steps=self._steps.done,
+                step_s=self._timer.step_s,
             )
         )
 
     def _after_output(self) -> None:
         self._releaser.raise_if_due()
+        self._pauser.raise_if_stopped()
         self._stopper.after_output(sys._getframe(1).f_back)
 
     def _spoil(self, is_late: bool) -> None:
@@ -212,7 +263,13 @@ class Worker:
     def _on_command(self, command: p.Command) -> None:
         match command:
             case p.Task():
-                self._tasks.put(command)
+                (self._pauser.give if command.live else self._tasks.put)(command)
+            case p.Pause():
+                self._pauser.ask(command)
+                self._tasks.put(command)  # for when the run has ended here
+                self._reporter.send_alone(p.StateReport(self._state(), is_answer=True))
+            case p.Proceed():
+                self._pauser.proceed()
             case p.Exit():
                 self._tasks.put(None)
             case p.Hello():
@@ -251,9 +308,7 @@ class Worker:
             case _:
                 assert_never(command)
 
-    def _perform(self, task: p.Task | None) -> bool:
-        if task is None:
-            return False
+    def _perform(self, task: p.Task) -> None:
         self._stopper.begin(task.id)
         self._vitals.begin()
         self._reporter.begin(task.id)
@@ -270,12 +325,13 @@ class Worker:
             self._reporter.await_gpu(for_evidence=not failure)
         except RuntimeError as error:  # CUDA's errors come late
             failure = failure if failure and failure.ruined_device else failures.describe(error)
+        self._reporter.add(self._meter.end(is_gpu_sound=not failure))
         self._ledger.end()
         self._models.end()
         self._updates.end()
         self._groups.drop_destroyed()
-        self._reporter.end(p.Finished(task.id, self._state(), failure, value, data.epochs()))
-        return True
+        self._rates.end()
+        self._reporter.end(self._finished(task, value, failure))
 
     @calls_users_code
     def _attempt(self, task: p.Task) -> tuple[Any, p.Failure | None, bool]:
@@ -302,11 +358,16 @@ class Worker:
             print("The model has no weights yet, so the cell ends at its first use. Next: %ddp_copy")
             return None, None, False
         except BaseException as error:
-            if isinstance(error, UsageError) and isinstance(task.work, p.Fetch | p.Stage | p.Debug | p.Save):
+            if isinstance(error, UsageError) and isinstance(
+                task.work, p.Fetch | p.Stage | p.MeasureMemory | p.Debug | p.Save
+            ):
                 return None, p.Failure("refusal", "UsageError", str(error)), False
             failure, out_of_memory = failures.describe(error), failures.is_out_of_memory(error)
             if failure and self._is_a_consequence(error, failure):
                 failure = dataclasses.replace(failure, kind="group", is_guess=False)
+            if failure and out_of_memory and Feature.MEMORY not in _torch.without:
+                holders = memory.top_three(self._spec.device, self._shell.user_ns, self._models, error)
+                failure = dataclasses.replace(failure, holders=holders)
             if failure and not out_of_memory:
                 self._models.hold()
             if failure and not isinstance(task.work, p.Debug):
@@ -338,6 +399,10 @@ class Worker:
         return self._backlog.is_spoiled and failure.kind == "error" and not failure.ruined_device
 
     @calls_users_code
+    def _run_work(self, work: p.Work) -> Any:
+        return self._run_user_work(work) if isinstance(work, p.UserWork) else self._run_own_work(work)
+
+    @calls_users_code
     def _run_user_work(self, work: p.UserWork) -> Any:
         match work:
             case p.Execute():
@@ -352,6 +417,10 @@ class Worker:
                 if payload and payload.nbytes >= p.LARGE_BYTES:
                     self._reporter.flush(p.Activity(f"Receiving {size(payload.nbytes)} from rank {self._spec.rank}"))
                 return payload
+            case p.MeasureMemory():
+                _torch.require(Feature.MEMORY)
+                stack = loop_variables.users_frames(sys._getframe())
+                return memory.measure(self._spec.device, self._shell.user_ns, self._models, stack)
             case p.Debug():
                 return post_mortem(self._last_error)
             case p.ListTrained():

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from nbddp.charts.data import Curves, Gathering
 from nbddp.errors import UsageError
-from nbddp.protocol.rank import Gathered, Points
+from nbddp.protocol.rank import Gathered, Mark, Points
 
 if TYPE_CHECKING:
     import pandas
@@ -51,7 +51,7 @@ class _Trace:
         self._first_step = first_step
         self._steps: _Column | None = None
         self.values = _Column(np.float64)
-        self.marks: list[tuple[float, int]] = []
+        self.progress: list[tuple[float, int]] = []
         """Recent pairs of a time and the step reached by then."""
 
     def extend(self, steps: NDArray[np.int64], values: NDArray[np.float64], time_s: float) -> None:
@@ -59,9 +59,9 @@ class _Trace:
         if self._steps is not None or steps.tobytes() != np.arange(start, start + len(steps)).tobytes():
             self._keep(steps)
         self.values.extend(values)
-        self.marks.append((time_s, int(steps[-1])))
-        while len(self.marks) > 2 and time_s - self.marks[1][0] > _RATE_WINDOW_S:
-            del self.marks[0]
+        self.progress.append((time_s, int(steps[-1])))
+        while len(self.progress) > 2 and time_s - self.progress[1][0] > _RATE_WINDOW_S:
+            del self.progress[0]
 
     def _keep(self, steps: NDArray[np.int64]) -> None:
         if self._steps is None or self._steps.view().dtype == np.int32:
@@ -72,7 +72,7 @@ class _Trace:
         self._steps.extend(steps)
 
     def steps_per_s(self) -> float | None:
-        (began_s, first), (ended_s, last) = self.marks[0], self.marks[-1]
+        (began_s, first), (ended_s, last) = self.progress[0], self.progress[-1]
         return (last - first) / (ended_s - began_s) if last > first and ended_s > began_s else None
 
     def steps(self) -> NDArray[np.int64]:
@@ -90,6 +90,7 @@ class Metric:
         self._adding = threading.Lock()
         self._first_bad: tuple[int, int, float] | None = None
         self._points = 0
+        self._marks: tuple[int, ...] = ()
 
     @property
     def steps(self) -> NDArray[np.int64]:
@@ -115,10 +116,15 @@ class Metric:
         if not math.isfinite(values[at]) and (self._first_bad is None or (steps[at], rank) < self._first_bad[:2]):
             self._first_bad = int(steps[at]), rank, float(values[at])
 
-    def _replay(self) -> Iterator[tuple[int, Points]]:
+    def _mark(self, mark: Mark) -> None:
+        with self._adding:
+            self._marks += (mark.step if mark.name else max(trace.progress[-1][1] for trace in self._traces.values()),)
+
+    def _replay(self) -> Iterator[tuple[int, Points | Mark]]:
         for rank, trace in self._traces.items():
             steps, values = array("q", trace.steps().tobytes()), array("d", trace.values.view().tobytes())
-            yield rank, Points({self.name: len(values)}, steps, values, trace.marks[-1][0])
+            yield rank, Points({self.name: len(values)}, steps, values, trace.progress[-1][0])
+        yield from ((0, Mark(self.name, step)) for step in self._marks)
 
     def _rates(self) -> dict[int, float]:
         with self._adding:
@@ -132,6 +138,7 @@ class Metric:
                 {rank: (trace.steps(), trace.values.view()) for rank, trace in traces},
                 steps_per_s=traces[0][1].steps_per_s(),
                 first_bad=self._first_bad,
+                marks=self._marks,
             )
 
 
@@ -234,7 +241,10 @@ class RunMetrics:
         self._entries: dict[tuple[type, str], Metric | dict[int, Gathered]] = {}
         self._versions: dict[tuple[type, str], int] = {}
 
-    def add(self, rank: int, event: Points | Gathered) -> None:
+    def add(self, rank: int, event: Points | Gathered | Mark) -> None:
+        if isinstance(event, Mark):
+            self._add_mark(event)
+            return
         if isinstance(event, Points):
             self._add_points(rank, event)
             return
@@ -244,6 +254,12 @@ class RunMetrics:
         else:
             self._entries[key] = {rank: event}
         self._versions[key] = self._versions.get(key, 0) + 1
+
+    def _add_mark(self, mark: Mark) -> None:
+        for key, entry in self._entries.items():
+            if isinstance(entry, Metric) and mark.name in (None, entry.name):
+                entry._mark(mark)
+                self._versions[key] += 1
 
     def _add_points(self, rank: int, points: Points) -> None:
         steps, values = np.frombuffer(points.steps, np.int64), np.frombuffer(points.values, np.float64)
@@ -267,7 +283,7 @@ class RunMetrics:
         own = [entry for entry in self._entries.values() if isinstance(entry, Metric)]
         return any(metrics._by_name.get(metric.name) is metric for metrics in holders for metric in own)
 
-    def replay(self) -> Iterator[tuple[int, Points | Gathered]]:
+    def replay(self) -> Iterator[tuple[int, Points | Gathered | Mark]]:
         """Events that give an empty one all that this holds."""
         for entry in self._entries.values():
             yield from entry._replay() if isinstance(entry, Metric) else entry.items()

@@ -77,6 +77,7 @@ class Driver:
         if task.has_stopped_on_nan:  # its error says it better
             run.ignored = (*run.ignored, "not-finite")
         run.adviser.conclude()
+        run.profile.conclude()
         error = await task.error(run)
         self._retire(task.dead())
         if error is None and not any(rank.state.failed_groups for rank in self.ranks.all):

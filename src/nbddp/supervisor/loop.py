@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from enum import Enum
 from typing import TYPE_CHECKING, Any, assert_never
 
-from nbddp.errors import NbddpError, Stopped, UsageError
+from nbddp.errors import NbddpError, RunIsEnding, Stopped, UsageError
 from nbddp.protocol import client as c
 from nbddp.results.tensorboard import EventFiles
 from nbddp.supervisor import orders, reports
@@ -16,6 +16,7 @@ from nbddp.supervisor.clock import Changes
 from nbddp.supervisor.driver import Driver
 from nbddp.supervisor.inspection import InspectionRun
 from nbddp.supervisor.life import Life, OpenLauncher
+from nbddp.supervisor.live import LiveOrder, LiveRun
 from nbddp.supervisor.recovery.recovery import Postponed
 from nbddp.supervisor.runs.run import Run
 from nbddp.supervisor.status import status_of
@@ -41,8 +42,8 @@ class ClusterState(Enum):
 class Supervisor:
     """``handle`` takes each request. Whatever has to wait becomes a coroutine, so the loop itself never does.
 
-    There are two runs at most: ``work`` on the ranks, and one that starts or ends them. Only a kept cluster has a
-    ``history``.
+    There are three runs at most: ``work`` on the ranks, a live one between two of its steps, and one that starts or
+    ends the ranks. Only a kept cluster has a ``history``.
     """
 
     def __init__(self, send: Send, open_launcher: OpenLauncher, history: "RunHistory | None", log_path: str) -> None:
@@ -54,6 +55,7 @@ class Supervisor:
         self.state = ClusterState.EMPTY
         self.work: Run | None = None
         self._life_run: Run | None = None
+        self._live_run: Run | None = None
         self._inspection: InspectionRun | None = None
         self._coroutines: set[asyncio.Task[None]] = set()
         self.remark = ""
@@ -83,7 +85,7 @@ class Supervisor:
             reply(error=self._for_user(error))
 
     def _obey(self, client: bytes, body: c.DriversBody, reply: Callable[..., None]) -> None:
-        runs = {run.id: run for run in (self.work, self._life_run) if run}
+        runs = {run.id: run for run in (self.work, self._live_run, self._life_run) if run}
         match body:
             case c.BeginRun():
                 self._begin(client, body.header, body.order)
@@ -156,18 +158,21 @@ class Supervisor:
         """It has gone. Its run goes on, unless that was to take each step from it."""
         if client == self.clients.driver and self._inspection:
             self._inspection.take(c.EndInspection({}))
+        if client == self.clients.driver and self._live_run:
+            self._live_run.stop()  # or the training would wait for nobody
         self.clients.remove(client)
         self.transitions.announce()
 
     # --- Runs
 
     def _begin(self, client: bytes, header: c.RunHeader, order: c.Order) -> None:
-        if refusal := self._refusal(order):
-            self.clients.send(
-                client, c.RunProgress(header.id, c.Moment(), outcome=c.RunOutcome(error=UsageError(refusal)))
-            )
+        if refusal := self._refusal(order, header.is_live):
+            self.clients.send(client, c.RunProgress(header.id, c.Moment(), outcome=c.RunOutcome(error=refusal)))
             return
         _log.info("run %s: %s", header.id, type(order).__name__)
+        if header.is_live and self.work and isinstance(order, LiveOrder):
+            self._begin_live(client, header, order, self.work)
+            return
         run = self._new_run(header, client)
         if isinstance(order, c.Start):
             self._life_run = run
@@ -181,7 +186,14 @@ class Supervisor:
         else:
             self._put_to_work(run, self._carry_out(run, order, self._driver()))
 
-    def _refusal(self, order: c.Order) -> str:
+    def _begin_live(self, client: bytes, header: c.RunHeader, order: LiveOrder, training: Run) -> None:
+        """Only the client that asks is shown it, and no history keeps it."""
+        driver = self._driver()
+        run = self._live_run = Run(header, self._changes, functools.partial(self.clients.send, client), driver.ranks)
+        run.ignored = driver.options.ignored
+        self._spawn(self._conduct(run, LiveRun(run, training, driver).carry_out(order)))
+
+    def _refusal(self, order: c.Order, is_live: bool) -> UsageError | None:
         if isinstance(order, c.Shutdown):
             allowed = self.state not in (ClusterState.ENDING, ClusterState.ENDED)
         else:
@@ -189,10 +201,12 @@ class Supervisor:
                 self.state is ClusterState.EMPTY and isinstance(order, c.Start)
             )
         if not allowed:
-            return f"The cluster {self.state.value}. Try again in a moment."
-        if self.work and not isinstance(order, c.Start | c.Shutdown):
-            return "The ranks are busy with another run. A cluster does one thing at a time."
-        return ""
+            return UsageError(f"The cluster {self.state.value}. Try again in a moment.")
+        if is_live and not (self.work and self.work.header.label):
+            return RunIsEnding("The background run has ended, so nothing was run. Try again.")
+        if (self._live_run if is_live else self.work) and not isinstance(order, c.Start | c.Shutdown):
+            return UsageError("The ranks are busy with another run. A cluster does one thing at a time.")
+        return None
 
     def _new_run(self, header: c.RunHeader, owner: bytes | None) -> Run:
         """A run without an owner is the supervisor's own, which no client is shown."""
@@ -235,9 +249,11 @@ class Supervisor:
         driver, is_over = self.life.driver, False
         if run is self.work:
             self.work = self._inspection = None
+        elif run is self._live_run:
+            self._live_run = None
         elif run is self._life_run:
             self._life_run, is_over = None, driver is None
-        run.end(c.RunOutcome(value, error, bool(driver and driver.ranks.is_at_work_for(run)), is_over))
+        run.end(c.RunOutcome(value, error, bool(driver and driver.ranks.assignment_of(run)), is_over))
         if is_over:
             self._enter(ClusterState.ENDED)
         elif self.state is ClusterState.STARTING and not self._life_run:

@@ -118,8 +118,12 @@ class Ranks:
         """The store is needed only to form groups."""
         return self.lost is None or self.lost.name == m.STORE
 
-    def is_at_work_for(self, run: Run) -> bool:
-        return any(assignment.run is run for assignment in self._open.values())
+    def assignment_of(self, run: Run) -> Assignment | None:
+        """One that ranks are still at."""
+        return next((assignment for assignment in self._open.values() if assignment.run is run), None)
+
+    def new_id(self) -> int:
+        return next(self._ids)
 
     # --- Down to the ranks
 
@@ -141,7 +145,7 @@ class Ranks:
         for rank in ranks:
             if rank.exit is None:
                 names.setdefault(rank.spec.node, []).append(rank.spec.name)
-        if isinstance(command, p.Stop | p.Halt | p.Seal | p.Release | p.Resume):
+        if isinstance(command, p.Stop | p.Halt | p.Seal | p.Release | p.Resume | p.Pause):
             _log.info("%.300s to %s", command, names)
         for node, own in names.items():
             self.launcher.ask(node, m.Deliver(own, command))
@@ -158,6 +162,7 @@ class Ranks:
         work: Mapping[int, p.Work],
         settings: p.Settings | None = None,
         only_reads: bool = False,
+        is_live: bool = False,
     ) -> Assignment:
         """Give each rank its work. A rank does its tasks in the order of their ids."""
         assignment = Assignment(next(self._ids), run, {number: self.all[number] for number in work})
@@ -183,11 +188,12 @@ class Ranks:
                 dict(epochs),
                 alone,
                 only_reads,
+                frozenset(work if is_live else ()),
             )
             self.send(ranks, task)
         return assignment
 
-    def question(self, ranks: Iterable[Rank], command: p.Probe | p.Hold | p.Seal) -> None:
+    def question(self, ranks: Iterable[Rank], command: p.Probe | p.Hold | p.Seal | p.Pause) -> None:
         """Ask for fresh states. A rank that has not answered the last probe is not sent another."""
         asked = [r for r in ranks if r.info and (r.has_answered or command != p.Probe())]
         for rank in asked:

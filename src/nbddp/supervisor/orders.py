@@ -8,7 +8,7 @@ from nbddp.supervisor import copying, transfers
 from nbddp.supervisor.driver import Driver
 from nbddp.supervisor.runs.run import Run
 
-Order = p.Execute | p.Call | p.Debug | c.PushValues | c.PullValues | c.Copy | c.Replace
+Order = p.Execute | p.Call | p.Debug | p.MeasureMemory | c.PushValues | c.PullValues | c.Copy | c.Replace
 
 
 async def carry_out(order: Order, run: Run, driver: Driver) -> Any:
@@ -17,10 +17,12 @@ async def carry_out(order: Order, run: Run, driver: Driver) -> Any:
             await driver.run_code(run, order, run.ranks)
         case p.Call():
             return list((await driver.run_code(run, order, run.ranks)).values())
+        case p.MeasureMemory():
+            return list((await driver.read(run, dict.fromkeys(run.ranks, order))).values())
         case c.PushValues():
             await transfers.push(run, driver, order.work)
         case c.PullValues():
-            return await transfers.fetch(run, driver, order.names, run.ranks)
+            return await transfers.fetch(run, driver, order.names, run.ranks, len(driver.ranks.all))
         case c.Copy():
             await copying.copy(run, driver, order.names, order.source, order.targets)
         case c.Replace():

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from textwrap import indent
 from typing import TypeVar
 
-from nbddp.errors import NbddpError
+from nbddp.errors import NbddpError, UsageError
 from nbddp.protocol.host import STORE, Exited, Located
 from nbddp.protocol.rank import ANY_SOURCE, Failure, Op
 from nbddp.supervisor.recovery.diagnosis import States
@@ -37,7 +37,16 @@ def by_ranks(values: Mapping[int, T]) -> dict[T, list[int]]:
 def tracebacks(failures: Mapping[int, Failure]) -> str:
     """One traceback for each distinct error, under the ranks that hit it."""
     distinct = by_ranks({rank: failure.traceback for rank, failure in failures.items()})
-    return "\n\n".join(f"On {name_ranks(ranks)}:\n{text}" for text, ranks in distinct.items())
+    holders = by_ranks({rank: failure.holders for rank, failure in failures.items() if failure.holders})
+    parts = [f"On {name_ranks(ranks)}:\n{text}" for text, ranks in distinct.items()]
+    if lines := [f"What held most on {name_ranks(ranks)}: {text}." for text, ranks in holders.items()]:
+        parts.append("\n".join([*lines, "%ddp_memory lists more."]))
+    return "\n\n".join(parts)
+
+
+def refusal(failures: Mapping[int, Failure]) -> UsageError:
+    grouped = by_ranks({rank: failure.message for rank, failure in failures.items()})
+    return UsageError("\n".join(f"On {name_ranks(ranks)}: {text}" for text, ranks in grouped.items()))
 
 
 def rank_error(failures: Mapping[int, Failure]) -> str:

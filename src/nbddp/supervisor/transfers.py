@@ -1,6 +1,7 @@
 """Moving variables between the notebook and the ranks. Each function is the job of one run."""
 
 from collections.abc import Collection, Mapping
+from typing import Any, Protocol
 
 from nbddp.errors import Stopped
 from nbddp.protocol import rank as p
@@ -9,6 +10,14 @@ from nbddp.supervisor.driver import Driver
 from nbddp.supervisor.recovery.recovery import Postponed
 from nbddp.supervisor.runs.run import Run
 from nbddp.wording import name_ranks, ranges, size
+
+
+class Performer(Protocol):
+    """The ``Driver``, or a ``LiveRun``."""
+
+    async def read(self, run: Run, work: Mapping[int, p.UserWork]) -> dict[int, Any]: ...
+
+    async def perform(self, run: Run, work: Mapping[int, p.UserWork]) -> dict[int, Any]: ...
 
 
 async def deliver(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> dict[int, p.Committed]:
@@ -30,7 +39,10 @@ async def deliver(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> dict
 
 async def push(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> None:
     driver.has_variables = True
-    results = await deliver(run, driver, work)
+    warn_of_copies(run, await deliver(run, driver, work), len(driver.ranks.all))
+
+
+def warn_of_copies(run: Run, results: Mapping[int, p.Committed], world_size: int, live: bool = False) -> None:
     if names := list(dict.fromkeys(name for result in results.values() for name in result.displaced)):
         ranks = [rank for rank, result in results.items() if result.displaced]
         text = (
@@ -38,13 +50,16 @@ async def push(run: Run, driver: Driver, work: Mapping[int, p.Stage]) -> None:
             "A copy is not tied to the wrapper, model and optimizer that were in training there, so training would go "
             f"wrong. To tie things as they were, with the pushed state in them: %ddp_push {' '.join(names)} --weights"
         )
-        text += f" --ranks {ranges(work)}" if len(work) < len(driver.ranks.all) else ""
+        text += f" --ranks {ranges(results)}" if len(results) < world_size else ""
+        text += " --live" if live else ""
         run.warn(RunWarning("suspect-state", ranks, text))
 
 
-async def fetch(run: Run, driver: Driver, names: tuple[str, ...], ranks: Collection[int]) -> list[p.Payload]:
-    payloads = await driver.read(run, dict.fromkeys(ranks, p.Fetch(names)))
+async def fetch(
+    run: Run, performer: Performer, names: tuple[str, ...], ranks: Collection[int], world_size: int
+) -> list[p.Payload]:
+    payloads = await performer.read(run, dict.fromkeys(ranks, p.Fetch(names)))
     if None in payloads.values():  # they hold shards
-        everyone = range(len(driver.ranks.all))
-        payloads = await driver.perform(run, {r: p.Fetch(names, together=True, keep=r in ranks) for r in everyone})
+        everyone = {rank: p.Fetch(names, together=True, keep=rank in ranks) for rank in range(world_size)}
+        payloads = await performer.perform(run, everyone)
     return [payloads[rank] for rank in ranks]

@@ -114,7 +114,7 @@ class TrainingLoader(_SeededLoader):
     _resumes_at: Place | None = None
     origin: str | None = None
     """Where it was made, and of what."""
-    _latest_epoch: ClassVar[tuple[str | None, int]] = (None, 0)
+    latest_epoch: ClassVar[tuple[str | None, int]] = (None, 0)
 
     def place(self) -> Place:
         return self._resumes_at or self._reached or Place(self.sampler.epoch)
@@ -145,10 +145,10 @@ class TrainingLoader(_SeededLoader):
         self._reached = None
 
     def _warn_if_made_for_each_epoch(self, start: Place) -> None:
-        if self.origin and not self._resumes_at and TrainingLoader._latest_epoch == (self.origin, start.epoch):
+        if self.origin and not self._resumes_at and TrainingLoader.latest_epoch == (self.origin, start.epoch):
             advice = "Make it once, before the loop over epochs, or pass seed=epoch."
             warnings.warn(f"This nbddp.loader is new, so it repeats the last one's order. {advice}", stacklevel=3)
-        TrainingLoader._latest_epoch = self.origin, start.epoch
+        TrainingLoader.latest_epoch = self.origin, start.epoch
 
     def _start(self) -> Place:
         resumes = self._resumes_at

@@ -16,7 +16,8 @@ from nbddp.jupyter.arguments import Parser, cell_parser, cluster_parser, names_p
 from nbddp.wording import parse_ranges
 
 _CHANGES_NOTHING = frozenset(
-    "load_ext reload_ext autoreload matplotlib config pinfo pinfo2 who whos ddp_status ddp_wait ddp_shutdown".split()  # noqa: SIM905
+    """load_ext reload_ext autoreload matplotlib config pinfo pinfo2 who whos
+    ddp_status ddp_profile ddp_memory ddp_wait ddp_shutdown""".split()  # noqa: SIM905
 )
 _AROUND_CODE = ("time", "capture", "prun")
 _WHY = {
@@ -26,6 +27,7 @@ _WHY = {
     "ddp_stop": "in a script, the background cell runs to its end",
     "ddp_copy": "a script's ranks are never replaced",
 }
+_NO_MOMENT = "in a script, the background cell has run to its end by now"
 _NEEDS_JUPYTER = re.compile(r"get_ipython|(nbddp\.)?current_cluster|nbddp\.Cluster")
 _GROUP_CALL = re.compile(r"((torch\.)?(dist|distributed)\.)?(init_process_group\(.*|destroy_process_group\(\))", re.S)
 _NOTEBOOK = "notebook"
@@ -129,6 +131,8 @@ class _Translator:
         options = parser.parse(line, unknown | self._literals)
         if "$" in options.get("ranks", ""):
             parser.parse(line, self._literals)  # which raises, and names the variable
+        if "live" in options:
+            raise UsageError(_NO_MOMENT)
         ranks = _ranks(options)
         if "tensorboard" in options:
             self._steps.append(LeftOut("--tensorboard", "the notebook writes those events; try Job(tensorboard=True)"))
@@ -151,9 +155,11 @@ class _Translator:
 
     def _push(self, magic: Magic) -> None:
         parser = _with_ranks(names_parser("%ddp_push"))
-        parser.add_argument("--scatter", action="store_true")
-        parser.add_argument("--weights", action="store_true")
+        for flag in ("--scatter", "--weights", "--live"):
+            parser.add_argument(flag, action="store_true")
         options = parser.parse(magic.line, self._literals)
+        if "live" in options:
+            raise UsageError(_NO_MOMENT)
         names = split_names(options["names"])
         if kept := tuple(name for name in names if name not in self._missing):
             self._steps.append(Push(kept, _ranks(options), "scatter" in options, "weights" in options))
@@ -163,7 +169,8 @@ class _Translator:
     def _pull(self, magic: Magic) -> None:
         parser = names_parser("%ddp_pull")
         parser.add_argument("--rank", "-r", type=int)
-        parser.add_argument("--all", action="store_true")
+        for flag in ("--all", "--live"):
+            parser.add_argument(flag, action="store_true")
         options = parser.parse(magic.line, self._literals)
         names = split_names(options["names"])
         self._missing -= set(names)

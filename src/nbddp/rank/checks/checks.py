@@ -1,5 +1,6 @@
 """Following a run, and giving each check its turn."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -97,6 +98,14 @@ class Checks:
     @_harmless
     def _begin_names(self, cell: Execute | None) -> None:
         self._names.begin(cell, self._codes)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        codes, self._codes = self._codes, ()
+        try:
+            yield
+        finally:
+            self._codes = codes
 
     def end(self, has_succeeded: bool) -> None:
         self._look_last(has_succeeded)

@@ -3,20 +3,22 @@
 The user's ``ProcessGroup`` objects stay the same for good. Behind each stands the group that now does its work.
 """
 
+import contextlib
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
 
 from nbddp import _torch
+from nbddp.errors import UsageError
 from nbddp.protocol.rank import NO_DEADLINE_S, Channel, GroupSpec, RankSpec, Reform
 from nbddp.rank import frames
 from nbddp.rank.collectives import sockets
@@ -24,6 +26,9 @@ from nbddp.rank.collectives.ledger import Ledger
 from nbddp.rank.nccl.aborting import Aborter
 from nbddp.rank.reporting.failures import Released
 from nbddp.train import aborts
+
+if TYPE_CHECKING:
+    from nbddp.rank.live.twins import Twins
 
 T = TypeVar("T")
 NO_DEADLINE = timedelta(seconds=NO_DEADLINE_S)
@@ -69,7 +74,7 @@ class Groups:
 
     def __init__(self, spec: RankSpec, ledger: Ledger) -> None:
         self._spec, self._ledger, self.rank = spec, ledger, spec.rank
-        self._store = _open_store(spec.store_url)
+        self.store = _open_store(spec.store_url)
         self._forming: set[str] = set()
         self._abandoned: list[Group] = []
         self._aborter = Aborter()
@@ -80,9 +85,24 @@ class Groups:
         """Those of them whose connections have been broken, too."""
         self.has_broken_backward = False
         self.on_refusal: Callable[[], None] = lambda: None
+        self.twins: Twins | None = None
+
+    @contextlib.contextmanager
+    def diverted(self, twins: "Twins") -> Iterator[None]:
+        self.twins = twins
+        try:
+            yield
+        finally:
+            self.twins = None
+
+    def is_diverted(self) -> bool:
+        """Whether this thread is in a live task. The training's own threads go on as ever."""
+        return bool(self.twins) and (
+            threading.current_thread() is threading.main_thread() or _torch.current_backward() != -1
+        )
 
     def join(self, init_process_group: Callable[..., None]) -> None:
-        spec, store = self._spec, dist.PrefixStore(_DEFAULT_PREFIX, self._store)
+        spec, store = self._spec, dist.PrefixStore(_DEFAULT_PREFIX, self.store)
         init_process_group(spec.backend, store=store, rank=spec.rank, world_size=spec.world_size)
         if "nccl" in spec.backend:
             self._connect_nccl()
@@ -132,9 +152,9 @@ class Groups:
 
     def meet(self, name: str, key: str, members: Sequence[int]) -> None:
         """Wait for all members, in a way that a cut can end. torch's own waits for them cannot be ended."""
-        self._store.set(f"meet/{key}/{self._spec.rank}", "")
+        self.store.set(f"meet/{key}/{self._spec.rank}", "")
         keys, pause_s = [f"meet/{key}/{member}" for member in members], 0.0005
-        while not self._store.check(keys):
+        while not self.store.check(keys):
             self.refuse_if_cut(name)
             time.sleep(pause_s)
             pause_s = min(pause_s * 1.5, 0.05)
@@ -222,7 +242,7 @@ class Groups:
         key, old = f"{spec.name}#{generation}", self.by_name.get(spec.name)
         options = old.options if old else None
         self.meet(spec.name, key, spec.members)
-        arguments = (key, spec.members, self._spec.rank, spec.backend, self._store, _FORMING_TIMEOUT, options)
+        arguments = (key, spec.members, self._spec.rank, spec.backend, self.store, _FORMING_TIMEOUT, options)
         working, connections = self._connect(key, spec, lambda: _torch.create_unlisted_group(*arguments))
         group = self.by_name[spec.name] = Group(spec, working, connections, options, generation)
         _set_timeout(group, timedelta(seconds=spec.timeout_s))
@@ -236,7 +256,7 @@ class Groups:
     def _parent_store(self) -> dist.Store:
         if dist.is_initialized():
             return _torch.default_store()
-        return dist.PrefixStore(_DEFAULT_PREFIX, self._store)
+        return dist.PrefixStore(_DEFAULT_PREFIX, self.store)
 
     def create(
         self,
@@ -248,6 +268,8 @@ class Groups:
         options: Any,
     ) -> Any:
         """Stands around torch's making of any group, and returns what that does."""
+        if self.is_diverted():
+            raise UsageError("A live cell cannot make a process group, or a device mesh. Make it before the run.")
         if self._spec.rank not in members or "fake" in backend:
             return create()
         if len(members) == self._spec.world_size and list(members) == sorted(members):
@@ -275,9 +297,9 @@ class Groups:
         before = sockets.connections()
         created = create()
         new = sockets.connections() - before
-        self._store.set(f"addresses/{key}/{self._spec.rank}", " ".join(c.own_address for c in new))
+        self.store.set(f"addresses/{key}/{self._spec.rank}", " ".join(c.own_address for c in new))
         self.meet(spec.name, f"addresses/{key}", spec.members)
-        theirs = b" ".join(self._store.get(f"addresses/{key}/{member}") for member in spec.members).decode().split()
+        theirs = b" ".join(self.store.get(f"addresses/{key}/{member}") for member in spec.members).decode().split()
         return created, {connection for connection in new if connection.peer_address in theirs}
 
 

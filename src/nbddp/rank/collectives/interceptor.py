@@ -35,7 +35,7 @@ class Interceptor:
     def has_more_to_do(self) -> bool:
         """Whether a collective just now needs more than to be noted and launched."""
         nccl = self._nccl
-        is_watched = self.check_collectives or self.on_operands or self._stopper.gating
+        is_watched = self.check_collectives or self.on_operands or self._stopper.gating or self._groups.twins
         return bool(is_watched or nccl.batches.open.batches or nccl.graphs.capturing())
 
     def make_kernel(self, op_name: str, arguments: list[str], proceed: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,6 +43,11 @@ class Interceptor:
         at = reader.group_at
 
         def kernel(keys: Any, *args: Any) -> Any:
+            if (twins := self._groups.twins) and self._groups.is_diverted():
+                own = self._groups.by_name.get(dist.ProcessGroup.unbox(args[at]).group_name)
+                return (
+                    twins.issue(reader, own.spec.name, own.spec.members, args, proceed) if own else proceed(keys, args)
+                )
             if self._stopper.gating:
                 self._stopper.before_clean_up()  # first, since the group may be formed again meanwhile
             self.on_issue()

@@ -55,7 +55,7 @@ class Ledger:
         self._seen: object = None
         self._reported: object = None
         self.failed_groups: set[str] = set()
-        self.on_issue: Callable[[Op], None] = lambda _: None
+        self.on_issue: list[Callable[[Op], None]] = []
 
     def begin(self) -> None:
         with self._writing:
@@ -82,7 +82,8 @@ class Ledger:
             # autograd's and gloo's threads work for the main one
             elif not isinstance(thread := threading.current_thread(), threading._DummyThread):
                 self._threads.setdefault(thread, set()).add(channel.group)
-        self.on_issue(op)
+        for listener in self.on_issue:
+            listener(op)
         return op
 
     def track(self, op: Op, work: Any) -> None:

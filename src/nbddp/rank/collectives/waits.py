@@ -12,10 +12,12 @@ from typing import Any
 import torch
 
 from nbddp.protocol.rank import Op
+from nbddp.protocol.timing import BLOCKED
 from nbddp.rank.collectives.groups import Groups
 from nbddp.rank.collectives.ledger import Ledger, runs_in_its_wait
 from nbddp.rank.collectives.waiter_threads import WaiterThreads
 from nbddp.rank.nccl.backlog import Backlog
+from nbddp.rank.timing.timer import StepTimer
 
 _CUT_CHECK_S = 0.05
 _CUT_CHECK = timedelta(seconds=_CUT_CHECK_S)
@@ -24,8 +26,8 @@ _CUT_CHECK = timedelta(seconds=_CUT_CHECK_S)
 class Waits:
     """Wraps ``Work.wait``, so that the ledger knows what this rank waits for and a cut can end the wait."""
 
-    def __init__(self, groups: Groups, ledger: Ledger, backlog: Backlog) -> None:
-        self._groups, self._ledger, self._backlog = groups, ledger, backlog
+    def __init__(self, groups: Groups, ledger: Ledger, backlog: Backlog, timer: StepTimer) -> None:
+        self._groups, self._ledger, self._backlog, self._timer = groups, ledger, backlog, timer
         self._waiter_threads = WaiterThreads()
 
     def wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +37,8 @@ class Waits:
             if not self._ledger.note_wait_on_stream(work):
                 return wait(work, *args, **kwargs)
             self._backlog.queued += 1
-            result = wait(work, *args, **kwargs)  # only a barrier's, or one with a timeout, holds up the host
+            # Only a barrier's, or one with a timeout, holds up the host.
+            result = self._timer.holding_up_stream(lambda: wait(work, *args, **kwargs))
             self._backlog.refuse_if_spoiled()
             return result
 
@@ -47,10 +50,10 @@ class Waits:
 
         with self._ledger.waiting_for(op), self._as_stop():
             if op.channel.kind == "message":  # a wait that timed out would close its connection
-                return self.aside(op, whole_wait)
+                return self._timer.during(BLOCKED, self.aside, op, whole_wait)
             if args or kwargs or runs_in_its_wait(op):
-                return self.aside(op, in_this_threads_modes(whole_wait))
-            return self._in_turns(op, wait, work)
+                return self._timer.during(BLOCKED, self.aside, op, in_this_threads_modes(whole_wait))
+            return self._timer.during(BLOCKED, self._in_turns, op, wait, work)
 
     @contextlib.contextmanager
     def _as_stop(self) -> Iterator[None]:

@@ -89,6 +89,8 @@ class Updates:
         self._updates_before_scaler = 0
         self.on_update: Callable[[Optimizer, Tracked], None] = lambda *_: None
         """Once before each update, also for one that a scaler skips."""
+        self.on_updated: Callable[[Record], None] = lambda _: None
+        """And once after."""
 
     def begin(self) -> None:
         for optimizer in self._models.companions(Optimizer):
@@ -139,6 +141,7 @@ class Updates:
             place = place_of(scheduler)
             lockstep = tracked.locksteps.setdefault(scheduler, Lockstep(place, leads=place == 1))
             lockstep.place, lockstep.holds = place, place == lockstep.place + 1
+        self.on_updated(record)
 
     def before_scaler_step(self, scaler: torch.amp.GradScaler, optimizer: Any = None, *_: Any) -> None:
         if isinstance(optimizer, Optimizer):

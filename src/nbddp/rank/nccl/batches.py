@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from nbddp import _torch
+from nbddp.errors import UsageError
 from nbddp.protocol.rank import Op
 from nbddp.rank.collectives.groups import Groups
 from nbddp.rank.collectives.ledger import Ledger
@@ -45,6 +46,8 @@ class Batches:
 
     def start(self, start: Callable[..., None], group: dist.ProcessGroup, device: Any) -> None:
         """Stands around torch's start of a batch."""
+        if self._groups.is_diverted():
+            raise UsageError("A live cell cannot send a batch of operations. Try broadcast or all_gather.")
         self.before_start()
         self._groups.refuse_if_cut(group.group_name)
         start(self._groups.working(group), device)

@@ -20,6 +20,7 @@ from nbddp.rank.nccl.connections import WHOLE_GROUP, Connections
 from nbddp.rank.nccl.graphs import Graphs
 from nbddp.rank.reporting.vitals import VitalsMeter
 from nbddp.rank.stop import Stopper
+from nbddp.rank.timing.timer import StepTimer
 from nbddp.train import aborts
 
 
@@ -36,15 +37,16 @@ class Launches:
         boundary: StepBoundary,
         backlog: Backlog,
         graphs: Graphs,
+        timer: StepTimer,
     ) -> None:
         self._groups, self._ledger, self._stopper, self._vitals = groups, ledger, stopper, vitals
-        self._boundary, self._backlog, self.graphs = boundary, backlog, graphs
+        self._boundary, self._backlog, self.graphs, self._timer = boundary, backlog, graphs, timer
         self._connections = Connections(groups, ledger, waits)
         self.batches = Batches(groups, ledger, backlog)
 
     def launch(self, group: Group, op: Op, call: Callable[[], Any], is_awaited: bool = True) -> Any:
         """Make ``call``, which launches ``op``. If it ``is_awaited``, the current stream then waits for it."""
-        backlog, name, stalls = self._backlog, group.spec.name, self._vitals.stalls
+        backlog, name = self._backlog, group.spec.name
         backlog.queued += 1
         backlog.calls.append(None)
         try:
@@ -52,8 +54,8 @@ class Launches:
             self._vitals.before_nccl()
             if WHOLE_GROUP not in group.connected or op.channel.kind == "message":
                 result = self._connections.call(group, op, call, in_batch=bool(self.batches.open.batches))
-            elif is_awaited and (weight := stalls.weight()) and not self.batches.open.batches:
-                result = stalls.time(call, weight)
+            elif is_awaited and not self.batches.open.batches:
+                result = self._timer.holding_up_stream(call)
             else:
                 result = call()
         except BaseException:
@@ -83,8 +85,6 @@ class Launches:
             batches[-1].ops.append(op)
         elif op.on_stream == "starts":
             self._ledger.track_on_stream([op], _torch.work_of(result))
-        elif reader.is_async(args):
-            self._vitals.stalls.time_end_of_backward()
         return result
 
     def replay(self, replay: Callable[..., None], graph: torch.cuda.CUDAGraph) -> None:

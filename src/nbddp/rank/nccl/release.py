@@ -25,7 +25,7 @@ class Releaser:
     """
 
     def __init__(self) -> None:
-        self._is_armed = self._is_due = False
+        self._is_armed = self._is_due = self._is_suspended = False
         self.on_release: Callable[[], None] = lambda: None
 
     def listen(self) -> None:
@@ -42,6 +42,15 @@ class Releaser:
         finally:
             self._is_armed = self._is_due = False
 
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For a live task. A release that comes meanwhile is the training's, and is raised afterwards."""
+        self._is_suspended = True
+        try:
+            yield
+        finally:
+            self._is_suspended = False
+
     def release(self) -> None:
         """For the command thread. The signal is pending once this returns, and is repeated until it has raised."""
         if self._is_armed and not self._is_due:
@@ -55,7 +64,7 @@ class Releaser:
 
     def raise_if_due(self) -> None:
         """For our own code, in which the signal is put off, as it returns to the user's."""
-        if self._is_due and threading.current_thread() is threading.main_thread():
+        if self._is_due and not self._is_suspended and threading.current_thread() is threading.main_thread():
             self._raise()
 
     def _send(self) -> None:
@@ -67,7 +76,7 @@ class Releaser:
             time.sleep(_REPEAT_S)
 
     def _on_signal(self, _signal: int, frame: FrameType | None) -> None:
-        if not self._is_armed or not self._is_due or frame is None:
+        if not self._is_armed or not self._is_due or self._is_suspended or frame is None:
             return
         if safe_points.is_updating(frame) or safe_points.is_bookkeeping(frame) or safe_points.is_tidying(frame):
             return

@@ -16,7 +16,7 @@ applied: set[str] = set()
 """The names of all that has been patched in this process."""
 
 
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+def around(owner: Any, name: str, wrapper: Callable[..., Any], listed_as: Any = None) -> Callable[[], None]:
     """Make ``owner.name(...)`` call ``wrapper(original, ...)``. Returns what undoes it."""
     original = getattr(owner, name)
     _torch.never_compiled(getattr(wrapper, "__func__", wrapper))
@@ -26,18 +26,18 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], N
     def patched(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    return replace(owner, name, patched)
+    return replace(owner, name, patched, listed_as)
 
 
-def replace(owner: Any, name: str, new: Any) -> Callable[[], None]:
-    """Returns what undoes it."""
+def replace(owner: Any, name: str, new: Any, listed_as: Any = None) -> Callable[[], None]:
+    """Returns what undoes it. A subclass's override is ``listed_as`` its base's."""
     original = getattr(owner, name)
     setattr(owner, name, new)
-    applied.add(f"{owner.__name__.rpartition('.')[2]}.{name}")
+    applied.add(f"{(listed_as or owner).__name__.rpartition('.')[2]}.{name}")
     return lambda: setattr(owner, name, original)
 
 
-def before(cls: Any, name: str, note: Callable[..., None]) -> Callable[[], None]:
+def before(cls: Any, name: str, note: Callable[..., object], listed_as: Any = None) -> Callable[[], None]:
     """Call ``note`` with a method's positional arguments, before the method."""
     note = eager_only(note)
 
@@ -45,7 +45,7 @@ def before(cls: Any, name: str, note: Callable[..., None]) -> Callable[[], None]
         note(*args)
         return method(*args, **kwargs)
 
-    return around(cls, name, wrapper)
+    return around(cls, name, wrapper, listed_as)
 
 
 def before_call(cls: type, name: str, note: Callable[[Any, tuple[Any, ...], dict[str, Any]], None]) -> None:

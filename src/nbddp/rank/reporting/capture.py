@@ -112,7 +112,7 @@ class Capture:
         self._forked = False
         self.renew_allowance()
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
-        self._streams = (
+        self.streams = (
             _Stream(
                 1, lambda: self._keep_order(stdout, stderr), after_write, lambda text: self._bypass("stdout", text)
             ),
@@ -120,7 +120,7 @@ class Capture:
                 2, lambda: self._keep_order(stderr, stdout), after_write, lambda text: self._bypass("stderr", text)
             ),
         )
-        sys.stdout, sys.stderr = self._streams
+        sys.stdout, sys.stderr = self.streams
 
     def renew_allowance(self) -> None:
         self._allowance_bytes, self._allowed_at = BURST_BYTES, time.monotonic()

@@ -1,10 +1,11 @@
 """The one way up: events, batched, in order."""
 
+import contextlib
 import os
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -12,6 +13,7 @@ from nbddp.protocol.rank import Batch, Clear, Display, Event, RankSpec
 from nbddp.rank.reporting.capture import Capture
 from nbddp.rank.reporting.evidence import EvidenceBuffer
 from nbddp.rank.reporting.metrics import MetricBuffer
+from nbddp.train import sink
 
 TICK_S = 0.1
 MOST_NAMES_PER_TICK = 200
@@ -24,7 +26,7 @@ class Reporter:
 
     def __init__(self, spec: RankSpec, send: Callable[[Batch], None], after_write: Callable[[], None]) -> None:
         self._spec, self._send, self._pid = spec, send, os.getpid()
-        self._task = 0
+        self._task, self._is_aside = 0, False
         self._outbox: list[Event] = []
         self._sending = threading.Lock()
         self._busy = threading.Event()
@@ -40,6 +42,25 @@ class Reporter:
         self.metrics.restart_steps()
         self.evidence.begin()
         self._busy.set()
+
+    @contextlib.contextmanager
+    def aside(self, task: int) -> Iterator[None]:
+        """For a live task: all that comes within this is its own, wherever the training has sent its output."""
+        self.flush()
+        with self._sending:
+            own = self._task, self.metrics, self.evidence, sink.current
+            self._task, self.metrics, self.evidence = task, MetricBuffer(), EvidenceBuffer()
+            sink.current, was_busy, self._is_aside = self.metrics, self._busy.is_set(), True
+        self._busy.set()
+        stdout, stderr = self._capture.streams
+        try:
+            with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+                yield
+        finally:
+            with self._sending:
+                (self._task, self.metrics, self.evidence, sink.current), self._is_aside = own, False
+            if not was_busy:
+                self._busy.clear()
 
     def await_gpu(self, for_evidence: bool) -> None:
         """Until it has computed the values that were logged last. Raises if it never will."""
@@ -59,6 +80,10 @@ class Reporter:
         if os.getpid() == self._pid:
             self._capture.drain()
             self._outbox.append(display)
+
+    def add(self, event: Event | None) -> None:
+        """To the next batch."""
+        self._outbox += filter(None, [event])
 
     def send_alone(self, event: Event) -> None:
         """For answers that may come between tasks, when there is no run to show output in."""
@@ -83,7 +108,7 @@ class Reporter:
             time.sleep(TICK_S * jitter.uniform(0.8, 1.2))
             if self._busy.is_set():
                 self.flush(most_names=MOST_NAMES_PER_TICK)
-                for event in filter(None, on_tick()):
+                for event in filter(None, () if self._is_aside else on_tick()):
                     self.send_alone(event)
 
 

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ipykernel.displayhook import ZMQShellDisplayHook
@@ -19,6 +19,7 @@ from traitlets import Type
 
 from nbddp import _ipython
 from nbddp.protocol.rank import Clear, Display, Execute
+from nbddp.rank import frames
 from nbddp.rank.reporting.failures import describe
 from nbddp.rank.safe_points import calls_users_code
 from nbddp.wording import plain
@@ -43,7 +44,8 @@ class _Compiler(CachingCompiler):
         if not re.search(r"\b(def|class|lambda)\b", transformed_code):
             self._forgettable[name] = self._forgettable.pop(name, None)
         if len(self._forgettable) > _REMEMBERED_CELLS:
-            oldest = next(iter(self._forgettable))
+            running = {frame.f_code.co_filename for frame in frames.outwards(sys._getframe())}  # under a live cell
+            oldest = next(name for name in self._forgettable if name not in running)
             del self._forgettable[oldest]
             _ipython.forget_cell(self, oldest)
         return name
@@ -88,6 +90,7 @@ class RankShell(_ipython.Shell, ZMQInteractiveShell):
     after_output: Callable[[], None]
     current_source = ""
     _lines_above = 0
+    _is_nested = False
     _error: BaseException | None = None
 
     def init_instance_attrs(self) -> None:
@@ -97,6 +100,10 @@ class RankShell(_ipython.Shell, ZMQInteractiveShell):
     def init_environment(self) -> None:
         super().init_environment()
         os.environ.setdefault("FORCE_COLOR", "1")  # for rich's live bars. Not every ipykernel sets it
+
+    def init_display_pub(self) -> None:
+        super().init_display_pub()
+        self._own_publisher = self.display_pub
 
     def init_hooks(self) -> None:
         super().init_hooks()
@@ -112,6 +119,21 @@ class RankShell(_ipython.Shell, ZMQInteractiveShell):
         self.user_ns.pop("open", None)  # IPython's own would hide from us which files a cell writes
         self.user_ns.update(getattr(self, "_provided", {}))
 
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For a live task, which runs a cell inside the cell that is running."""
+        own = self.execution_count, self.current_source, self._error, self.display_pub, sys.displayhook
+        self._is_nested, self.display_pub, sys.displayhook = (
+            True,
+            self._own_publisher,
+            self.displayhook,
+        )  # past %%capture
+        try:
+            yield
+        finally:
+            self.execution_count, self.current_source, self._error, self.display_pub, sys.displayhook = own
+            self._is_nested = False
+
     @calls_users_code
     def execute(self, cell: Execute) -> None:
         """Run a cell, and raise what it raised."""
@@ -124,7 +146,8 @@ class RankShell(_ipython.Shell, ZMQInteractiveShell):
         self.last_execution_result = self._error = result.error_before_exec = result.error_in_exec = None
         getattr(self.history_manager, "outputs", {}).clear()
         if error is not None:
-            _cancel_abandoned_await()
+            if not self._is_nested:
+                _cancel_abandoned_await()
             try:
                 raise error
             finally:

@@ -67,6 +67,9 @@ class Variables:
             if problem := self._entry_named(name, value).misfit(weights_of(name, value)):
                 raise UsageError(f"{name} does not fit the one of that name here: {problem}. Nothing was changed.")
 
+    def staged_names(self) -> Collection[str]:
+        return self._staged[0].keys()
+
     def commit(self, keep: bool) -> Committed:
         (values, borrowed), self._staged = self._staged, ({}, {})
         if not keep:

@@ -9,9 +9,11 @@ from typing import Protocol
 from nbddp.protocol import client as c
 from nbddp.protocol import rank as p
 from nbddp.protocol.evidence import Evidence
+from nbddp.protocol.timing import StepTimes
 from nbddp.results.tensorboard import EventFiles
 from nbddp.results.warnings import RunWarning
 from nbddp.supervisor.advice.adviser import Adviser
+from nbddp.supervisor.advice.profile import Profile
 from nbddp.supervisor.clock import Changes, now
 from nbddp.supervisor.runs.prompts import Prompts
 from nbddp.supervisor.runs.transcript import Transcript
@@ -43,12 +45,13 @@ class Run:
         shown = set(header.ranks if header.shown is None else header.shown)
         self._hidden = set(header.ranks) - shown
         self._transcript = Transcript(shown, link.log_pattern if link else "")
-        self._points: list[tuple[int, p.Points | p.Gathered]] = []
+        self._points: list[tuple[int, p.Points | p.Gathered | p.Mark]] = []
         self._vitals: dict[int, p.Vitals] = {}
         self._warnings: list[RunWarning] = []
         self.ignored: Collection[str] = ()
         """The codes of the warnings that the user has silenced."""
         self.adviser = Adviser(header.ranks, self.warn)
+        self.profile = Profile(self._tell_of_slowness)
         self._published = c.Moment()
         self._timer: asyncio.TimerHandle | None = None
         self.prompts = Prompts(link.reply if link else lambda *_: None)
@@ -72,6 +75,8 @@ class Run:
                 self._report_later()
             case p.Vitals():
                 self._vitals[rank] = event
+            case StepTimes():
+                self.profile.take(rank, event, now())
             case p.Activity():
                 self.activity = event.text
             case p.Ask():
@@ -84,6 +89,10 @@ class Run:
             case _ if isinstance(event, Evidence):
                 self.adviser.take(rank, event, now())
 
+    def mark(self) -> None:
+        """On its charts, where they have come to."""
+        self._points.append((0, p.Mark()))
+
     def notify(self, text: str) -> None:
         """Add a line of nbddp's own to the output."""
         self._transcript.add_notice(text)
@@ -93,6 +102,11 @@ class Run:
             _log.info("run %s: %s", self.id, warning)
             self._warnings.append(warning)
             self.notify(warning.text)
+
+    def _tell_of_slowness(self, verdict: str) -> None:
+        """It is no warning: the training is right."""
+        if "slow-step" not in self.ignored:
+            self.notify(f"{verdict} %ddp_profile shows the whole step.")
 
     def stop(self) -> None:
         _log.info("run %s: Stop", self.id)
@@ -119,6 +133,7 @@ class Run:
             dict(self.endings),
             None if self.outcome else self.prompts.next(),
             tuple(self._warnings),
+            self.profile.timing,
         )
 
     def report(self, outcome: c.RunOutcome | None = None) -> None:
@@ -129,6 +144,7 @@ class Run:
         if not self.outcome:
             self._report_later()  # lines that wait for other ranks become due by time alone
             self.adviser.tick(now())
+            self.profile.tick(now())
         moment, points, self._points = self.moment(), tuple(self._points), []
         outputs = tuple(self._transcript.take(now(), hold=not moment.question))
         if outputs or points or outcome or moment != self._published:

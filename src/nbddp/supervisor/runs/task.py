@@ -5,7 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from nbddp.errors import DeadlockError, NbddpError, RankDiedError, RankError, Stopped, UsageError
+from nbddp.errors import DeadlockError, NbddpError, RankDiedError, RankError, Stopped
 from nbddp.protocol import host as m
 from nbddp.protocol import rank as p
 from nbddp.supervisor import reports
@@ -312,8 +312,7 @@ class WatchedTask:
                 death.args = (f"{death}\n\nAlso, {reports.rank_error(handled | errors)}",)
             return death
         if refusals := self._failures("refusal"):
-            grouped = reports.by_ranks({number: failure.message for number, failure in refusals.items()})
-            return UsageError("\n".join(f"On {name_ranks(ranks)}: {text}" for text, ranks in grouped.items()))
+            return reports.refusal(refusals)
         if nans := {number: failure.nan for number, failure in errors.items() if failure.nan}:
             stop = stopped_on_nan(nans)
             if unrelated := {number: failure for number, failure in errors.items() if not failure.nan}:
