@@ -1,4 +1,4 @@
-"""A training loop into which a cause of slowness can be planted. The tests and benchmarks/slowdowns.py share it."""
+"""A training loop into which a cause of slowness can be planted. The tests and benchmarks/slow_steps.py share it."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.utils.data import DataLoader, Dataset
 
-def train(fault=None, delay_s=0.04, steps=40, work_s=0.005, wrap=nn.parallel.DistributedDataParallel, device="cpu"):
+def train(fault=None, delay_s=0.04, steps=40, work_s=0.005, wrap=nn.parallel.DistributedDataParallel, around_step=contextlib.nullcontext):
     "Returns the seconds that a step took. Each pass works for work_s, and a fault costs about delay_s."
     rank = dist.get_rank()
     def delay(kind, only=None):
@@ -48,7 +48,7 @@ def train(fault=None, delay_s=0.04, steps=40, work_s=0.005, wrap=nn.parallel.Dis
             yield torch.ones(4, 16) * rank
 
     torch.manual_seed(0)
-    model, passes = wrap(Net().to(device)), 4 if str(fault).endswith("no_sync") else 1
+    model, passes = wrap(Net()), 4 if str(fault).endswith("no_sync") else 1
     optimizer = SGD(model.parameters(), lr=1e-4)
     if fault in ("link", "no no_sync", "no_sync"):
         model.register_comm_hook(None, over_a_slow_link)
@@ -60,18 +60,19 @@ def train(fault=None, delay_s=0.04, steps=40, work_s=0.005, wrap=nn.parallel.Dis
             began = time.perf_counter()
         is_long = (step + step // 3) % dist.get_world_size() == rank
         extra_s = {"uneven": 2 * delay_s * is_long, "even": 2 * delay_s / dist.get_world_size()}.get(fault, 0)
-        for number in range(passes):
-            x = next(batches).to(device)
-            with model.no_sync() if fault == "no_sync" and number < passes - 1 else contextlib.nullcontext():
-                model(x, work_s + extra_s).pow(2).mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if litter:
-            gc.collect()
-        if state:
-            torch.save(state, io.BytesIO())
-        if delay("logging", 1):
-            time.sleep(delay_s)  # as a tracker that waits for its server
+        xs = [next(batches) for _ in range(passes)]
+        with around_step(model):
+            for number, x in enumerate(xs, 1):
+                with model.no_sync() if fault == "no_sync" and number < passes else contextlib.nullcontext():
+                    model(x, work_s + extra_s).pow(2).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if litter:
+                gc.collect()
+            if state:
+                torch.save(state, io.BytesIO())
+            if delay("logging", 1):
+                time.sleep(delay_s)  # as a tracker that waits for its server
     return (time.perf_counter() - began) / steps
 """
 
