@@ -1,6 +1,6 @@
-"""Whether the cause of slow steps is found, beside traceml-ai, and at what cost: python benchmarks/slow_steps.py [ROW...]
+"""Whether the cause of slow steps is found, and at what cost: python benchmarks/slow_steps.py [ROW...]
 
-It needs Linux and the `bench` extra.
+It runs traceml-ai on the same work, and needs Linux and the `bench` extra.
 """
 
 import contextlib
@@ -67,7 +67,8 @@ def steps(number, pause_s, around_step=contextlib.nullcontext):
 SWITCH = """
 import gc
 worker = next(each for each in gc.get_objects() if type(each).__name__ == "Worker")
-points = [gc.callbacks, worker._ledger.on_issue, *(each for each in vars(worker._boundary).values() if type(each) is list)]
+points = [each for each in vars(worker._boundary).values() if type(each) is list]
+points += [gc.callbacks, worker._ledger.on_issue]
 with_timing, loaders = [list(point) for point in points], torch.utils.data.dataloader._BaseDataLoaderIter
 timed_next, on_updated = loaders.__next__, worker._updates.on_updated
 def time_steps(is_on):

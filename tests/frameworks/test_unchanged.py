@@ -83,6 +83,29 @@ def test_recovery_holds_inside_the_framework(kernel, script, fault):
 
 
 @pytest.mark.parametrize("script", FRAMEWORKS)
+def test_the_frameworks_steps_are_timed_and_a_live_cell_comes_between_two(kernel, script):
+    source = (SCRIPTS / f"{script}.py").read_text().replace("logger=False", "logger=False, accumulate_grad_batches=2")
+    kernel.ok("%ddp common.SAMPLES, seen = 160, []")
+    kernel.ok(f"%%ddp\n{source}")
+    expected, flag = results(kernel, "ours"), kernel.folder / script
+    kernel.ok(
+        f"%ddp common.at_step = lambda _: (open('{script}', 'a').close(), time.sleep(rank * (0.1 if seen else 0.5)))"
+    )
+    kernel.ok(f"%%ddp --background\n{source}")
+    wait_until(flag.exists)
+    peek = {
+        "with_lightning": "net.net(next(iter(batches))[0]); assert net.forward.__name__ == 'forward'",
+        "with_transformers": "net(**next(iter(trainer.get_train_dataloader())))",
+    }.get(script, "model(next(iter(batches))[0])")
+    assert "ordinary cell" not in kernel.ok(f"%%ddp --live\n{peek}\nseen.append(1)").text
+    kernel.ok("%ddp_wait\n%ddp common.SAMPLES, common.at_step = 64, lambda step: None")
+    torch.testing.assert_close(results(kernel, "ours"), expected, rtol=0, atol=0)
+    ranks, shares = kernel.value("(timing := nbddp.current_cluster().timing).ranks, timing.shares")
+    assert ranks == [1] and shares["waiting"][0] > shares["waiting"][1]
+    assert all(shares[phase][0] > 0 for phase in ("data", "forward", "backward", "optimizer"))
+
+
+@pytest.mark.parametrize("script", FRAMEWORKS)
 def test_a_mistake_inside_the_framework_gets_its_warning(kernel, script):
     kernel.ok("%ddp common.at_step = lambda step: rank or torch.nn.utils.clip_grad_norm_(net.parameters(), 0.01)")
     cell = kernel.finish(paste(kernel, script))

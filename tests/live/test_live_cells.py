@@ -81,7 +81,11 @@ fit(1.0)
     with training(pair, code=loop):
         assert pair.gather("scale") == [1.0, 1.0]
         pair.run("scale /= 2\ntarget = torch.zeros(9)\nfor step in range(3): pass", live=True)
-        assert "has its own `target`, and keeps it" in capsys.readouterr().err
+        pair.run("total = step = 0\nfor _ in range(2): step += 0", live=True)
+        said = capsys.readouterr().err
+        assert (
+            "own `target`, and keeps it" in said and "`scale` is now 0.5. It was 1.0" in said and "`step`" not in said
+        )
         assert live_value(pair, "scale, len(target), step > 0") == (0.5, 4, True)
         pair.push({"scale": 0.25}, live=True)
     pair.run("assert result[0] == 0.25 and (scale, target) == ('global', 'global')")
@@ -153,6 +157,24 @@ while step != last:
     {STEP}; optimizer.step(); step += 0.5
     if step == 3: pathlib.Path("{{flag}}").touch()
 """,
+    "a metric between the update and the rest of the step": f"""
+while step != last:
+    {STEP}; step += 0.5; optimizer.step()
+    with torch.no_grad(): net(torch.randn(4, 8))
+    step += 0.5
+""",
+    "a closure": """
+def closure():
+    global step
+    step += 0.5; optimizer.zero_grad(); model(torch.randn(4, 8)).sum().backward()
+while step != last:
+    optimizer.step(closure); step += 0.5
+""",
+    "a checkpoint first": """
+from torch.utils.checkpoint import checkpoint
+while step != last:
+    checkpoint(net, torch.randn(4, 8), use_reentrant=False).sum().backward(); optimizer.step(); dist.barrier(); step += 1
+""",
     "no module": """
 w = torch.ones(8, requires_grad=True); optimizer = torch.optim.SGD([w], lr=0.001)
 while step != last:
@@ -172,7 +194,8 @@ while step != last:
 def test_any_loop_has_a_place_for_it(pair, shape, tmp_path):
     with training(pair, code=SHAPES[shape].replace("{flag}", str(flag := tmp_path / "flag"))):
         wait_until(lambda: flag.exists() or "{flag}" not in SHAPES[shape])
-        for _ in range(8):
+        for _ in range(4):
+            pair.run("net(torch.randn(3, 8))", live=True)
             first, second = pair.gather("step")
             assert first == second == int(first)
 

@@ -15,7 +15,9 @@ optimizer = torch.optim.Adam(model.parameters())
 model(torch.ones(1, 1000)).sum().backward(); optimizer.step()
 alias, part = model.module, (big := torch.zeros(2_000_000 * (rank + 1)))[:10]
 again = {"as an array": big.numpy(), "as it is": [big]}
-array = np.zeros(750_000)[::2]
+array = np.lib.stride_tricks.sliding_window_view(np.zeros(750_000), 1000)
+of_array, _hidden = [torch.from_numpy(array.base.base[9:])], torch.zeros(750_000)
+many = [np.zeros(125_000)] + [np.zeros(0) for _ in range(100_001)]
 history = [alias(torch.ones(100, 1000)).sum() for _ in range(10)]
 odd = [nn.LazyLinear(3), torch.eye(2).to_sparse(), torch.ones(2, device="meta"), torch.eye(2).to_sparse_csr()]
 """
@@ -23,10 +25,11 @@ odd = [nn.LazyLinear(3), torch.eye(2).to_sparse(), torch.ones(2, device="meta"),
     memory = pair.memory()
     for rank, own in enumerate(memory):
         sizes = {holder.name: round(holder.device_bytes / MB) for holder in own.largest if holder.device_bytes > 999}
-        assert sizes == {"big": 8 * (rank + 1), "array": 6, "model": 2, "optimizer": 2}
+        assert sizes == {"big": 8 * (rank + 1), "array": 6, "_hidden": 3, "model": 2, "optimizer": 2, "many": 1}
         assert [round(nbytes / MB) for nbytes in own.by_role.values()] == [1, 1, 2, 1]
         assert [(each.name, each.graphs, each.graph_bytes) for each in own.with_graphs] == [("history", 10, 4 * MB)]
     assert "history  10 tensors, with 4 MB saved for backward" in repr(memory)
+    assert "over 1 MB: it has too many objects" in repr(memory)
     assert "store loss.item() or loss.detach()" in repr(memory)
     pair.run("history = [loss.detach() for loss in history]")
     assert "graph" not in repr(pair.memory())

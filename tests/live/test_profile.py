@@ -34,6 +34,7 @@ def simulated(extra=lambda step, rank: {}, ranks=4, steps=100, link_ms=1, noise=
         (lambda step, rank: {t.DATA: 40 * (rank in (1, 3))}, "data", [1, 3]),
         (lambda step, rank: {t.FORWARD: 8 * (rank == 2), t.BACKWARD: 14 * (rank == 2)}, "backward", [2]),
         (lambda step, rank: {t.GARBAGE: 200 * (step % 20 == 5 * rank)}, "other", [0, 1, 2, 3]),
+        (lambda step, rank: {t.FORWARD: 300 * (step % 12 == 0 == rank)}, "forward", [0]),
         (lambda step, rank: {t.SAVING: 300 * (step % 10 == 0 == rank)}, "other", [0]),
     ],
 )
@@ -62,6 +63,23 @@ def test_a_delay_that_hides_behind_anothers_is_not_promised_back():
 def test_noise_equal_work_and_one_checkpoint_are_no_cause(options):
     timing, said = simulated(**options)
     assert (timing.cause, timing.ranks, timing.possible_step_s, said) == (None, [], timing.step_s, [])
+
+
+def test_of_two_causes_that_each_take_under_a_third_the_larger_is_named():
+    assert simulated(lambda step, rank: {t.DATA: 14, t.OTHER: 13})[0].cause == "data"
+
+
+def test_logging_between_the_passes_is_not_taken_for_them(pair):
+    pair.run(
+        """
+import time
+def log_batch(): time.sleep(0.15)
+model = nbddp.parallelize(torch.nn.Linear(1, 1)); optimizer = torch.optim.SGD(model.parameters(), lr=0)
+for _ in range(10):
+    loss = model(torch.rand(1) + rank); log_batch(); loss.backward(); optimizer.step()
+"""
+    )
+    assert (pair.timing.cause, pair.timing.ranks) == ("other", [0, 1])
 
 
 def test_under_a_third_of_the_step_is_a_cause_but_is_not_said_unasked():

@@ -49,7 +49,8 @@ def _details(memory: RankMemory) -> Iterator[str]:
 
 def _sizes(holder: Holder) -> str:
     on_host = f"{size(holder.host_bytes)} on the host" if holder.host_bytes else ""
-    return ", and ".join(filter(None, [size(holder.device_bytes) if holder.device_bytes else "", on_host]))
+    sizes = ", and ".join(filter(None, [size(holder.device_bytes) if holder.device_bytes else "", on_host]))
+    return f"over {sizes}: it has too many objects to count them all" if holder.is_partial else sizes
 
 
 def _graphs(holder: Holder) -> str:

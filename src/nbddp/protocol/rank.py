@@ -260,6 +260,8 @@ class Holder(NamedTuple):
     graphs: int
     """How many of its tensors keep a graph alive."""
     graph_bytes: int
+    is_partial: bool
+    """It has too many objects to look at them all."""
 
 
 @dataclass(frozen=True)

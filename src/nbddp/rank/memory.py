@@ -1,7 +1,9 @@
 """Finding what holds a rank's memory. It runs none of the user's code, and reads no tensor's values."""
 
+import bisect
 import functools
 import gc
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, ModuleType, TracebackType
@@ -17,32 +19,42 @@ from torch.optim import Optimizer
 from nbddp import _torch
 from nbddp.protocol.rank import Holder, RankMemory
 from nbddp.rank.live import loop_variables
-from nbddp.rank.models.followers import variables
 from nbddp.rank.models.registry import Models, parameters_of
 from nbddp.wording import size
 
 _MOST_LISTED = 8
-_MOST_OBJECTS = 300_000
+_MOST_OBJECTS = 100_000
 """Looked at in each variable, and as many nodes of its graphs."""
+_IPYTHONS = re.compile(r"__\w+__|_[iod]h|In|Out|exit|quit|get_ipython")
 _DEAD_ENDS = (str, bytes, int, float, type, ModuleType, FunctionType, CodeType, FrameType, TracebackType)
 
 
 @dataclass
 class _Counter:
-    """Each storage counts the first time that it is met."""
+    """Each byte counts the first time that it is met."""
 
     is_on_gpu: bool
-    storages: set[int] = field(default_factory=set)
+    spans: list[tuple[int, int]] = field(default_factory=list)
+    """The addresses that have counted, in order."""
     nodes: set[Any] = field(default_factory=set)
 
     def bytes_of(self, values: Iterable[Any]) -> tuple[int, int]:
         """On the rank's device, and for a GPU's rank in the host's memory."""
         totals = [0, 0]
         for address, nbytes, is_cuda in (each for value in values for each in _storages(value)):
-            if address not in self.storages:
-                self.storages.add(address)
-                totals[is_cuda != self.is_on_gpu] += nbytes
+            totals[is_cuda != self.is_on_gpu] += self._new_bytes(address, address + nbytes)
         return totals[0], totals[1]
+
+    def _new_bytes(self, start: int, end: int) -> int:
+        """A tensor from a part of an array has a storage of its own, inside the array's."""
+        spans = self.spans
+        first = last = bisect.bisect_left(spans, (end, 0))
+        while first and spans[first - 1][1] > start:
+            first -= 1
+        met = spans[first:last]
+        start, end = (min(start, met[0][0]), max(end, met[-1][1])) if met else (start, end)
+        spans[first:last] = [(start, end)]
+        return end - start - sum(b - a for a, b in met)
 
     def graph_of(self, tensors: Iterable[torch.Tensor]) -> tuple[int, int]:
         """How many of them have a graph, and the bytes that it has saved for backward."""
@@ -60,15 +72,17 @@ class _Counter:
 
 def measure(device: str, namespace: dict[str, Any], models: Models, stack: list[FrameType]) -> RankMemory:
     """``stack`` has the frames whose locals count too."""
-    is_on_gpu, named = device != "cpu", variables(namespace)
+    is_on_gpu, named = device != "cpu", {n: value for n, value in list(namespace.items()) if not _IPYTHONS.fullmatch(n)}
     for name, (frame, value) in loop_variables.locals_of(stack, namespace).items():
         named[f"{name} (in {frame.f_code.co_name})"] = value
     seen: set[int] = {id(namespace)}
-    held = {name: list(_within(value, seen)) for name, value in sorted(named.items(), key=_owners_first)}
+    held = {name: _within(value, seen) for name, value in sorted(named.items(), key=_owners_first)}
     counter = _Counter(is_on_gpu)
     sizes = {name: counter.bytes_of(_with_gradients(own)) for name, own in held.items()}
     graphs = {name: counter.graph_of(_of_kind(torch.Tensor, own)) for name, own in held.items()}
-    holders = [Holder(name, *sizes[name], *graphs[name]) for name in held]
+    holders = [
+        Holder(name, *sizes[name], *graphs[name], any(each is None for each in own[-1:])) for name, own in held.items()
+    ]
     largest = sorted(holders, key=lambda own: (own.device_bytes + own.graph_bytes, own.host_bytes), reverse=True)
     with_graphs = sorted(holders, key=lambda own: (own.graph_bytes, own.graphs), reverse=True)
     cuda = (torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)) if is_on_gpu else (None, None)
@@ -120,19 +134,20 @@ def _owners_first(variable: tuple[str, Any]) -> int:
     return 0 if issubclass(type(value), nn.Module) else 3 if issubclass(type(value), Optimizer) else 4
 
 
-def _within(value: Any, seen: set[int]) -> Iterator[Any]:
-    """The tensors and arrays that it leads to, and that no earlier variable did."""
-    pending = [value]
+def _within(value: Any, seen: set[int]) -> list[Any]:
+    """The tensors and arrays that it leads to, and that no earlier variable did. ``None`` stands for any left out."""
+    pending, found = [value], list[Any]()
     for _ in range(_MOST_OBJECTS):
         if not pending:
-            return
+            return found
         if id(value := pending.pop()) in seen or _is_dead_end(cast(Any, type(value))):
             continue
         seen.add(id(value))
         if _is_array(value):
-            yield value
+            found.append(value)
         else:
-            pending += gc.get_referents(value)[:_MOST_OBJECTS]
+            pending += gc.get_referents(value)
+    return [*found, None]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -162,12 +177,16 @@ def _with_gradients(values: list[Any]) -> list[Any]:
 def _storages(value: Any) -> Iterator[tuple[int, int, bool]]:
     """The address and size of each, and whether it is on a GPU."""
     if isinstance(value, np.ndarray):
-        while isinstance(value.base, np.ndarray):
-            value = value.base
+        owner: Any = value
+        while (owner := getattr(owner, "base", None)) is not None:  # in stride_tricks' views, not each is an array
+            value = owner if isinstance(owner, np.ndarray) else value
         if not isinstance(value.base, torch.Tensor):
-            yield from [] if isinstance(value, np.memmap) else [(value.ctypes.data, value.nbytes, False)]
+            if not isinstance(value, np.memmap):
+                yield value.__array_interface__["data"][0], value.nbytes, False
             return
         value = value.base
+    if value is None:
+        return
     for tensor in _torch.plain_parts(value):
         storage = tensor.untyped_storage()
         yield storage.data_ptr(), storage.nbytes(), tensor.is_cuda

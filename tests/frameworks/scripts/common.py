@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 ACCELERATOR = os.environ.get("ACCELERATOR", "cpu")
+SAMPLES = 64
 
 
 def net():
@@ -15,7 +16,7 @@ def net():
 
 
 def dataset():
-    x = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(SAMPLES, 8, generator=torch.Generator().manual_seed(0))
     return TensorDataset(x, x.sum(1, keepdim=True))
 
 

@@ -54,7 +54,7 @@ class Traffic:
     def may_carry(self, sizes: list[int]) -> bool:
         """Whether parameters of these sizes, or their gradients, have gone through: one by one, flat or pickled."""
         is_pickled = self._most_pickled_bytes >= 4 * sum(sizes) > 4
-        return bool({max(sizes), sum(sizes)} & self._sizes or self.reroutings) or is_pickled
+        return bool((sizes and {max(sizes), sum(sizes)} & self._sizes) or self.reroutings) or is_pickled
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,6 +13,7 @@ from nbddp.rank import frames
 
 _UNBOUND: Any = object()
 _FOR_TARGETS = re.compile(r"\bfor\s+([\w\s,()*]+?)\s+in\b")
+_TARGETS = re.compile(r"(?:^|[;:=]) *([\w, ]+?) *(?==(?!=))", re.MULTILINE)
 
 
 def users_frames(innermost: FrameType | None) -> list[FrameType]:
@@ -41,24 +42,33 @@ def in_view(source: str, namespace: dict[str, Any], stack: list[FrameType]) -> I
     try:
         yield
     finally:
-        counters = set(re.findall(r"\w+", " ".join(_FOR_TARGETS.findall(source))))
         changed = {name: new for name, old in before.items() if (new := namespace.get(name, _UNBOUND)) is not old}
-        settings = {n: new for n, new in changed.items() if _is_setting(new) and _is_setting(before[n])}
-        for name in changed:
-            if name not in settings or name in counters:
-                namespace[name] = before[name]
-            elif name in lent:
-                _python.assign_local(lent[name][0], name, settings[name])
+        scratch = _scratch(source)
+        for name, new in changed.items():
+            old = before[name]
+            if name in scratch:
+                namespace[name] = old
+            elif _is_setting(new) and _is_setting(old):
+                if name in lent:
+                    _python.assign_local(lent[name][0], name, new)
+                print(f"The running loop's `{name}` is now {new!r}. It was {old!r}.", file=sys.stderr)
+            else:
+                namespace[name] = old
+                print(
+                    f"The running loop has its own `{name}`, and keeps it. Of its variables, only a number or a text "
+                    "can be assigned. Use another name, or change the object in place.",
+                    file=sys.stderr,
+                )
         for name, value in hidden.items():
             namespace[name] = value
             if value is _UNBOUND:
                 del namespace[name]
-        if taken := sorted(changed.keys() - settings.keys() - counters - {"_"}):
-            print(
-                f"The running loop has its own {', '.join(f'`{name}`' for name in taken)}, and keeps it. Of its "
-                "variables, only a number or a text can be assigned. Use another name, or change the object in place.",
-                file=sys.stderr,
-            )
+
+
+def _scratch(source: str) -> set[str]:
+    """The cell's own counters: a ``for`` assigns them, or it sets them and then adds to them."""
+    looped, assigned = (set(re.findall(r"\w+", " ".join(each.findall(source)))) for each in (_FOR_TARGETS, _TARGETS))
+    return {"_"} | looped | (assigned & set(re.findall(r"(\w+) *\+=", source)))
 
 
 def _is_setting(value: Any) -> bool:

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -23,6 +23,12 @@ _STOP_SIGNAL = signal.SIGVTALRM
 """Not SIGINT, which is for the training: a ``Job`` would take it as the order to save and end."""
 _POLL_S = 0.005
 _LOADERS = frames.folders_of(torch.utils.data)
+_ENTRANCES = (
+    "checkpoint",
+    "_ForwardRedirection.__call__",
+    "_FabricModule._redirection_through_forward.<locals>.call_forward_module",
+)
+"""These of torch's, Lightning's and Fabric's prepare for just one call of a model, which a live cell would use up."""
 
 
 @dataclass
@@ -105,7 +111,7 @@ class Pauser:
         request = self._request
         if request is None:
             self._disarm()
-        elif event == "call" and _torch.is_module_call(frame.f_code) and _begins_a_step(frame):
+        elif event == "call" and _is_an_entrance(frame.f_code) and _begins_a_step(frame):
             self._disarm()
             if self._steps.done >= request.step:
                 sys.call_tracing(self._hold, (request, False))  # or a debugger would not work in the live cell
@@ -162,12 +168,20 @@ class Pauser:
             self.raise_if_stopped()
 
 
+def _is_an_entrance(code: CodeType) -> bool:
+    is_libraries = code.co_qualname in _ENTRANCES and not frames.is_users(code.co_filename)
+    return is_libraries or _torch.is_module_call(code) or _torch.is_optimizer_step(code)
+
+
 def _begins_a_step(call: FrameType) -> bool:
-    """Not so a loss function's call, a transform's or a metric's."""
-    if torch.compiler.is_compiling() or _torch.current_backward() != -1:
+    """Not so a loss function's call, a transform's or an evaluation's. An optimizer's does if it has a closure."""
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or _torch.current_backward() != -1:
         return False
-    callers = (frame.f_code for frame in frames.outwards(call))
+    callers = (frame.f_code for frame in frames.outwards(call.f_back))
     if any(code.co_filename.startswith(_LOADERS) or _torch.is_optimizer_step(code) for code in callers):
         return False
-    module = call.f_locals.get("self")
+    own = call.f_locals
+    if _torch.is_optimizer_step(call.f_code):
+        return any(map(callable, [*own["args"][1:], *own["kwargs"].values()]))
+    module = own.get("self")
     return not isinstance(module, torch.nn.Module) or next(module.parameters(), None) is not None

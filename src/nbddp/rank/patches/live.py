@@ -19,6 +19,13 @@ from nbddp.rank.patches.wrapping import around, before
 from nbddp.train import randomness
 from nbddp.train.data import TrainingLoader
 
+_LOADER_WRAPPERS = (
+    ("accelerate.data_loader", "DataLoaderAdapter"),
+    ("lightning.fabric.wrappers", "_FabricDataLoader"),
+    ("lightning_fabric.wrappers", "_FabricDataLoader"),
+)
+"""They count epochs of their own, and are no subclasses of ``DataLoader``."""
+
 
 @contextlib.contextmanager
 def sparing_training(models: Models, device: str) -> Iterator[None]:
@@ -131,24 +138,34 @@ def _keeping_loaders() -> Iterator[None]:
     """A second iteration would reset the training's persistent workers, and move its generator and its epoch on."""
     seen: set[int] = set()
 
-    def keep(loader: DataLoader[Any]) -> None:
+    def keep(loader: Any) -> None:
         if id(loader) in seen:
             return
         seen.add(id(loader))
-        samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
-        for state in [vars(each) for each in (loader, *samplers) if hasattr(each, "__dict__")]:
+        for state in _states_of(loader):
             stack.callback(_put_back, state, dict(state))
             for generator in (value for value in state.values() if isinstance(value, torch.Generator)):
                 stack.callback(generator.set_state, generator.get_state())
+        if accelerates := getattr(loader, "gradient_state", None):  # it knows which loader is being iterated
+            stack.callback(setattr, accelerates, "dataloader_references", list(accelerates.dataloader_references))
         _torch.retire_workers(loader)
         vars(loader).pop("fetcher", None)
 
+    wrappers = filter(None, (getattr(sys.modules.get(module), name, None) for module, name in _LOADER_WRAPPERS))
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, TrainingLoader, "latest_epoch", TrainingLoader.latest_epoch)
-        for cls in _family(DataLoader):
+        for cls in set[type]().union(*map(_family, (DataLoader, *wrappers))):
             if "__iter__" in vars(cls):
                 stack.callback(before(cls, "__iter__", keep, listed_as=DataLoader))
         yield
+
+
+def _states_of(owner: Any, depth: int = 4) -> Iterator[dict[str, Any]]:
+    """The attributes of a loader, and of its samplers and theirs."""
+    if hasattr(owner, "__dict__") and depth:
+        yield vars(owner)
+        for name in ("sampler", "batch_sampler"):
+            yield from _states_of(getattr(owner, name, None), depth - 1)
 
 
 def _put_back(state: dict[str, Any], old: dict[str, Any]) -> None:

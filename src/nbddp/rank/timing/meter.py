@@ -29,7 +29,7 @@ class StepMeter:
         is_due = now > self._sampled_at + self._timer.step_s / 3.3 and self._samples_of_step < _MOST_SAMPLES_PER_STEP
         if step >= WARM_UP_STEPS and is_due:
             self._sampled_at, self._samples_of_step = now, self._samples_of_step + 1
-            self._samples += filter(None, [sample(self._timer.use, self._is_on_gpu)])
+            self._samples += filter(None, [sample(self._timer.use, self._timer.has_seen_forward, self._is_on_gpu)])
         return self._take() if now > self._sent_at + _SEND_EVERY_S else None
 
     def end(self, is_gpu_sound: bool) -> StepTimes | None:

@@ -53,7 +53,7 @@ class StepTimer:
         self._unread.clear()
         self._timed.clear()
         self.use = self._gap = OTHER
-        self._has_seen_forward = False
+        self.has_seen_forward = False
         self._passes = self._passes_per_update = 0
         self._reductions, self._reducing_pass, self._marks = 0, -1, 1
         self._collecting_since = self._ended_at = time.perf_counter()
@@ -75,7 +75,7 @@ class StepTimer:
 
     def before_forward(self, *_: Any) -> None:
         if self.use != BACKWARD and self._is_training_thread():  # else it is a checkpoint's second pass
-            self._has_seen_forward = True
+            self.has_seen_forward = True
             self._switch(FORWARD)
 
     def before_backward(self, _: Any) -> None:
@@ -103,7 +103,7 @@ class StepTimer:
         now, laps = time.perf_counter(), self._laps
         self.step_s += (now - self._ended_at - self.step_s) * (1 if number <= WARM_UP_STEPS + 1 else 0.25)
         # A model with no wrapper does not tell of its forward pass, which is most of what comes before backward.
-        self._ended_at, self._gap, self._has_seen_forward = now, OTHER if self._has_seen_forward else FORWARD, False
+        self._ended_at, self._gap, self.has_seen_forward = now, OTHER if self.has_seen_forward else FORWARD, False
         self._switch(self._gap)
         self._passes = self._reductions = 0
         if laps and laps is self._laps:
@@ -136,7 +136,7 @@ class StepTimer:
 
     def wait_for_event(self, wait: Callable[..., None], stream: Any, event: Any) -> None:
         """Stands around a stream's wait for another, which inside the model is how FSDP2 awaits its collectives."""
-        if self._laps and self.use in (FORWARD, BACKWARD) and self._has_seen_forward and stream == self._stream:
+        if self._laps and self.use in (FORWARD, BACKWARD) and self.has_seen_forward and stream == self._stream:
             self.during(BLOCKED, wait, stream, event)
         else:
             wait(stream, event)

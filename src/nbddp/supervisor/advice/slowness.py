@@ -118,6 +118,7 @@ def _shares(measured: _Measured) -> dict[Phase, dict[int, float]]:
 def _suspects(measured: _Measured, reductions: int) -> Iterator[Suspect]:
     everyone = list(measured.columns)
     of_all_s, of_some_s = (max(measured.step_s * share, _LEAST_GAIN_S) for share in (_OF_ALL_RANKS, _OF_SOME_RANKS))
+    idle_s = fmean(measured.mean_s(rank, (t.DATA, t.OTHER, t.GARBAGE, t.SAVING)) for rank in everyone)
     for uses in ([t.DATA], [t.OPTIMIZER], [t.OTHER], [t.GARBAGE], [t.SAVING], _COMPUTING):
         if sum(measured.mean_s(rank, uses) for rank in everyone) < of_some_s:
             continue
@@ -125,7 +126,9 @@ def _suspects(measured: _Measured, reductions: int) -> Iterator[Suspect]:
         if some and uses is _COMPUTING and _take_turns(measured, some.ranks):
             some = None
         wider = _of_uneven_work(measured) if uses is _COMPUTING else _of_all_ranks(measured, uses[0])
-        is_wider_enough = wider.gain_s > (of_some_s if uses is _COMPUTING or t.GARBAGE in uses else of_all_s)
+        is_one_of_several = idle_s > measured.step_s / 2 and t.OPTIMIZER not in uses
+        is_never_normal = uses is _COMPUTING or t.GARBAGE in uses or is_one_of_several
+        is_wider_enough = wider.gain_s > (of_some_s if is_never_normal else of_all_s)
         if some and some.gain_s > of_some_s and not (is_wider_enough and some.gain_s < wider.gain_s * _EXPLAINS):
             yield some
         elif is_wider_enough:
@@ -143,17 +146,25 @@ def _of_all_ranks(measured: _Measured, use: int) -> Suspect:
 
 
 def _of_slowest_ranks(measured: _Measured, uses: Sequence[int]) -> Suspect | None:
-    """Those that always take longer, brought down to the others' level."""
+    """Those that take longer on the whole, brought down to the others' level."""
     means = {rank: measured.mean_s(rank, uses) for rank in measured.columns}
     middle_s = (max(means.values()) + min(means.values())) / 2
     slow, others = [rank for rank in means if means[rank] > middle_s], [r for r in means if means[r] <= middle_s]
     if not slow:
         return None
-    level_s = fmean(means[rank] for rank in others)
-    gain_s = measured.gain_s({r: [s * (1 - level_s / means[r]) for s in measured.of(r, uses)] for r in slow})
+    level = [total / len(others) for total in map(sum, zip(*(measured.of(r, uses) for r in others), strict=True))]
+    excess = {r: [max(0, own) for own in map(sub, measured.of(r, uses), level)] for r in slow}
     spent = {use: [fmean(measured.means[rank][use] for rank in own) for own in (slow, others)] for use in uses}
-    use = max(uses, key=lambda use: spent[use][0] - spent[use][1])
-    return Suspect(use, slow, spent[use][0], gain_s, others_s=spent[use][1], holds_up=bool(measured.communication_s))
+    use, first = max(uses, key=lambda use: spent[use][0] - spent[use][1]), sorted(excess[slow[0]])
+    return Suspect(
+        use,
+        slow,
+        spent[use][0],
+        measured.gain_s(excess),
+        others_s=spent[use][1],
+        holds_up=bool(measured.communication_s),
+        is_occasional=sum(first[-(measured.steps // 4) :]) > 0.8 * sum(first),
+    )
 
 
 def _take_turns(measured: _Measured, slow: Sequence[int]) -> bool:

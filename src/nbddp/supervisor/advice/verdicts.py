@@ -25,7 +25,7 @@ _FIXES = {
     t.FORWARD: _OF_A_SLOW_DEVICE,
     t.BACKWARD: _OF_A_SLOW_DEVICE,
     t.OPTIMIZER: "Try fused=True in the optimizer, or a larger batch.",
-    t.OTHER: "Do that less often than at every step.",
+    t.OTHER: "Do that less often, or on another thread.",
     t.GARBAGE: "Call gc.freeze() once the data and the model are made, and leave gc.collect() out of the loop.",
     t.SAVING: "Save less often.",
     t.BLOCKED: "Try a larger batch, or accumulate gradients under model.no_sync(). %ddp_check measures the links.",
@@ -43,6 +43,7 @@ class Suspect:
     others_s: float | None = None
     """What the other ranks spend on the same, if it is not true of all."""
     holds_up: bool = False
+    is_occasional: bool = False
     is_uneven: bool = False
     reductions: int = 1
 
@@ -76,6 +77,8 @@ def of_health(shares: Mapping[Phase, Mapping[int, float]]) -> str:
 def _fix(suspect: Suspect) -> str:
     if suspect.reductions > 1:
         return "Put each forward and backward pass but the last inside `with model.no_sync():`."
+    if suspect.use == t.FORWARD and suspect.is_occasional:
+        return "Only a few steps have it. If it is an evaluation, share it out with nbddp.loader(..., train=False)."
     if suspect.use == t.OPTIMIZER and suspect.others_s is not None:
         return "See what only some ranks do between backward and the end of optimizer.step()."
     return _FIXES[suspect.use]
