@@ -77,8 +77,18 @@ def time_steps(is_on):
     loaders.__next__ = timed_next if is_on else timed_next.__wrapped__
     worker._updates.on_updated = on_updated if is_on else lambda _: None
 """
-PACES = {"back to back": (2000, 0, 20), "20 ms apart, so that every step is timed": (100, 0.02, 20)}
-"""Steps, the pause after each, and turns."""
+BY_TURNS = """
+import json
+def cost_s(is_on):
+    before_s = time.process_time()
+    with_or_without(is_on)
+    return time.process_time() - before_s
+for _ in range(4):
+    cost_s(True)
+result = [(cost_s(turn % 2 == 0) - cost_s(turn % 2 == 1)) * (-1) ** turn for turn in range({})]
+"""
+PACES = {"back to back": (100, 0, 300), "20 ms apart": (24, 0.02, 100)}
+"""Steps in a turn, the pause after each, and turns."""
 
 
 @contextlib.contextmanager
@@ -146,29 +156,30 @@ def healthy() -> None:
 
 
 def cost() -> None:
-    """In CPU time, by turns with and without. Ours is the rank's and the supervisor's, and traceml's the rank's."""
+    """The rank's CPU time by turns with and without, once the first steps are over. Ours adds the other processes'."""
+
+    def mean(differences_s: list[float], steps: int) -> str:
+        each = [seconds / steps * 1e6 for seconds in differences_s]
+        return f"{statistics.mean(each):.0f} ± {statistics.stdev(each) / len(each) ** 0.5:.0f}"
+
     for title, (number, pause_s, turns) in PACES.items():
+        steps, others_s = f"steps({number}, {pause_s}", {}
         with ranks(1) as cluster:
-            cluster.run(TINY + SWITCH)
-            processes = psutil.Process().children(recursive=True)
-
-            def cost_s(is_on: bool, code: str = f"steps({number}, {pause_s})", processes: list = processes) -> float:
-                cluster.run(f"time_steps({is_on})")
-                before_s = cpu_s(processes)
-                cluster.run(code)
-                return cpu_s(processes) - before_s
-
-            ours = [(cost_s(True) - cost_s(False)) / number * 1e6 for _ in range(turns)]
-        code = f"""{TINY}
-def cost_s(*around_step):
-    before_s = time.process_time()
-    steps({number}, {pause_s}, *around_step)
-    return time.process_time() - before_s
-open("result", "w").write(str([(cost_s(around_step) - cost_s()) / {number} * 1e6 for _ in range({turns})]))
-"""
+            cluster.run(f"{TINY}{SWITCH}\nwith_or_without = lambda is_on: (time_steps(is_on), {steps}))")
+            cluster.run(BY_TURNS.format(turns))
+            ours, rank = cluster.pull("result"), cluster.status()[0].pid
+            others = [psutil.Process(), *(p for p in psutil.Process().children(recursive=True) if p.pid != rank)]
+            for is_on in (True, False):
+                before_s = cpu_s(others)
+                cluster.run(f"for _ in range({turns}): with_or_without({is_on})")
+                others_s[is_on] = (cpu_s(others) - before_s) / turns / number
+        code = f"{TINY}\nwith_or_without = lambda is_on: {steps}, around_step if is_on else contextlib.nullcontext)"
+        code += f"{BY_TURNS.format(turns)}\nopen('result', 'w').write(json.dumps(result))"
         theirs = json.loads(under_traceml(code, 1)[1])
-        ratio = statistics.median(ours) / statistics.median(theirs)
-        print(f"  steps {title} (µs a step): nbddp {spread(ours)}, traceml {spread(theirs)}, {ratio:.2f}x")
+        print(
+            f"  steps {title} (µs a step): nbddp {mean(ours, number)} on the rank and "
+            f"{(others_s[True] - others_s[False]) * 1e6:.0f} elsewhere; traceml {mean(theirs, number)} on the rank"
+        )
 
 
 def live() -> None:

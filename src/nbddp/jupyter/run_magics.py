@@ -137,7 +137,7 @@ class RunMagics(Session):
         if not cluster.options.recovery:
             raise UsageError("Without recovery no steps are seen. Try %ddp_restart --recovery")
         if cluster.timing is None:
-            print("There are no steps to go by yet. It takes seven in one cell, and in the background a second more.")
+            print("There are no steps to go by yet. It takes seven in one cell, and in the background a moment more.")
         else:
             display(cluster.timing)
 

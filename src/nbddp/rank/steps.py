@@ -19,7 +19,8 @@ class Steps:
 
     def __init__(self, models: Models, boundary: StepBoundary, pace: Callable[[], Pace]) -> None:
         self._models, self._boundary, self._pace = models, boundary, pace
-        self.on_end: list[Callable[[], None]] = []
+        self.on_end: list[Callable[[int], None]] = []
+        """They are told how many are done."""
         self.reset()
 
     def reset(self) -> None:
@@ -58,4 +59,4 @@ class Steps:
     def _end(self) -> None:
         self.done += 1
         for listener in self.on_end:
-            listener()
+            listener(self.done)

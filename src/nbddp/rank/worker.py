@@ -153,7 +153,7 @@ class Worker:
         self._meter = StepMeter(timer, steps, self._spec.device)
         self._updates.on_updated = steps.after_update
         self._ledger.on_issue.append(timer.on_collective)
-        steps.on_end.append(lambda: timer.end_step(steps.done))
+        steps.on_end.append(timer.end_step)
         boundary.before_forward.append(timer.before_forward)
         boundary.before_backward.append(timer.before_backward)
         boundary.before_update.append(timer.before_update)
@@ -232,7 +232,9 @@ class Worker:
 
     def _on_tick(self) -> list[p.Event | None]:
         stall = p.StateReport(self._state()) if self._ledger.has_newly_stalled() else None
-        return [stall, self._vitals.read_if_due(self._ledger.waiting()), self._meter.tick()]
+        self._meter.tick()
+        vitals = self._vitals.read_if_due(self._ledger.waiting())
+        return [stall, vitals, vitals and self._meter.take()]  # a message of their own would cost more than they do
 
     def _state(self) -> p.RankState:
         return self._ledger.state(

@@ -86,13 +86,13 @@ class Pauser:
 
     # --- The main thread
 
-    def at_end_of_step(self) -> None:
+    def at_end_of_step(self, done: int) -> None:
         """Scheduler, scaler and EMA have yet to catch up, so watch for the next call of a model."""
         request = self._request
         if request is None or self.paused_for or threading.current_thread() is not threading.main_thread():
             return
         request.sees_no_call |= self._is_armed
-        if self._steps.done < request.step:
+        if done < request.step:
             return
         if request.sees_no_call or sys.getprofile():  # the second is the user's profiler
             self._disarm()

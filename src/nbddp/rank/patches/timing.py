@@ -23,8 +23,10 @@ def time_steps(timer: StepTimer, is_on_gpu: bool) -> None:
         (_torch.never_compiled if is_around_others else _torch.nothing_compiled_below)(function)
     calls_users_code(StepTimer.during)
 
+    is_compiling = torch.compiler.is_dynamo_compiling
+
     def loading(original: Callable[..., Any], /, *args: Any) -> Any:
-        return original(*args) if torch.compiler.is_compiling() else timer.during(DATA, original, *args)
+        return original(*args) if is_compiling() or not timer.laps else timer.during(DATA, original, *args)
 
     def register(original: Callable[..., None], reducer: Any, state: Any, hook: Callable[..., Any]) -> None:
         def timed(*args: Any) -> Any:

@@ -85,10 +85,10 @@ class Reporter:
         """To the next batch."""
         self._outbox += filter(None, [event])
 
-    def send_alone(self, event: Event) -> None:
+    def send_alone(self, *events: Event) -> None:
         """For answers that may come between tasks, when there is no run to show output in."""
         with self._sending:
-            self._send(Batch(self._spec.rank, self._spec.incarnation, self._task, (event,)))
+            self._send(Batch(self._spec.rank, self._spec.incarnation, self._task, events))
 
     def flush(self, last: Event | None = None, most_names: int | None = None) -> None:
         with self._sending:
@@ -108,8 +108,8 @@ class Reporter:
             time.sleep(TICK_S * jitter.uniform(0.8, 1.2))
             if self._busy.is_set():
                 self.flush(most_names=MOST_NAMES_PER_TICK)
-                for event in filter(None, () if self._is_aside else on_tick()):
-                    self.send_alone(event)
+                if not self._is_aside and (events := list(filter(None, on_tick()))):
+                    self.send_alone(*events)
 
 
 def _still_visible(outputs: list[Event]) -> list[Event]:

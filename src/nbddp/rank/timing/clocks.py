@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import torch
 
 _TIME_A_STEP_EVERY_S = 0.02
-_EVENTS_PER_STEP = 3
+_MOST_TIMED = 1 / 8
+_EVENTS_PER_STEP = 2
 """On average. Each costs some microseconds to record, and as many to read."""
 
 
@@ -30,13 +31,13 @@ class Clock(Protocol):
 class HostClock:
     """For a rank on the CPU."""
 
-    first_steps = 100
+    first_steps = 64
 
     def __init__(self) -> None:
         self.mark: Callable[[], Any] = time.perf_counter
 
     def share(self, step_s: float, marks: int) -> float:
-        return step_s / _TIME_A_STEP_EVERY_S
+        return min(step_s / _TIME_A_STEP_EVERY_S, _MOST_TIMED)
 
     def read(self, marks: Sequence[float]) -> list[float]:
         return [later - earlier for earlier, later in pairwise(marks)]
@@ -45,7 +46,7 @@ class HostClock:
 class GpuClock:
     """CUDA events on the current stream. An idle GPU passes them at once, so the host's delays count too."""
 
-    first_steps = 16
+    first_steps = 32
 
     def __init__(self) -> None:
         self._spare: list[torch.cuda.Event] = []
@@ -60,7 +61,7 @@ class GpuClock:
         return event
 
     def share(self, step_s: float, marks: int) -> float:
-        return min(step_s / _TIME_A_STEP_EVERY_S, _EVENTS_PER_STEP / marks)
+        return min(step_s / _TIME_A_STEP_EVERY_S, _MOST_TIMED, _EVENTS_PER_STEP / marks)
 
     def read(self, marks: Sequence[torch.cuda.Event]) -> list[float] | None:
         if torch.cuda.is_current_stream_capturing() or not all(event.query() for event in reversed(marks)):

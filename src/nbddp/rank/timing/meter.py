@@ -7,42 +7,43 @@ from nbddp.rank.steps import Steps
 from nbddp.rank.timing.samples import sample
 from nbddp.rank.timing.timer import WARM_UP_STEPS, StepTimer
 
-_SEND_EVERY_S = 0.5
 _MOST_SAMPLES_PER_STEP = 4
 """So a long step costs no more than a short one, and a loop that has ended costs nothing."""
 
 
 class StepMeter:
-    """The reporter's thread calls ``tick``, and the worker ``end``."""
+    """The reporter's thread calls ``tick`` and ``take``, and the worker ``end``."""
 
     def __init__(self, timer: StepTimer, steps: Steps, device: str) -> None:
         self._timer, self._steps, self._is_on_gpu = timer, steps, device != "cpu"
         self._samples: list[StackSample] = []
-        self._sent_at = self._sampled_at = 0.0
+        self._sampled_at = 0.0
         self._sampled_step = self._samples_of_step = 0
 
-    def tick(self) -> StepTimes | None:
-        now, step = time.monotonic(), self._steps.done
+    def tick(self) -> None:
+        """Only steps that are timed are sampled."""
+        timer, step = self._timer, self._steps.done
+        if not timer.laps or step < WARM_UP_STEPS:
+            return
         if step != self._sampled_step:
             self._sampled_step, self._samples_of_step = step, 0
         # The gap is no simple fraction of the step, or samples would always find the same parts of it.
-        is_due = now > self._sampled_at + self._timer.step_s / 3.3 and self._samples_of_step < _MOST_SAMPLES_PER_STEP
-        if step >= WARM_UP_STEPS and is_due:
+        now = time.monotonic()
+        if now > self._sampled_at + timer.step_s / 3.3 and self._samples_of_step < _MOST_SAMPLES_PER_STEP:
             self._sampled_at, self._samples_of_step = now, self._samples_of_step + 1
-            self._samples += filter(None, [sample(self._timer.use, self._timer.has_seen_forward, self._is_on_gpu)])
-        return self._take() if now > self._sent_at + _SEND_EVERY_S else None
+            self._samples += filter(None, [sample(timer.use, timer.has_seen_forward, self._is_on_gpu)])
 
     def end(self, is_gpu_sound: bool) -> StepTimes | None:
         if is_gpu_sound:
             self._timer.read_passed()
-        last = self._take()
+        last = self.take()
         self._steps.reset()
         self._timer.reset()
         self._samples = []
         return last
 
-    def _take(self) -> StepTimes | None:
+    def take(self) -> StepTimes | None:
         if not (steps := self._timer.take()):
             return None
-        samples, self._samples, self._sent_at = self._samples, [], time.monotonic()
+        samples, self._samples = self._samples, []
         return StepTimes(steps, samples)

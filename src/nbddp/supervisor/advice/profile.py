@@ -10,6 +10,7 @@ from nbddp.supervisor.advice.slowness import judge
 
 LEAST_STEPS = 5
 _WINDOW_S = 30.0
+_JUDGE_EVERY_S, _NEW_SHARE = 1.0, 1 / 4
 _LEAST_IN_WINDOW, _MOST_IN_WINDOW = 20, 400
 _MOST_JUDGED = 3200
 """Steps times ranks."""
@@ -27,14 +28,16 @@ class Profile:
         self._steps: dict[int, deque[tuple[float, TimedStep]]] = defaultdict(lambda: deque(maxlen=_MOST_IN_WINDOW))
         self._samples: dict[int, deque[tuple[float, StackSample]]] = defaultdict(lambda: deque(maxlen=_MOST_SAMPLES))
         self._told: set[object] = set()
-        self._began_at = self._due_at = 0.0
-        self._has_news = False
+        self._due_at = 0.0
+        self._news = 0
+        """The steps that have come since the last verdict, of all ranks."""
         self.timing: Timing | None = None
 
     def take(self, rank: int, times: StepTimes, now: float) -> None:
         if not self._steps:
-            self._began_at, self._due_at = now, now + 0.7  # the other ranks' first steps follow
-        steps, samples, self._has_news = self._steps[rank], self._samples[rank], True
+            self._due_at = now + 0.3  # the other ranks' first steps follow
+        steps, samples = self._steps[rank], self._samples[rank]
+        self._news += len(times.steps)
         steps.extend((now, step) for step in times.steps)
         samples.extend((now, sample) for sample in times.samples)
         while len(steps) > _LEAST_IN_WINDOW and steps[0][0] < now - _WINDOW_S:
@@ -43,14 +46,15 @@ class Profile:
             samples.popleft()
 
     def tick(self, now: float) -> None:
-        if now >= self._due_at:
-            self._due_at = now + min(max((now - self._began_at) / 5, 1), 5)
+        """It waits until a part of the window is new, so that judging costs the same for each step at any pace."""
+        if self._news and now >= self._due_at and self._news >= sum(map(len, self._steps.values())) * _NEW_SHARE:
+            self._due_at = now + _JUDGE_EVERY_S
             self.conclude()
 
     def conclude(self) -> None:
-        has_news, self._has_news = self._has_news, False
-        if not has_news or len(steps := self._shared_steps()) < LEAST_STEPS:
+        if not self._news or len(steps := self._shared_steps()) < LEAST_STEPS:
             return
+        self._news = 0
         samples = {rank: [sample for _, sample in self._samples[rank]] for rank in steps[0]}
         timing = self.timing = judge(steps, samples)
         lost_s, spanned = timing.step_s - timing.possible_step_s, _number(steps[-1]) - _number(steps[0]) + 1

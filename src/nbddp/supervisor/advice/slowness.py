@@ -20,9 +20,11 @@ from nbddp.supervisor.advice.verdicts import Suspect
 _OF_ALL_RANKS, _OF_SOME_RANKS = 1 / 3, 1 / 5
 """The least gain that makes a cause, as a share of the step. Some loading and communication belong to any training."""
 _LEAST_GAIN_S = 0.002
+_DRIFT_SHARE, _DRIFT_S = 1 / 4, 0.005
+"""Equal devices that share a machine drift apart by less, for a while."""
 _EXPLAINS = 0.6
 """A narrower cause is preferred if it gains this much of what the wider one does."""
-_COMPUTING = (t.FORWARD, t.BACKWARD)
+_COMPUTING, _IDLING = (t.FORWARD, t.BACKWARD), (t.DATA, t.OTHER, t.GARBAGE, t.SAVING)
 _PHASES: dict[int, Phase] = {
     t.DATA: "data",
     t.FORWARD: "forward",
@@ -75,7 +77,7 @@ def judge(steps: Sequence[Mapping[int, t.TimedStep]], samples: Mapping[int, Sequ
     }
     measured = _Measured(len(steps), columns)
     reductions = min(own.reductions for step in steps for own in step.values())
-    suspects = [*_suspects(measured, reductions)]
+    suspects = filter(None, _suspects(measured, reductions))
     suspect = max(suspects, key=lambda each: each.gain_s, default=None)
     step_s, shares = measured.step_s, _shares(measured)
     if suspect is None:
@@ -115,29 +117,31 @@ def _shares(measured: _Measured) -> dict[Phase, dict[int, float]]:
     return shares
 
 
-def _suspects(measured: _Measured, reductions: int) -> Iterator[Suspect]:
-    everyone = list(measured.columns)
-    of_all_s, of_some_s = (max(measured.step_s * share, _LEAST_GAIN_S) for share in (_OF_ALL_RANKS, _OF_SOME_RANKS))
-    idle_s = fmean(measured.mean_s(rank, (t.DATA, t.OTHER, t.GARBAGE, t.SAVING)) for rank in everyone)
-    for uses in ([t.DATA], [t.OPTIMIZER], [t.OTHER], [t.GARBAGE], [t.SAVING], _COMPUTING):
-        if sum(measured.mean_s(rank, uses) for rank in everyone) < of_some_s:
-            continue
-        some = _of_slowest_ranks(measured, uses)
-        if some and uses is _COMPUTING and _take_turns(measured, some.ranks):
-            some = None
-        wider = _of_uneven_work(measured) if uses is _COMPUTING else _of_all_ranks(measured, uses[0])
-        is_one_of_several = idle_s > measured.step_s / 2 and t.OPTIMIZER not in uses
-        is_never_normal = uses is _COMPUTING or t.GARBAGE in uses or is_one_of_several
-        is_wider_enough = wider.gain_s > (of_some_s if is_never_normal else of_all_s)
-        if some and some.gain_s > of_some_s and not (is_wider_enough and some.gain_s < wider.gain_s * _EXPLAINS):
-            yield some
-        elif is_wider_enough:
-            yield wider
+def _suspects(measured: _Measured, reductions: int) -> Iterator[Suspect | None]:
+    everyone, step_s = list(measured.columns), measured.step_s
+    of_all_s, of_some_s = (max(step_s * share, _LEAST_GAIN_S) for share in (_OF_ALL_RANKS, _OF_SOME_RANKS))
+    is_mostly_idle = fmean(measured.mean_s(rank, _IDLING) for rank in everyone) > step_s / 2
+    for use in (*_IDLING, t.OPTIMIZER):
+        if sum(measured.means[rank][use] for rank in everyone) > of_some_s:
+            is_never_normal = use == t.GARBAGE or (is_mostly_idle and use in _IDLING)
+            some = _if_over(of_some_s, _of_slowest_ranks(measured, [use]))
+            yield _narrowest(some, _if_over(of_some_s if is_never_normal else of_all_s, _of_all_ranks(measured, use)))
+    waiting_s = max(means[t.BLOCKED] for means in measured.means.values()) - measured.communication_s
+    if len(everyone) > 1 and (waiting_s > of_some_s / 2 or not measured.communication_s):
+        some = _if_over(max(step_s * _DRIFT_SHARE, _DRIFT_S), _of_slowest_ranks(measured, _COMPUTING))
+        uneven = _if_over(max(of_some_s, _DRIFT_S), _of_uneven_work(measured)) if measured.communication_s else None
+        yield _narrowest(None if some and _take_turns(measured, some.ranks) else some, uneven)
     spent_s = measured.communication_s
-    if reductions > 1 and (gain_s := spent_s * (1 - 1 / reductions)) > of_some_s and len(everyone) > 1:
-        yield Suspect(t.BLOCKED, everyone, spent_s, gain_s, reductions=reductions)
-    elif spent_s > of_all_s:
-        yield Suspect(t.BLOCKED, everyone, spent_s, spent_s)
+    repeated = Suspect(t.BLOCKED, everyone, spent_s, spent_s * (1 - 1 / max(reductions, 1)), reductions=reductions)
+    yield _if_over(of_some_s, repeated) or _if_over(of_all_s, Suspect(t.BLOCKED, everyone, spent_s, spent_s))
+
+
+def _if_over(least_s: float, suspect: Suspect | None) -> Suspect | None:
+    return suspect if suspect and suspect.gain_s > least_s else None
+
+
+def _narrowest(narrow: Suspect | None, wide: Suspect | None) -> Suspect | None:
+    return narrow if narrow and not (wide and narrow.gain_s < wide.gain_s * _EXPLAINS) else wide
 
 
 def _of_all_ranks(measured: _Measured, use: int) -> Suspect:
