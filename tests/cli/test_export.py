@@ -109,6 +109,8 @@ def test_simple_pushes_become_assignments_and_the_script_runs_alone(tmp_path):
         ("%%ddp\nx = = 1", "not valid Python"),
         ("%%bash\necho '\x0c'\rraise SystemExit", "`%%bash`"),
         ("%%ddp --tensorboard runs --background --watch loss --show 0\nx = 1", "`--tensorboard`"),
+        ("%%ddp --live\nx = 1", "the background cell has run to its end"),
+        ("x = 1\n%ddp_push --live x", "the background cell has run to its end"),
         *[(magic, f"`{magic}`") for magic in ("%ddp_plot loss", "%ddp_debug", "%ddp_stop", "%ddp_restart")],
     ],
 )

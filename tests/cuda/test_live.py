@@ -1,7 +1,7 @@
 import pytest
 
 import nbddp
-from gpus import needs_a_gpu, on_gpus
+from gpus import needs_a_gpu, needs_two_gpus, on_gpus
 from live_loops import READING, check_against_an_undisturbed_run, training
 from support import regroupings, stop_when
 
@@ -32,6 +32,22 @@ def test_a_slow_gpu_is_found_though_its_host_never_waits_in_forward(nccl_pair, w
     timing = nccl_pair.timing
     assert (timing.cause, timing.ranks) == ("forward", [1]), timing
     assert timing.shares["waiting"][0] > timing.shares["waiting"][1] + 0.2
+
+
+@needs_two_gpus
+def test_steps_are_timed_while_another_gpu_is_the_current_one(nccl_pair):
+    nccl_pair.run(
+        """
+model, x = nn.Linear(8, 8).to(device), torch.randn(8, 8, device=device)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for _ in range(10):
+    model(x).sum().backward()
+    with torch.cuda.device(1 - local_rank):
+        optimizer.step()
+torch.cuda.synchronize()
+"""
+    )
+    assert sum(own[0] for own in nccl_pair.timing.shares.values()) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])

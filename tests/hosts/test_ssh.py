@@ -32,6 +32,21 @@ def test_two_hosts_reach_the_weights_of_a_local_run(cluster):
     stories.reaches_the_local_weights(cluster)
 
 
+def test_a_slow_rank_is_found_and_a_live_cell_runs_across_hosts(cluster):
+    cluster.ok(
+        """%%ddp --background
+import time
+net, total = nbddp.parallelize(torch.nn.Linear(1, 1)), None
+while total is None:
+    time.sleep(0.2 * (rank == 3))
+    net(torch.rand(1) + rank).backward()
+"""
+    )
+    wait_until(lambda: "Rank 3 spends" in cluster.ok("%ddp_profile").shown, pause_s=0.3)
+    cluster.ok("%ddp --live total = nbddp.all_gather(rank).sum().item()\n%ddp_wait")
+    assert cluster.gather("total") == [6] * 4
+
+
 def test_ranks_have_torchruns_variables_and_the_notebooks_surroundings(cluster):
     names = (
         "RANK",

@@ -17,6 +17,20 @@ def test_training_outlives_every_kind_of_loss_with_the_weights_and_points_of_an_
     losses.play(tmp_path, "local", None, kept, ["restart", "SIGKILL", "cut link"])
 
 
+def test_a_live_cell_ends_with_its_notebook_and_the_next_finds_its_mark_and_the_timing(kept, tmp_path):
+    with Kernel(tmp_path) as kernel:
+        kernel.ok(INIT)
+        kernel.ok(f"%%ddp\n{TRAINING}")
+        kernel.ok(f"%ddp --background {UNTIL_TOLD}")
+        cell = kernel.start("%ddp --live print('inside'); time.sleep(600)")
+        kernel.until(lambda: "inside" in cell.text)
+        kernel.restart()
+        kernel.ok("%ddp_attach")
+        assert kernel.value("len(nbddp.current_cluster().metrics['loss']._curves().marks)") == 1
+        wait_until(lambda: "A step takes" in kernel.ok("%ddp_profile").shown, pause_s=0.2)
+        kernel.ok("%ddp --live open('end', 'w').close()\n%ddp_wait\n%ddp_shutdown")
+
+
 def test_a_working_day(kept, tmp_path):
     with Kernel(tmp_path) as first, Kernel(tmp_path) as second:
         first.ok(f"{INIT} --idle 2h")

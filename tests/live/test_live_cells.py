@@ -124,6 +124,12 @@ def test_a_rate_that_the_scheduler_will_overwrite_is_named_and_the_advice_works(
     pair.run("assert abs(optimizer.param_groups[0]['lr'] - 0.001) < 1e-6")
 
 
+def test_a_scheduler_that_has_lost_its_optimizer_does_not_stand_in_the_way(pair):
+    with training(pair, code=f"import copy; kept = copy.copy(scheduler); del kept.optimizer\n{TRAINING}"):
+        assert live_value(pair, "hasattr(kept, 'optimizer')") is False
+    pair.run("del kept")
+
+
 def test_so_is_one_that_the_loop_overwrites(pair, capsys):
     loop = TRAINING.replace("scheduler.step()", "optimizer.param_groups[0]['lr'] = 0.02")
     with training(pair, code=f"del scheduler\n{loop}"):

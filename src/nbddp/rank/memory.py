@@ -103,7 +103,7 @@ def top_three(device: str, namespace: dict[str, Any], models: Models, error: Bas
         stack, entry = loop_variables.users_frames(entry.tb_frame), entry.tb_next
     try:
         largest = measure(device, namespace, models, stack).largest
-    except (MemoryError, RuntimeError):
+    except Exception:  # memory is short, and whatever fails here must not replace the user's error
         return ""
     sizes = {own: total for own in largest[:3] if (total := own.device_bytes + own.graph_bytes)}
     return ", ".join(

@@ -325,9 +325,11 @@ class Worker:
         try:
             self._checks.end(has_succeeded=not failure and not self._backlog.is_spoiled)
             self._reporter.await_gpu(for_evidence=not failure)
+            if not failure:
+                self._timer.read_passed()
         except RuntimeError as error:  # CUDA's errors come late
             failure = failure if failure and failure.ruined_device else failures.describe(error)
-        self._reporter.add(self._meter.end(is_gpu_sound=not failure))
+        self._reporter.add(self._meter.end())
         self._ledger.end()
         self._models.end()
         self._updates.end()

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
+import IPython.core
 import torch
 
 from nbddp import _torch
@@ -22,7 +23,7 @@ from nbddp.rank.steps import Steps
 _STOP_SIGNAL = signal.SIGVTALRM
 """Not SIGINT, which is for the training: a ``Job`` would take it as the order to save and end."""
 _POLL_S = 0.005
-_LOADERS = frames.folders_of(torch.utils.data)
+_LOADERS, _SHELL = frames.folders_of(torch.utils.data), frames.folders_of(IPython.core)
 _ENTRANCES = (
     "checkpoint",
     "_ForwardRedirection.__call__",
@@ -160,11 +161,9 @@ class Pauser:
             raise KeyboardInterrupt
 
     def _on_signal(self, _signal: int, frame: FrameType | None) -> None:
-        if (
-            frame
-            and os.getpid() == self._pid
-            and not (safe_points.is_bookkeeping(frame) or safe_points.is_tidying(frame))
-        ):
+        if frame is None or os.getpid() != self._pid or frame.f_code.co_filename.startswith(_SHELL):
+            return
+        if not (safe_points.is_bookkeeping(frame) or safe_points.is_tidying(frame)):
             self.raise_if_stopped()
 
 

@@ -27,12 +27,12 @@ class RateWatch:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         before = [(optimizer, _rates(optimizer)) for optimizer in self._models.companions(Optimizer)]
-        schedules = {id(each): _bases(each) for each in self._models.companions(LRScheduler)}
+        schedules = {id(each): _bases(each) for each in self._schedulers()}
         yield
         for optimizer, old in before:
             if (new := _rates(optimizer)) == old or len(new) != len(old):
                 continue
-            own = [each for each in self._models.companions(LRScheduler) if each.optimizer is optimizer]
+            own = [each for each in self._schedulers() if each.optimizer is optimizer]
             inner = {id(part) for each in own for part in _torch.inner_schedulers(each)}
             active = [part for each in own if id(each) not in inner for part in _in_force(each)]
             if not own:
@@ -40,6 +40,11 @@ class RateWatch:
             for scheduler in active:
                 if schedules.get(id(scheduler)) == _bases(scheduler) and _ignores_rate(scheduler, old):
                     print(_overwritten(scheduler, old, new, is_inner=id(scheduler) in inner), file=sys.stderr)
+
+    def _schedulers(self) -> list[LRScheduler]:
+        """Not one that was copied or unpickled without its optimizer."""
+        every = self._models.companions(LRScheduler)
+        return [each for each in every if hasattr(getattr(each, "optimizer", None), "param_groups")]
 
     def before_update(self, optimizer: Optimizer, _: bool) -> None:
         if self._set and (expected := self._set.get(optimizer)):

@@ -48,7 +48,8 @@ class GpuClock:
 
     first_steps = 32
 
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        self._device = torch.device(device)
         self._spare: list[torch.cuda.Event] = []
         self.mark: Callable[[], Any] = self._record
 
@@ -57,7 +58,7 @@ class GpuClock:
             return None
         # torch.Event is cheaper, but holds the GIL while it waits for room in a full queue, so no abort could come.
         event = self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(torch.cuda.current_stream(self._device))  # the user may have made another device current
         return event
 
     def share(self, step_s: float, marks: int) -> float:

@@ -33,9 +33,7 @@ class StepMeter:
             self._sampled_at, self._samples_of_step = now, self._samples_of_step + 1
             self._samples += filter(None, [sample(timer.use, timer.has_seen_forward, self._is_on_gpu)])
 
-    def end(self, is_gpu_sound: bool) -> StepTimes | None:
-        if is_gpu_sound:
-            self._timer.read_passed()
+    def end(self) -> StepTimes | None:
         last = self.take()
         self._steps.reset()
         self._timer.reset()

@@ -39,7 +39,7 @@ class StepTimer:
     """The training thread tells it where each use begins. In a step that is not timed, each call returns at once."""
 
     def __init__(self, device: str) -> None:
-        self._clock: Clock = HostClock() if device == "cpu" else GpuClock()
+        self._clock: Clock = HostClock() if device == "cpu" else GpuClock(device)
         self._thread, self._is_on_gpu = threading.get_ident(), device != "cpu"
         self._stream: torch.cuda.Stream | None = None
         self._timed: deque[TimedStep] = deque()
