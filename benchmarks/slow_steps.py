@@ -87,7 +87,7 @@ for _ in range(4):
     cost_s(True)
 result = [(cost_s(turn % 2 == 0) - cost_s(turn % 2 == 1)) * (-1) ** turn for turn in range({})]
 """
-PACES = {"back to back": (100, 0, 300), "20 ms apart": (24, 0.02, 100)}
+PACES = {"back to back": (100, 0, 300), "20 ms apart": (24, 0.02, 200)}
 """Steps in a turn, the pause after each, and turns."""
 
 

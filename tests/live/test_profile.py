@@ -65,6 +65,11 @@ def test_noise_equal_work_and_one_checkpoint_are_no_cause(options):
     assert (timing.cause, timing.ranks, timing.possible_step_s, said) == (None, [], timing.step_s, [])
 
 
+@pytest.mark.parametrize(("steps", "cause"), [(60, None), (300, "backward")])
+def test_a_device_that_is_half_as_slow_again_is_a_cause_once_that_has_lasted(steps, cause):
+    assert simulated(lambda step, rank: {t.FORWARD: 3 * rank, t.BACKWARD: 6 * rank}, 2, steps)[0].cause == cause
+
+
 def test_of_two_causes_that_each_take_under_a_third_the_larger_is_named():
     assert simulated(lambda step, rank: {t.DATA: 14, t.OTHER: 13})[0].cause == "data"
 

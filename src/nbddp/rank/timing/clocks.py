@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 _TIME_A_STEP_EVERY_S = 0.02
-_MOST_TIMED = 1 / 8
+_MOST_TIMED = 1 / 12
 _EVENTS_PER_STEP = 2
 """On average. Each costs some microseconds to record, and as many to read."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from nbddp.protocol.timing import StackSample, StepTimes, TimedStep
 from nbddp.results.timing import Timing
-from nbddp.supervisor.advice.slowness import judge
+from nbddp.supervisor.advice.slowness import judge, steps_spanned
 
 LEAST_STEPS = 5
 _WINDOW_S = 30.0
@@ -57,7 +57,7 @@ class Profile:
         self._news = 0
         samples = {rank: [sample for _, sample in self._samples[rank]] for rank in steps[0]}
         timing = self.timing = judge(steps, samples)
-        lost_s, spanned = timing.step_s - timing.possible_step_s, _number(steps[-1]) - _number(steps[0]) + 1
+        lost_s, spanned = timing.step_s - timing.possible_step_s, steps_spanned(steps)
         is_large = lost_s > max(timing.step_s * _TELL_OF_SHARE, _TELL_OF_STEP_S) and lost_s * spanned > _TELL_OF_TOTAL_S
         if is_large and timing.cause not in self._told:
             self._told.add(timing.cause)
@@ -73,10 +73,6 @@ class Profile:
         else:
             steps = [{rank: own[number] for rank, own in by_rank.items()} for number in shared]
         return _without_outliers(steps[-max(_MOST_JUDGED // len(by_rank), _LEAST_IN_WINDOW) :])
-
-
-def _number(step: dict[int, TimedStep]) -> int:
-    return next(iter(step.values())).number
 
 
 def _without_outliers(steps: list[dict[int, TimedStep]]) -> list[dict[int, TimedStep]]:

@@ -20,8 +20,8 @@ from nbddp.supervisor.advice.verdicts import Suspect
 _OF_ALL_RANKS, _OF_SOME_RANKS = 1 / 3, 1 / 5
 """The least gain that makes a cause, as a share of the step. Some loading and communication belong to any training."""
 _LEAST_GAIN_S = 0.002
-_DRIFT_SHARE, _DRIFT_S = 1 / 4, 0.005
-"""Equal devices that share a machine drift apart by less, for a while."""
+_DRIFT_S, _DRIFT_SHARE, _BRIEF_DRIFT_SHARE, _BRIEF_S = 0.005, 1 / 4, 2 / 5, 5.0
+"""Equal devices that share a machine drift apart by less than this, and further over a few seconds than over many."""
 _EXPLAINS = 0.6
 """A narrower cause is preferred if it gains this much of what the wider one does."""
 _COMPUTING, _IDLING = (t.FORWARD, t.BACKWARD), (t.DATA, t.OTHER, t.GARBAGE, t.SAVING)
@@ -77,7 +77,8 @@ def judge(steps: Sequence[Mapping[int, t.TimedStep]], samples: Mapping[int, Sequ
     }
     measured = _Measured(len(steps), columns)
     reductions = min(own.reductions for step in steps for own in step.values())
-    suspects = filter(None, _suspects(measured, reductions))
+    is_brief = steps_spanned(steps) * measured.step_s < _BRIEF_S
+    suspects = filter(None, _suspects(measured, reductions, _BRIEF_DRIFT_SHARE if is_brief else _DRIFT_SHARE))
     suspect = max(suspects, key=lambda each: each.gain_s, default=None)
     step_s, shares = measured.step_s, _shares(measured)
     if suspect is None:
@@ -86,6 +87,12 @@ def judge(steps: Sequence[Mapping[int, t.TimedStep]], samples: Mapping[int, Sequ
     cause = _PHASES.get(suspect.use, "communication")
     verdict = verdicts.of_suspect(suspect, step_s, len(columns), sites)
     return Timing(step_s, shares, cause, suspect.ranks, step_s - suspect.gain_s, verdict, len(steps))
+
+
+def steps_spanned(steps: Sequence[Mapping[int, t.TimedStep]]) -> int:
+    """From the first to the last, with those that were not timed."""
+    rank = next(iter(steps[0]))
+    return steps[-1][rank].number - steps[0][rank].number + 1
 
 
 def _aligned(step: Mapping[int, t.TimedStep]) -> dict[int, Sequence[Sequence[float]]]:
@@ -117,7 +124,7 @@ def _shares(measured: _Measured) -> dict[Phase, dict[int, float]]:
     return shares
 
 
-def _suspects(measured: _Measured, reductions: int) -> Iterator[Suspect | None]:
+def _suspects(measured: _Measured, reductions: int, drift_share: float) -> Iterator[Suspect | None]:
     everyone, step_s = list(measured.columns), measured.step_s
     of_all_s, of_some_s = (max(step_s * share, _LEAST_GAIN_S) for share in (_OF_ALL_RANKS, _OF_SOME_RANKS))
     is_mostly_idle = fmean(measured.mean_s(rank, _IDLING) for rank in everyone) > step_s / 2
@@ -128,7 +135,7 @@ def _suspects(measured: _Measured, reductions: int) -> Iterator[Suspect | None]:
             yield _narrowest(some, _if_over(of_some_s if is_never_normal else of_all_s, _of_all_ranks(measured, use)))
     waiting_s = max(means[t.BLOCKED] for means in measured.means.values()) - measured.communication_s
     if len(everyone) > 1 and (waiting_s > of_some_s / 2 or not measured.communication_s):
-        some = _if_over(max(step_s * _DRIFT_SHARE, _DRIFT_S), _of_slowest_ranks(measured, _COMPUTING))
+        some = _if_over(max(step_s * drift_share, _DRIFT_S), _of_slowest_ranks(measured, _COMPUTING))
         uneven = _if_over(max(of_some_s, _DRIFT_S), _of_uneven_work(measured)) if measured.communication_s else None
         yield _narrowest(None if some and _take_turns(measured, some.ranks) else some, uneven)
     spent_s = measured.communication_s
