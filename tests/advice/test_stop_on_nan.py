@@ -107,6 +107,24 @@ for n in range(4):
     cluster.run("assert n == 3 and is_as_last_good(); nbddp.check_replicas(model)")
 
 
+def test_a_rank_that_is_slow_to_hear_of_it_still_puts_its_buffers_back(cluster):
+    """Its peer's sockets would close at once, and so tell it first."""
+    cluster.run(
+        """
+import time, nbddp.rank.worker as worker
+def set_slowly(self, name, value):
+    time.sleep(name == "_halt")
+    object.__setattr__(self, name, value)
+worker.Worker.__setattr__ = set_slowly
+""",
+        ranks=0,
+    )
+    try:
+        nans.plant(cluster, "no_sync", "nan input")
+    finally:
+        cluster.run("del worker.Worker.__setattr__", ranks=0)
+
+
 def test_ranks_that_train_alone_all_stop(cluster):
     endless = "model = net\nfor n in range(10**9): step(torch.randn(5, 6) / ((rank, n) != (1, 2)))"
     stops(cluster, SMALL + STEP + endless, "step 2 ")

@@ -288,6 +288,7 @@ class Worker:
                 self._stopper.stop(command.task, own, command.grace_s, command.parks)
             case p.Halt():
                 self._halt = self._halt if self._halt.task == command.task else command
+                self._reporter.send_alone(p.StateReport(self._state(), is_answer=True))
             case p.Resume():
                 self._forget_fault()
                 self._parking.resume()

@@ -193,7 +193,7 @@ class Ranks:
             self.send(ranks, task)
         return assignment
 
-    def question(self, ranks: Iterable[Rank], command: p.Probe | p.Hold | p.Seal | p.Pause) -> None:
+    def question(self, ranks: Iterable[Rank], command: p.Probe | p.Hold | p.Halt | p.Seal | p.Pause) -> None:
         """Ask for fresh states. A rank that has not answered the last probe is not sent another."""
         asked = [r for r in ranks if r.info and (r.has_answered or command != p.Probe())]
         for rank in asked:

@@ -23,6 +23,7 @@ WAITING_NOTE_S = 10.0
 _SURVIVORS_S = 1.5
 _CONFIRM_S = 0.3
 _TESTIFY_S = 2.0
+_HALT_S = 5.0
 _ERROR_SHOWS_S = 0.2
 _ALERT_S = 1.0
 _ALERT_POLL_S = 0.01
@@ -141,7 +142,7 @@ class WatchedTask:
                 if failure:
                     self._trouble_at = now()
                     if failure.nan:
-                        self._ranks.send(self.busy(), p.Halt(self.id, failure.nan.passes))
+                        await self._halt(failure.nan.passes)
                     if failure.ruined_device:
                         await self._end_ruined(rank)
         if self._death_at is None and self.dead():
@@ -167,6 +168,12 @@ class WatchedTask:
     def _probe(self) -> None:
         self._probed_at = now()
         self._ranks.question(self._ranks.alive(), p.Probe())
+
+    async def _halt(self, passes: int) -> None:
+        """The others must know before any cut, which may reach them through a peer's sockets first."""
+        busy = self.busy()
+        self._ranks.question(busy, p.Halt(self.id, passes))
+        await self._ranks.until(lambda: all(rank.has_answered or rank.exit for rank in busy), _HALT_S)
 
     async def _end_ruined(self, rank: Rank) -> None:
         self._ranks.ask(m.Kill(rank.spec))
