@@ -22,10 +22,11 @@ for threshold in range(1, 30):  # with one of these, a collection falls due with
     garbage = Garbage()
     garbage.cycle = garbage
     del garbage
-    assert threading.get_ident() in read(1) and gc.isenabled()
+    assert threading.get_ident() not in read(1) and gc.isenabled()
 gc.collect()
 gc.disable()
-assert current_frames() and not gc.isenabled()
+current_frames()
+assert not gc.isenabled()
 """
 WALK_ANOTHER_THREADS_STACK = """
 import gc, threading
@@ -44,6 +45,28 @@ while frame := frame.f_back:
     depth += 1
 assert depth > 50 and not [at for at in collections if 5 < at < 50]  # in one, the frame could return
 """
+LOOK_AND_LET_GO = """
+import gc, threading, weakref
+from nbddp.rank import frames
+
+def step(look):
+    activations = threading.Event()
+    look()
+    return weakref.ref(activations)
+
+def from_another_thread():
+    (thread := threading.Thread(target=frames.working_site)).start()
+    thread.join()
+
+gc.set_threshold(10**9)
+for switch in (gc.enable, gc.disable):
+    switch()
+    assert step(frames.working_site)() is None and step(from_another_thread)() is None
+"""
+
+
+def test_looking_at_the_stack_keeps_none_of_its_variables_alive():
+    subprocess.run([sys.executable, "-c", LOOK_AND_LET_GO], check=True, timeout=60)
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="it collects only between bytecodes, which is safe")

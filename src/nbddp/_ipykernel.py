@@ -4,7 +4,6 @@ A kernel handles widget messages between cells. ipykernel 7 receives them in a t
 those for our controls there. In ipykernel 6 they wait for the cell to end.
 """
 
-import threading
 import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -62,7 +61,7 @@ def hears_now() -> bool:
     """Whether a control would be answered at once. For any thread."""
     if hears_while_busy():
         return True
-    stack = traceback.walk_stack(_python.current_frames()[threading.main_thread().ident or 0])
+    stack = traceback.walk_stack(_python.main_frame())
     return not any(frame.f_code.co_name == "do_execute" for frame, _ in stack)
 
 

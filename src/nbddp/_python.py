@@ -6,20 +6,28 @@ import gc
 import itertools
 import operator
 import sys
+import threading
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
 
 def current_frames() -> dict[int, FrameType]:
-    """``sys._current_frames``, with stacks that are safe to walk in Python 3.11 too.
+    """The other threads' stacks, safe to walk in Python 3.11 too.
 
     There, making the object for another thread's frame may start a garbage collection. If a destructor then lets go of
     the GIL, as a tensor's does, the frame may return meanwhile, which is a crash. Within ``_current_frames`` it is also
     a deadlock with any thread that starts or ends (CPython's issue 106883). So all are made now, with collection off.
+
+    The caller's own stack is left out. With it the result would be in a reference cycle, and would keep every thread's
+    variables, such as a step's activations, until the next collection.
     """
-    if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
+    every = sys._current_frames() if sys.version_info >= (3, 12) or not gc.isenabled() else _with_collection_off()
+    del every[threading.get_ident()]
+    return every
+
+
+def _with_collection_off() -> dict[int, FrameType]:
     taken: list[dict[int, FrameType]] = []
     frames: list[FrameType] = []
     steps: Any = (
@@ -30,7 +38,15 @@ def current_frames() -> dict[int, FrameType]:
         gc.enable,
     )
     list(map(operator.call, steps))  # with no bytecode in between, so no other thread or fork finds collection off
-    return taken[0]
+    frames.clear()
+    return taken.pop()
+
+
+def main_frame() -> FrameType | None:
+    """The main thread's. On that thread itself it begins above the caller, which may so keep it in a variable."""
+    if threading.current_thread() is threading.main_thread():
+        return sys._getframe(1).f_back
+    return current_frames().get(threading.main_thread().ident or 0)
 
 
 def globals_read(code: CodeType) -> set[str]:

@@ -90,7 +90,7 @@ def test_a_working_day(kept, tmp_path):
 
 
 def test_a_terminal_lists_follows_and_ends_it_and_nobody_else_could(kept, kernel, tmp_path):
-    kernel.ok(f"{INIT} --idle 90m")
+    kernel.ok(f"{INIT} --idle 90m --ignore slow-step")
     kernel.ok(f"%%ddp\n{TRAINING}")
     cell = kernel.ok(f"%ddp --background {UNTIL_TOLD}")
     kept.await_run("mine", "running")

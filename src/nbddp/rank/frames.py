@@ -52,10 +52,6 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def main_frame() -> FrameType | None:
-    return _python.current_frames().get(threading.main_thread().ident or 0)
-
-
 def backward_hook() -> tuple[int, FrameType] | None:
     """The thread and frame of the user's code that autograd is running for the main thread, as it does on a GPU."""
     current = _python.current_frames()
@@ -69,7 +65,7 @@ def backward_hook() -> tuple[int, FrameType] | None:
 def working_site() -> str:
     """The line of the user's code that the cell is at."""
     hook = backward_hook()
-    return users_site(hook[1] if hook else main_frame())
+    return users_site(hook[1] if hook else _python.main_frame())
 
 
 def users_site(frame: FrameType | None) -> str:
@@ -85,7 +81,7 @@ def issuing_site(frame: FrameType | None) -> str:
     """Of a collective, on whichever thread."""
     if own_site := call_site(frame):
         return own_site
-    main_site = users_site(main_frame())
+    main_site = users_site(_python.main_frame())
     return main_site + IN_BACKWARD if _torch.current_backward() != -1 else main_site
 
 

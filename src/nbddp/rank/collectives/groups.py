@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import torch
 import torch.distributed as dist
 
-from nbddp import _torch
+from nbddp import _python, _torch
 from nbddp.errors import UsageError
 from nbddp.protocol.rank import NO_DEADLINE_S, Channel, GroupSpec, RankSpec, Reform
 from nbddp.rank import frames
@@ -275,7 +275,7 @@ class Groups:
         if len(members) == self._spec.world_size and list(members) == sorted(members):
             members = range(len(members))
         spec = GroupSpec(name, members, str(backend), timeout.total_seconds())
-        site = frames.users_site(frames.main_frame())
+        site = frames.users_site(_python.main_frame())
         op = self._ledger.issue(Channel("formation", name, members), "new_group", "", None, site)
         self._forming.add(name)
         try:

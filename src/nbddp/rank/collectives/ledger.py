@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from nbddp import _torch
+from nbddp import _python, _torch
 from nbddp.protocol.rank import Channel, OnStream, Op, RankState, Tally
 from nbddp.rank import frames
 
@@ -191,7 +191,7 @@ class Ledger:
         self._drop_completed()
         if self._waiting is not None or not self._pending:
             return self._waiting
-        frame = frames.main_frame()
+        frame = _python.main_frame()
         function = frame.f_code.co_name if frame else ""
         for pending in list(self._pending.values()):
             # Once backward has computed everything, all that DDP has left to do is wait for its buckets.

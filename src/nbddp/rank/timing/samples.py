@@ -5,7 +5,7 @@ import inspect
 import re
 from types import CodeType, FrameType
 
-from nbddp import _torch
+from nbddp import _python, _torch
 from nbddp.protocol.timing import BACKWARD, BLOCKED, DATA, FORWARD, OPTIMIZER, OTHER, SAVING, StackSample
 from nbddp.rank import frames
 
@@ -28,7 +28,7 @@ def sample(use: int, has_wrapper: bool, is_on_gpu: bool) -> StackSample | None:
         return None
     if use == BACKWARD:
         return StackSample(use, use, frames.working_site())
-    frame = frames.main_frame()
+    frame = _python.main_frame()
     site = frames.users_site(frame)
     if is_on_gpu and _AWAITS_GPU.search(site):  # the host waits there for work that it queued elsewhere
         return None
