@@ -24,9 +24,10 @@ for threshold in range(1, 30):  # with one of these, a collection falls due with
     del garbage
     assert threading.get_ident() not in read(1) and gc.isenabled()
 gc.collect()
+(other := threading.Thread(target=threading.Event().wait, daemon=True)).start()
+assert other.ident in current_frames() and gc.isenabled()
 gc.disable()
-current_frames()
-assert not gc.isenabled()
+assert other.ident in current_frames() and not gc.isenabled()
 """
 WALK_ANOTHER_THREADS_STACK = """
 import gc, threading
