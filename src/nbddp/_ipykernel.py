@@ -1,9 +1,11 @@
 """Everything that reaches into the notebook's kernel, and what differs between ipykernel 6 and 7.
 
 A kernel handles widget messages between cells. ipykernel 7 receives them in a thread of its own, though, so we take
-those for our controls there. In ipykernel 6 they wait for the cell to end.
+those for our controls there, and those with which a reloaded page finds its widgets. In ipykernel 6 they wait
+for the cell to end.
 """
 
+import threading
 import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,6 +16,9 @@ from nbddp import _python
 
 _ours: set[str] = set()
 _listening = False
+_has_said_idle = threading.Event()
+_PAGES_COMM = "jupyter.widget.control"
+_ANSWERED = ("kernel_info_request", "comm_open", "comm_msg", "comm_close")
 
 
 def _kernel() -> Any:
@@ -66,6 +71,7 @@ def hears_now() -> bool:
 
 
 def hear_while_busy(comm_ids: Iterable[str]) -> None:
+    """Until they are forgotten, these widgets are answered at once, and so is a page that has been reloaded."""
     global _listening
     _ours.update(comm_ids)
     if not _listening and hears_while_busy():
@@ -77,27 +83,49 @@ def forget(comm_ids: Iterable[str]) -> None:
     _ours.difference_update(comm_ids)
 
 
+def say_busy_again() -> None:
+    """Each of our answers ends in "idle", which the page believes. Only for the thread of a cell that is running."""
+    if _has_said_idle.is_set():
+        _has_said_idle.clear()
+        _say(_kernel(), "busy", _kernel().get_parent("shell"))
+
+
 def _receive(kernel: Any, frames: list[Any]) -> Any:
-    message = _message_for_us(kernel.session, frames) if _ours else None
-    if message is None:
-        return kernel.shell_channel_thread_main(frames)
-    # A widget sends nothing more until the kernel has gone busy and idle over its last message.
-    kernel.session.send(kernel.iopub_socket, "status", {"execution_state": "busy"}, message)
     try:
-        if comm := kernel.comm_manager.get_comm(message["content"]["comm_id"]):
-            comm._msg_callback(message)  # not handle_msg, which would fire the running cell's pre_execute events
+        sender, parts = kernel.session.feed_identities(frames, copy=False)
+        message = kernel.session.deserialize(parts, content=False, copy=False) if _ours else {}
+        if message.get("msg_type") in _ANSWERED:
+            message["content"] = kernel.session.unpack(message["content"])
+        answer = _answer_to(kernel, sender, message)
+    except Exception:  # the kernel reports a bad message itself
+        answer = None
+    if answer is None:
+        return kernel.shell_channel_thread_main(frames)
+    # A page sends nothing more until the kernel has gone busy and idle over its last message.
+    _say(kernel, "busy", message)
+    try:
+        answer()
     finally:
-        kernel.session.send(kernel.iopub_socket, "status", {"execution_state": "idle"}, message)
+        _say(kernel, "idle", message)
+        _has_said_idle.set()
     return None
 
 
-def _message_for_us(session: Any, frames: list[Any]) -> dict[str, Any] | None:
-    try:
-        parts = session.feed_identities(frames, copy=False)[1]
-        message: dict[str, Any] = session.deserialize(parts, content=False, copy=False)
-        if message["msg_type"] != "comm_msg":
-            return None
-        message["content"] = session.unpack(message["content"])
-    except Exception:  # the kernel reports a bad message itself
+def _answer_to(kernel: Any, sender: list[bytes], message: dict[str, Any]) -> Callable[[], object] | None:
+    """A page that has been loaded asks what the kernel is, and then for its widgets, over a comm of its own."""
+    kind, comms = message.get("msg_type"), kernel.comm_manager
+    if kind == "kernel_info_request":
+        reply = {"status": "ok", **kernel.kernel_info}
+        return lambda: kernel.session.send(kernel.shell_stream, "kernel_info_reply", reply, message, sender)
+    if kind == "comm_open" and message["content"]["target_name"] == _PAGES_COMM:
+        return lambda: comms.comm_open(None, sender, message)
+    comm = comms.comms.get(message["content"]["comm_id"]) if kind in ("comm_msg", "comm_close") else None
+    if comm is None or not (comm.comm_id in _ours or comm.target_name == _PAGES_COMM):
         return None
-    return message if message["content"].get("comm_id") in _ours else None
+    if kind == "comm_close":
+        return lambda: comms.comm_close(None, sender, message)
+    return lambda: comm._msg_callback(message)  # not handle_msg, which would fire the running cell's pre_execute events
+
+
+def _say(kernel: Any, state: str, request: dict[str, Any]) -> None:
+    kernel.session.send(kernel.iopub_socket, "status", {"execution_state": state}, request)

@@ -21,7 +21,8 @@ from nbddp.launch import kept, machine, surroundings, versions
 from nbddp.launch.options import Options
 from nbddp.launch.supervisors.link import SupervisorLink, SupervisorPlace
 from nbddp.protocol import client as c
-from nbddp.results.metrics import Metrics, RunMetrics, Runs, for_new_run
+from nbddp.results.results import Results
+from nbddp.results.run_metrics import RunMetrics
 from nbddp.results.timing import Timing
 from nbddp.wording import plain
 
@@ -31,10 +32,10 @@ _LAST_VIEW_S = 10.0
 
 
 class Attachment:
-    """``Cluster`` has one at a time. Its runs' points go to ``metrics`` and ``runs``, which outlast it."""
+    """``Cluster`` has one at a time. Its runs' points go to ``results``, which outlast it."""
 
-    def __init__(self, frontend: Frontend, metrics: Metrics, runs: Runs) -> None:
-        self._frontend, self._metrics, self._runs = frontend, metrics, runs
+    def __init__(self, frontend: Frontend, results: Results) -> None:
+        self._frontend, self._results = frontend, results
         self._owner_pid = os.getpid()
         self._replayed: dict[str, FollowedRun] = {}
         self._gpu_settings = gpu_settings.among(os.environ)
@@ -137,6 +138,8 @@ class Attachment:
         run = self.latest = self._replayed.get(found.current or "")
         self._timing = next(filter(None, (own.moment.timing for own in reversed(self._replayed.values()))), None)
         self._replayed.clear()
+        if run:
+            self._frontend.note_run(run)
         is_running = bool(run and not run.is_done())
         text = f"Attached to {self._kept_as}."
         if run and found.is_unseen:
@@ -148,7 +151,7 @@ class Attachment:
             self.background.await_view(0 if is_running else _LAST_VIEW_S)
 
     def _on_replay(self, replay: c.Replay) -> FollowedRun:
-        metrics = for_new_run(replay.world_size, replay.header.name, self._metrics, self._runs)
+        metrics = self._results.begin(replay.header, replay.world_size)
         run = self._replayed[replay.header.id] = self._make(replay.header, metrics)
         run.is_replayed = True
         return run
@@ -186,9 +189,9 @@ class Attachment:
         header = c.RunHeader(secrets.token_hex(6), tuple(ranks), name=None if name is None else plain(name), **fields)
         with self._beginning:
             self.refuse_if_busy()
-            metrics = for_new_run(self.layout.world_size, name, self._metrics, self._runs)
             self._timing = self.timing
-            run = self.latest = self._make(header, metrics)
+            run = self.latest = self._make(header, self._results.begin(header, self.layout.world_size))
+        self._frontend.note_run(run)
         if self.layout.has_gpus:
             known, self._gpu_settings = self._gpu_settings, gpu_settings.among(os.environ)
             for name, value in sorted(self._gpu_settings.items() - known.items()):
@@ -208,8 +211,8 @@ class Attachment:
         if self.latest is self.background:
             raise UsageError(
                 f"{self.latest.header.label or 'A command'} is running in the background. "
-                "%%ddp --live and %ddp_push --live work between two of its steps. %ddp_wait joins it, and %ddp_stop "
-                "stops it."
+                "%%ddp --live and %ddp_push --live work between two of its steps. %ddp_status shows it, %ddp_wait "
+                "joins it, and %ddp_stop stops it."
             )
         raise UsageError("The ranks are busy with another run. A cluster does one thing at a time.")
 

@@ -18,9 +18,8 @@ from nbddp.launch import kept
 from nbddp.launch.options import Options, flag_of
 from nbddp.protocol import client as c
 from nbddp.protocol import rank as p
-from nbddp.results import tensorboard as event_files
-from nbddp.results.metrics import Metrics, Runs
 from nbddp.results.timing import Timing
+from nbddp.results.trackers.choosing import trackings
 from nbddp.results.warnings import RunWarning
 from nbddp.transfer.pickling import pack, unpack
 from nbddp.transfer.scattering import shares
@@ -60,9 +59,12 @@ class Cluster:
     def _open(self, frontend: Frontend | None, how: Callable[[Attachment], Attachment]) -> Self:
         self._frontend = frontend or Frontend()
         self._earlier_warnings: list[RunWarning] = []
-        self.metrics = Metrics()
-        """Every point that ``nbddp.log`` has recorded, by name."""
-        self.runs = Runs()
+        self._results = self._frontend.new_results()
+        self.metrics = self._results.metrics
+        """What ``nbddp.log`` has recorded, by name, each from the latest run that logged it."""
+        self.history = self._results.history
+        """The same, but each with what earlier runs of the same model logged before."""
+        self.runs = self._results.runs
         """The metrics of each run that was given a name."""
         self._attachment = how(self._new_attachment())
         self._options = self._attachment.layout.options
@@ -105,6 +107,8 @@ class Cluster:
         first_line: int = 1,
         stop_on_nan: bool = False,
         live: bool = False,
+        wandb: str | None = None,
+        mlflow: str | None = None,
     ) -> None:
         """Run IPython code on all ranks, or on some. Raises if a rank does. The options are those of ``%%ddp``."""
         if not isinstance(code, str):
@@ -115,22 +119,23 @@ class Cluster:
         chosen, shown = self._choose(ranks), self._choose(show, "--show")
         shown = [rank for rank in chosen if rank in shown]
         if live:
-            given = {"background": background, "name": name, "tensorboard": tensorboard, "watch": watched}
-            for option in (option for option, value in (given | {"stop_on_nan": stop_on_nan}).items() if value):
+            given: dict[str, object] = {"background": background, "name": name, "watch": watched}
+            given |= {"stop_on_nan": stop_on_nan, "tensorboard": tensorboard, "wandb": wandb, "mlflow": mlflow}
+            for option in (option for option, value in given.items() if value):
                 raise UsageError(f"{flag_of(option)} is for a run of its own, so it cannot go with --live.")
             with contextlib.suppress(RunIsEnding):
                 self._between_steps(cell, chosen, shown=tuple(shown))
                 return
         attachment = self._idle()
         if live:
-            print("Nothing is running in the background, so this is an ordinary cell.", file=sys.stderr)
+            self._frontend.notify("Nothing is running in the background, so this is an ordinary cell.")
         (attachment.follow_in_background if background else attachment.follow)(
             cell,
             chosen,
             shown=tuple(shown),
             label=f"Cell In[{cell.cell_number}] ({name or code.strip().partition(chr(10))[0][:_LONGEST_LABEL]})",
             name=name,
-            tensorboard=None if tensorboard is None else event_files.prepare_folder(tensorboard),
+            trackings=trackings(tensorboard, wandb, mlflow),
         )
 
     def wait(self) -> None:
@@ -263,7 +268,7 @@ class Cluster:
         if fit == "same":
             self._options = wanted
             if notice:
-                print(notice, file=sys.stderr)
+                self._frontend.notify(notice)
         else:
             self._restart(wanted)
         return bool(fit == "same")
@@ -327,7 +332,7 @@ class Cluster:
         old.shutdown()
 
     def _new_attachment(self) -> Attachment:
-        return Attachment(self._frontend, self.metrics, self.runs)
+        return Attachment(self._frontend, self._results)
 
     def _attached(self) -> Attachment:
         if ending := self.ending:

@@ -1,8 +1,11 @@
 """Where a ``Cluster`` shows its runs."""
 
+import sys
+
 from nbddp.client.pushed import PushedValues
-from nbddp.client.run import View
+from nbddp.client.run import FollowedRun, View
 from nbddp.client.textview import TextView
+from nbddp.results.results import Results
 
 
 class Frontend:
@@ -15,6 +18,17 @@ class Frontend:
 
     def view(self, background: bool = False) -> View:
         return TextView(in_background=background)
+
+    def new_results(self) -> Results:
+        """Where a new ``Cluster`` keeps its runs' metrics."""
+        return Results()
+
+    def note_run(self, run: FollowedRun) -> None:
+        """This is the latest, whether it is begun here or found in a kept cluster."""
+
+    def notify(self, text: str) -> None:
+        """Show a line that reports no fault."""
+        print(text, file=sys.stderr)
 
     def cell_number(self) -> int:
         """By which messages name the code that ``run`` is given."""

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from nbddp.errors import RankError
 from nbddp.protocol import client as c
-from nbddp.results.metrics import RunMetrics
 from nbddp.results.output import Line, Output
+from nbddp.results.run_metrics import RunMetrics
 
 if TYPE_CHECKING:
     from nbddp.client.connection import SupervisorConnection
@@ -52,6 +52,9 @@ class FollowedRun:
         self.note = ""
         """A status of this process's own."""
         self.error: BaseException | None = None
+        self.ending = ""
+        """The error as text, which stays when the error has been raised."""
+        self.has_failed = False
         self.stop_times: list[float] = []
         self.interrupt_delay_s = 0.0
         """How long an interrupt waits before it is a Stop."""
@@ -88,7 +91,10 @@ class FollowedRun:
                 error.args = (
                     "\n".join(filter(None, [error.args[0], *map(self.advice_on_name, error._missing_names)])),
                 )
-            self.error, self._value = error, outcome.value
+            self.error, self._value, self.has_failed = error, outcome.value, outcome.has_failed
+            self.ending = f"{type(error).__name__}: {error}" if error else ""
+            if remark := self.metrics.end(outcome.has_failed):
+                self.notify(remark)
             self._done.set()
         self._news.put(None)
 

@@ -15,14 +15,16 @@ _REPORT_EVERY_S = 10.0
 _MOST_SUMMARIES = 12
 
 
-def print_outputs(outputs: Iterable[Output]) -> None:
+def print_outputs(outputs: Iterable[Output], notices_to: str = "stderr") -> None:
     outputs = (output for output in outputs if not isinstance(output.item, Clear))
     for stream, group in groupby(outputs, stream_of):
-        print("\n".join(map(as_text, group)), file=getattr(sys, stream), flush=True)
+        file = getattr(sys, notices_to if stream == "notice" else stream)
+        print("\n".join(map(as_text, group)), file=file, flush=True)
 
 
 def summaries(run: FollowedRun) -> list[str]:
-    return [run.metrics.data(key).summary() for key in list(run.metrics.versions())[:_MOST_SUMMARIES]]
+    shown = [run.metrics.data(key).summary() for key in run.metrics.entries()[:_MOST_SUMMARIES]]
+    return [*shown, *run.metrics.warnings_after(_MOST_SUMMARIES)]
 
 
 class TextView:

@@ -10,7 +10,7 @@ from nbddp.client.run import FollowedRun
 from nbddp.client.textview import TextView
 from nbddp.errors import Detached, UsageError
 from nbddp.protocol import client as c
-from nbddp.results.metrics import RunMetrics
+from nbddp.results.run_metrics import RunMetrics
 
 _REFRESH_S = 0.1
 

@@ -25,7 +25,7 @@ from nbddp.health.survey import Survey
 from nbddp.launch import machine
 from nbddp.launch.options import Options
 from nbddp.protocol.client import RunHeader, RunOutcome
-from nbddp.results.metrics import RunMetrics
+from nbddp.results.run_metrics import RunMetrics
 
 _MEMORY_SHARE = 0.5  # of what is free beside the user's own tensors
 _GPU_TESTERS_NAMES = {"gpu_per_node": "gpus_per_node", "job_comment": "comment", "job_account": "account"}

@@ -137,7 +137,7 @@ def cell_parser() -> Parser:
     parser = Parser("%%ddp")
     parser.add_argument("--ranks", "--rank", "-r")
     parser.add_argument("--watch", action="append")
-    for option in ("--show", "--name", "--tensorboard"):
+    for option in ("--show", "--name", "--tensorboard", "--wandb", "--mlflow"):
         parser.add_argument(option)
     for flag in ("--also-local", "--background", "--live", "--stop-on-nan"):
         parser.add_argument(flag, action="store_true")

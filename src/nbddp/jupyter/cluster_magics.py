@@ -9,6 +9,7 @@ from nbddp.client import finding
 from nbddp.client.cluster import Cluster
 from nbddp.errors import Attached, UsageError
 from nbddp.jupyter.arguments import Parser, cluster_options_help, cluster_parser
+from nbddp.jupyter.outcome import show_outcome
 from nbddp.jupyter.session import NotebookFrontend, Session
 from nbddp.launch import choosing
 from nbddp.launch.options import Options
@@ -45,6 +46,8 @@ class ClusterMagics(Session):
             self._turn_to(Cluster(frontend=frontend, **given))
         elif cluster.configure(**given):
             print("The cluster is already running, and keeps its variables.")
+            if options.keep:  # this may be the cell that attached, whose dashboard has just been cleared
+                self.show_background_run()
         self._show_status()
         if frontend.has_unseen_work:
             raise Attached(
@@ -73,6 +76,7 @@ class ClusterMagics(Session):
             )
         if cluster and name in (None, cluster.options.keep):
             print(f"This notebook is already attached to {cluster.options.keep}.")
+            self.show_background_run()
         else:
             self._turn_to(Cluster.attach(name, frontend=NotebookFrontend(self)))
         self._show_status()
@@ -86,12 +90,14 @@ class ClusterMagics(Session):
     @no_var_expand
     @line_magic
     def ddp_status(self, line: str) -> None:
-        """Show each rank's host, pid, device, backend and state.
+        """Show each rank's host, pid, device, backend and state, and the last run: how it goes, or how it ended.
 
         %ddp_status
         """
         self._parse(Parser("%ddp_status"), line)
         self._show_status()
+        if self.last_run and not self.show_background_run():
+            show_outcome(self.last_run, has_pictures=hasattr(self.shell, "kernel"))
 
     @no_var_expand
     @line_magic

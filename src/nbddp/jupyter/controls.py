@@ -1,58 +1,84 @@
 """The dashboard's controls, and its strip of ranks."""
 
 import html
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import ipywidgets
 
 from nbddp import _ipykernel, _ipywidgets
-from nbddp.charts.data import Look
-from nbddp.charts.panels import ALARM, MOST_LINES, rank_colour
+from nbddp.charts.data import rate
+from nbddp.charts.lines import MOST_LINES
+from nbddp.charts.look import Look
+from nbddp.charts.panel import ALARM, rank_colour
 from nbddp.client.run import FollowedRun
 from nbddp.errors import UsageError
 from nbddp.results.timing import as_html, legend
-from nbddp.wording import parse_ranges, size
+from nbddp.wording import parse_ranges, ranges, size
 
+TIGHT = {"description_width": "initial"}
 _MOST_IN_STRIP = 16
 
 
-class Controls:
-    """Smoothing, scale, ranks and Stop. They are heard during a cell, where the kernel allows it."""
+class LookControls:
+    """Smoothing, scale and ranks, as the dashboard and the explorer both have them."""
 
-    def __init__(self, stop: Callable[[], None]) -> None:
-        tight = {"description_width": "initial"}
+    def __init__(self, look: Look) -> None:
         self._smoothing = ipywidgets.FloatSlider(
-            0, min=0, max=0.99, step=0.01, description="Smoothing", style=tight, layout={"width": "270px"}
+            look.smoothing,
+            min=0,
+            max=max(0.99, look.smoothing),
+            step=0.01,
+            continuous_update=False,
+            description="Smoothing",
+            style=TIGHT,
+            layout={"width": "270px"},
         )
-        self._log_scale = ipywidgets.Checkbox(description="Log scale", indent=False, layout={"width": "100px"})
-        self._shown = ipywidgets.Text(
-            description="Ranks", placeholder="all, or 0,2-3", style=tight, layout={"width": "170px"}
+        self._log_scale = ipywidgets.Checkbox(
+            look.log_scale, description="Log scale", indent=False, layout={"width": "100px"}
         )
-        button = ipywidgets.Button(description="Stop", icon="stop", layout={"width": "80px"})
-        button.on_click(lambda _: stop())
-        self._inputs = [self._smoothing, self._log_scale, self._shown, button]
-        self.box = ipywidgets.Box(self._inputs, layout={"flex_flow": "row wrap", "grid_gap": "0 12px"})
-        _ipykernel.hear_while_busy(widget.model_id for widget in self._inputs)
-
-    def grey_out_if_unheard(self) -> None:
-        is_deaf = not _ipykernel.hears_now()
-        for widget in self._inputs:
-            widget.disabled = is_deaf
+        self._ranks = ipywidgets.Text(
+            ranges(look.ranks), description="Ranks", placeholder="all, or 0,2-3", style=TIGHT, layout={"width": "170px"}
+        )
+        self.inputs = [self._smoothing, self._log_scale, self._ranks]
 
     def look(self) -> Look:
-        try:
-            ranks = frozenset(parse_ranges(self._shown.value, "Ranks"))
-        except UsageError:  # empty, "all", or half typed
-            ranks = frozenset()
+        text, ranks, is_understood = self._ranks.value.strip(), frozenset[int](), True
+        if text.lower() not in ("", "all"):
+            try:
+                ranks = frozenset(parse_ranges(text, "Ranks"))
+            except UsageError:
+                is_understood = False
+        self._ranks.description = "Ranks" if is_understood else "Ranks? (all)"
         return Look(self._smoothing.value, self._log_scale.value, ranks)
 
+
+class RunControls(LookControls):
+    """With Stop. They are heard during a cell, where the kernel allows it."""
+
+    def __init__(self, stop: Callable[[], None]) -> None:
+        super().__init__(Look())
+        self._stop = ipywidgets.Button(description="Stop", icon="stop", layout={"width": "80px"})
+        self._stop.on_click(lambda _: stop())
+        self.box = row_of([*self.inputs, self._stop])
+        _ipykernel.hear_while_busy(widget.model_id for widget in self.box.children)
+
+    def refresh(self, has_charts: bool) -> None:
+        is_deaf = not _ipykernel.hears_now()
+        for widget in self.box.children:
+            widget.disabled = is_deaf
+        for widget in self.inputs:
+            widget.layout.display = None if has_charts else "none"
+
     def close(self) -> None:
-        _ipykernel.forget(widget.model_id for widget in self._inputs)
-        for widget in (*self._inputs, self.box):
-            _ipywidgets.close(widget)
+        _ipykernel.forget(widget.model_id for widget in self.box.children)
+        _ipywidgets.close(self.box)
 
 
-def strip(run: FollowedRun) -> str:
+def row_of(widgets: Sequence[ipywidgets.Widget]) -> ipywidgets.Box:
+    return ipywidgets.Box(widgets, layout={"flex_flow": "row wrap", "grid_gap": "0 12px"})
+
+
+def strip(run: FollowedRun, warnings: Sequence[str]) -> str:
     """A chip for each rank. Where there are too many, those that are not simply running come first."""
     rates, timing = run.metrics.steps_per_s(), run.moment.timing
     ranks = sorted(sorted(run.ranks, key=lambda rank: run.moment.state_of(rank) == "running")[:_MOST_IN_STRIP])
@@ -60,7 +86,7 @@ def strip(run: FollowedRun) -> str:
     for rank in ranks:
         facts = [run.moment.state_of(rank)]
         if rank in rates:
-            facts.append(f"{rates[rank]:,.0f} steps/s" if rates[rank] >= 10 else f"{rates[rank]:.2g} steps/s")
+            facts.append(rate(rates[rank]))
         if vitals := run.moment.vitals.get(rank):
             facts.append(size(vitals.memory_bytes) if vitals.gpu_bytes is None else f"GPU {size(vitals.gpu_bytes)}")
             if vitals.gpu_percent is not None:
@@ -76,6 +102,8 @@ def strip(run: FollowedRun) -> str:
     if timing:
         chips.append(f'<div style="grid-column: 1 / -1; opacity: 0.8">{legend()}</div>')
     if timing and timing.cause:
-        chips.append(f'<div style="grid-column: 1 / -1; color: {ALARM}">{as_html(timing.verdict)}</div>')
+        chips.append(f'<div style="grid-column: 1 / -1; font-weight: 600">{as_html(timing.verdict)}</div>')
+    chips += [f'<div style="grid-column: 1 / -1; color: {ALARM}">{html.escape(text)}</div>' for text in warnings]
     grid = "display: grid; grid-template-columns: repeat(auto-fill, minmax(290px, 1fr)); gap: 3px 12px"
-    return f'<div style="{grid}; max-width: 880px; font-size: 12px; line-height: 1.4">{"".join(chips)}</div>'
+    style = f"{grid}; max-width: 880px; font-size: 12px; line-height: 1.4"
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(chips)}</div>'

@@ -1,8 +1,11 @@
 """The magics that run code on the ranks, and that look back at runs."""
 
+import re
+
 from IPython.core.magic import cell_magic, line_cell_magic, line_magic, no_var_expand
 from IPython.display import display
 
+from nbddp.charts.look import Look
 from nbddp.errors import UsageError
 from nbddp.jupyter import auto
 from nbddp.jupyter.arguments import Parser, cell_parser, split_names, split_statement
@@ -31,12 +34,16 @@ class RunMagics(Session):
         --stop-on-nan       fail before an update with a NaN, and find where it began
         --name lr=0.1       keep this run's metrics, for %ddp_plot
         --tensorboard DIR   also write the metrics as TensorBoard events
+        --wandb PROJECT     also track them in Weights & Biases, as one run
+        --mlflow EXPERIMENT the same in MLflow
 
         Each rank starts with rank, local_rank, world_size, device, torch, dist and nbddp.
         """
         line, code = split_statement(line) if cell is None else (line, cell)
         options, cluster = self._parse(cell_parser(), line) if line else {}, self._cluster()
         first_line, watch = 1 if cell is None else 2, split_names(options.pop("watch", []))
+        if options.get("background") and not options.get("live"):
+            self.show_background_run()  # this may be its own cell, run again, which is about to be refused
         if options.pop("also_local", False):
             with self.pushed.changing_on_both_sides():
                 self._run_locally(code, first_line)
@@ -112,18 +119,28 @@ class RunMagics(Session):
     @no_var_expand
     @line_magic
     def ddp_plot(self, line: str) -> None:
-        """Overlay a metric, as the mean over ranks, from the runs that %%ddp --name has kept.
+        """Look closely at a metric: the whole curve of the latest model, and beside it the runs of %%ddp --name.
 
-        %ddp_plot loss
-        %ddp_plot loss lr=0.1 lr=0.01
+            %ddp_plot
+            %ddp_plot loss lr=0.1 lr=0.01
+            %ddp_plot accuracy --steps 1950:2000 --smooth 0.9
+
+        --steps 100:200   only these steps; -50: is the last fifty
+        --smooth 0.9      draw the mean of the last 1 / (1 - 0.9) values
+        --log             on a log scale
+        --ranks 0,2-3     only these ranks
         """
+        from nbddp.jupyter.explorer import Sources, explore
+
         parser = Parser("%ddp_plot")
-        parser.add_argument("metric")
-        parser.add_argument("names", nargs="*", default=[])
-        options = self._parse(parser, line)
-        if self.cluster is None:
-            raise UsageError("No run has been kept yet. Start a cell with %%ddp --name NAME")
-        display(self.cluster.runs.plot(options["metric"], *options["names"]))
+        parser.add_argument("words", nargs="*", default=[])
+        parser.add_argument("--steps")
+        parser.add_argument("--smooth", "--smoothing", type=float)
+        parser.add_argument("--log", action="store_true")
+        parser.add_argument("--ranks", "--rank", "-r")
+        options = self._parse(parser, re.sub(r"--steps\s+(?=-)", "--steps=", line))  # or -50: would be an option
+        sources = Sources(self.results.history, self.results.runs, options.pop("words"))
+        explore(sources, Look.of(**options), widgets=self.widgets and hasattr(self.shell, "kernel"))
 
     @no_var_expand
     @line_magic

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from typing import Any
 
 from IPython.core.getipython import get_ipython
@@ -12,11 +13,12 @@ from traitlets import Bool, default
 from nbddp.client.cluster import Cluster
 from nbddp.client.frontend import Frontend
 from nbddp.client.pushed import PushedValues
-from nbddp.client.run import View
+from nbddp.client.run import FollowedRun, View
 from nbddp.errors import UsageError
 from nbddp.jupyter.arguments import Parser
-from nbddp.jupyter.view import BackgroundView, NotebookView
+from nbddp.jupyter.view import BackgroundView, NotebookView, notice_stream
 from nbddp.launch import kept
+from nbddp.results.results import Results
 
 
 class NotebookFrontend(Frontend):
@@ -30,7 +32,21 @@ class NotebookFrontend(Frontend):
     def view(self, background: bool = False) -> View:
         if not hasattr(self._session.shell, "kernel"):
             return super().view(background)
-        return (BackgroundView if background else NotebookView)(self._session.widgets)
+        if not background:
+            return NotebookView(self._session.widgets)
+        view = self._session.background_view = BackgroundView(self._session.widgets)
+        return view
+
+    def new_results(self) -> Results:
+        return Results(history=self._session.results.history, runs=self._session.results.runs)
+
+    def note_run(self, run: FollowedRun) -> None:
+        self._session.background_view = None
+        if run.header.label and run.header.label != "%ddp_debug":
+            self._session.last_run = run
+
+    def notify(self, text: str) -> None:
+        print(text, file=getattr(sys, notice_stream()))
 
     def cell_number(self) -> int:
         return self._session.cell_number()
@@ -52,6 +68,10 @@ class Session(Magics):
     shell: InteractiveShell
     cluster: Cluster | None = None
     auto = False
+    last_run: FollowedRun | None = None
+    """Of the user's code."""
+    background_view: BackgroundView | None = None
+    """Of the latest run, if that was shown in the background."""
 
     @default("widgets")
     def _default_widgets(self) -> bool:
@@ -60,6 +80,18 @@ class Session(Magics):
     @functools.cached_property
     def pushed(self) -> PushedValues:
         return PushedValues(self.shell.user_ns)
+
+    @functools.cached_property
+    def results(self) -> Results:
+        """Its history and its named runs are shared by all of this notebook's clusters."""
+        return Results()
+
+    def show_background_run(self) -> bool:
+        """In the cell that is running, if there is one in progress."""
+        if self.background_view and self.last_run and not self.last_run.is_done():
+            self.background_view.place()
+            return True
+        return False
 
     def cell_number(self) -> int:
         """What the notebook shows beside the cell that is running."""

@@ -5,13 +5,16 @@ from typing import Any
 
 from IPython.display import publish_display_data
 
+Content = tuple[dict[str, Any], dict[str, Any]]
+"""An output's data and metadata."""
+
 
 class Slot:
     """One display with an id of its own, which is updated only when its content changes."""
 
     def __init__(self) -> None:
         self._id = secrets.token_hex(8)
-        self._content: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
+        self._content: Content = ({}, {})
         self.is_placed = False
 
     def place(self) -> None:

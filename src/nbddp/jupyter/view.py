@@ -1,6 +1,7 @@
 """Showing a run in a notebook: text as ordinary streams, rich output, a live region, and the dashboard."""
 
 import contextlib
+import os
 import secrets
 import time
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from IPython.display import clear_output, publish_display_data
 
 from nbddp.client.run import FollowedRun
 from nbddp.client.textview import print_outputs
+from nbddp.jupyter.gallery import Gallery
 from nbddp.jupyter.slot import Slot
 from nbddp.protocol.rank import Clear
 from nbddp.results.output import (
@@ -29,6 +31,9 @@ from nbddp.results.output import (
 if TYPE_CHECKING:
     from nbddp.jupyter.dashboard import Dashboard
 
+_LONG_S = 2.0
+"""A run that logs nothing gets its empty dashboard after this long, so that a reload can bring its Stop back."""
+_LINES_AFTER_RELOAD = 10
 _MOST_MOVES = 100
 _BACKGROUND_LINES = 200
 _BACKGROUND_REFRESH_S = 0.5
@@ -46,36 +51,45 @@ class _ViewWithCharts:
     _in_background = False
 
     def __init__(self, widgets: bool) -> None:
-        self._widgets = widgets
+        self._widgets, self._began_at = widgets, time.monotonic()
         self._dashboard: Dashboard | None = None
-        self._charts = Slot()
+        self._charts = Slot(), Slot()
+        self._history: list[Output] = []
         self._has_failed = False
 
     def open(self, run: FollowedRun) -> None:
         pass
 
     def _update_charts(self, run: FollowedRun) -> None:
+        is_long = self._widgets and bool(run.header.label) and time.monotonic() > self._began_at + _LONG_S
         try:
-            if not self._has_failed and (dashboard := self._dashboard_of(run)):
-                dashboard.update()
+            if not self._has_failed and (dashboard := self._dashboard_of(run, even_if_empty=is_long)):
+                dashboard.update(lambda: self._latest_text(run))
         except Exception as error:
-            self._has_failed = True
-            self._charts.show_text(_no_charts(error))
+            self._give_up_charts(error)
 
     def _close_charts(self, run: FollowedRun) -> str:
-        self._widgets &= self._dashboard is not None
         try:
-            return dashboard.close() if (dashboard := self._dashboard_of(run)) else ""
+            return dashboard.close(self._latest_text(run)) if (dashboard := self._dashboard_of(run)) else ""
         except Exception as error:
-            self._charts.show_text(_no_charts(error))
+            self._give_up_charts(error)
             return ""
 
-    def _dashboard_of(self, run: FollowedRun) -> "Dashboard | None":
-        if self._dashboard is None and run.metrics.versions():
+    def _give_up_charts(self, error: Exception) -> None:
+        self._has_failed = True
+        self._charts[0].show_text(_no_charts(error))
+        self._charts[1].show({})
+
+    def _dashboard_of(self, run: FollowedRun, even_if_empty: bool = False) -> "Dashboard | None":
+        if self._dashboard is None and (even_if_empty or run.metrics.entries()):
             from nbddp.jupyter.dashboard import Dashboard
 
-            self._dashboard = Dashboard(run, self._charts, self._widgets, self._in_background)
+            self._dashboard = Dashboard(run, *self._charts, self._widgets, self._in_background)
         return self._dashboard
+
+    def _latest_text(self, run: FollowedRun) -> str:
+        lines = [as_text(output) for output in self._history[-_LINES_AFTER_RELOAD:] if isinstance(output.item, Line)]
+        return "\n".join(filter(None, [*lines, _live_text(run, run.moment.live_lines)]))
 
 
 class NotebookView(_ViewWithCharts):
@@ -85,7 +99,6 @@ class NotebookView(_ViewWithCharts):
 
     def __init__(self, widgets: bool) -> None:
         super().__init__(widgets)
-        self._history: list[Output] = []
         self._updates: dict[str | None, Output] = {}
         """The latest for each display, the one that has waited longest first."""
         self._is_stale, self._may_redraw_at = False, 0.0
@@ -96,7 +109,7 @@ class NotebookView(_ViewWithCharts):
         self._send_updates(_MOST_DISPLAY_UPDATES)
         self._update_charts(run)
         if not NotebookView._is_warm:  # the first run is a start-up, with nothing to do but wait
-            from nbddp.jupyter.dashboard import warm_up
+            from nbddp.jupyter.painter import warm_up
 
             NotebookView._is_warm = True
             with contextlib.suppress(Exception):  # the first chart will say what is wrong
@@ -135,9 +148,10 @@ class NotebookView(_ViewWithCharts):
 
     def _redraw(self) -> None:
         """Jupyter can only clear the whole cell, so put back what the other ranks have shown."""
-        clear_output(wait=bool(self._history) or self._charts.is_placed)
-        if self._charts.is_placed:
-            self._charts.place()
+        charts = [slot for slot in self._charts if slot.is_placed]
+        clear_output(wait=bool(self._history or charts))
+        for slot in charts:
+            slot.place()
         messages = _show(self._history)
         size = sum(sent_bytes(o.item.text) for o in self._history if isinstance(o.item, Line))
         size += sum(len(str(o.item.display.data)) for o in self._history if isinstance(o.item, Shown))
@@ -152,44 +166,45 @@ class BackgroundView(_ViewWithCharts):
 
     def __init__(self, widgets: bool) -> None:
         super().__init__(widgets)
-        self._history: list[Output] = []
-        self._text, self._rich, self._refreshed_at = Slot(), Slot(), 0.0
+        self._text, self._gallery, self._refreshed_at = Slot(), Gallery(), 0.0
 
     def open(self, run: FollowedRun) -> None:
         # A run that this notebook has attached to has output already, and the cell can still take all of it.
         earlier = run.take_output()[0] if run.is_replayed else []
         self._history = [output for output in earlier if display_key(output)]
         _show([output for output in earlier if not (display_key(output) or isinstance(output.item, Clear))])
-        self._text.show_text(_RUNNING)
-        self._charts.place()
-        self._rich.place()
+        self._text.show_text(_IN_BACKGROUND)
+        self.place(with_text=False)
+
+    def place(self, with_text: bool = True) -> None:
+        """In the cell that is running, too. It goes on changing wherever it is."""
+        for slot in [*([self._text] if with_text else []), *self._charts, *self._gallery.slots]:
+            slot.place()
 
     def update(self, run: FollowedRun) -> None:
         self._update_charts(run)
         if time.monotonic() > self._refreshed_at + _BACKGROUND_REFRESH_S:
-            question = run.question
-            self._refresh(run, f"Rank {question.rank} waits for input. %ddp_wait asks you." if question else _RUNNING)
+            remember(self._history, run.take_output()[0])
+            asking = run.question and f"Rank {run.question.rank} waits for input. %ddp_wait asks you."
+            self._refresh(run, asking or _IN_BACKGROUND)
 
     def close(self, run: FollowedRun) -> None:
-        ending = f"{type(run.error).__name__}: {run.error}" if run.error else ""
-        self._refresh(run, "\n".join(filter(None, [self._close_charts(run), ending])))
+        remember(self._history, run.take_output()[0])
+        self._refresh(run, "\n".join(filter(None, [self._close_charts(run), run.ending])))
 
     def _refresh(self, run: FollowedRun, last_words: str) -> None:
-        final, changing = run.take_output()
-        remember(self._history, final)
-        lines = [as_text(output) for output in self._history[-_BACKGROUND_LINES:] if isinstance(output.item, Line)]
+        every_line = [output for output in self._history if isinstance(output.item, Line)]
+        lines = list(map(as_text, every_line[-_BACKGROUND_LINES:]))
         warnings = [warning.text for warning in run.moment.warnings if warning.text not in lines]
-        left_out = len(self._history) - _BACKGROUND_LINES
-        earlier = f"[{left_out:,} earlier lines]" if left_out > 0 else ""
-        self._text.show_text(
-            "\n".join(filter(None, [*warnings, earlier, *lines, _live_text(run, changing), last_words]))
-        )
-        rich = next((o.item.display for o in reversed(self._history) if isinstance(o.item, Shown)), None)
-        self._rich.show(dict(rich.data) if rich else {}, dict(rich.metadata) if rich else {})
+        earlier = f"[{len(every_line) - len(lines):,} earlier lines]" if len(every_line) > len(lines) else ""
+        changing = _live_text(run, run.moment.live_lines)
+        self._text.show_text("\n".join(filter(None, [*warnings, earlier, *lines, changing, last_words])))
+        self._gallery.show(self._history, at_once=run.is_done())
         self._refreshed_at = time.monotonic()
 
 
-_RUNNING = "Running in the background. %ddp_wait joins it, and %ddp_stop stops it."
+# A page that is reloaded keeps this line after the run's end, so it must be true then too.
+_IN_BACKGROUND = "Started in the background. %ddp_status shows how it goes, %ddp_wait joins it, and %ddp_stop stops it."
 
 
 def _no_charts(error: Exception) -> str:
@@ -222,9 +237,14 @@ def _show(outputs: list[Output]) -> int:
             lines = list(group)
             if not in_turn:
                 lines.sort(key=stream_of, reverse=True)
-            print_outputs(lines)
+            print_outputs(lines, notices_to=notice_stream())
             messages += _stream_changes(lines)
     return messages
+
+
+def notice_stream() -> str:
+    """A notebook paints stderr red. Under ``nbddp run`` the reader is a terminal, as for a script."""
+    return "stderr" if os.environ.get("NBDDP_RUN") else "stdout"
 
 
 def _stream_changes(outputs: list[Output]) -> int:

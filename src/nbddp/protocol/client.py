@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from nbddp.errors import Detached
 from nbddp.protocol import rank as p
 from nbddp.protocol.host import Exited
 
@@ -88,6 +89,18 @@ Order = Start | Shutdown | Work
 
 
 @dataclass(frozen=True)
+class Tracking:
+    """Where else a run's metrics go."""
+
+    tracker: Literal["tensorboard", "wandb", "mlflow"]
+    place: str
+    """A folder, a project or an experiment."""
+    folder: str = ""
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The notebook's folder and its settings for that tracker, as they were when the run began."""
+
+
+@dataclass(frozen=True)
 class RunHeader:
     """What a run is, apart from its order."""
 
@@ -99,7 +112,7 @@ class RunHeader:
     label: str = ""
     """How messages speak of it. Only a run of the user's code has one."""
     name: str | None = None
-    tensorboard: str | None = None
+    trackings: tuple[Tracking, ...] = ()
     is_live: bool = False
     """It comes between two steps of the run in progress."""
 
@@ -336,6 +349,11 @@ class RunOutcome:
     """Ranks are still at its work, so further points may follow."""
     ends_supervisor: bool = False
 
+    @property
+    def has_failed(self) -> bool:
+        """Stop is an ordinary way to end, and a run that was detached from has not ended at all."""
+        return self.error is not None and not isinstance(self.error, KeyboardInterrupt | Detached)
+
 
 @dataclass(frozen=True)
 class Moment:
@@ -364,7 +382,7 @@ class RunProgress:
     run: str
     moment: Moment
     outputs: tuple["Output", ...] = ()
-    points: tuple[tuple[int, p.Points | p.Gathered | p.Mark], ...] = ()
+    points: tuple[tuple[int, p.Charted], ...] = ()
     outcome: RunOutcome | None = None
 
 

@@ -513,9 +513,9 @@ class Ready:
 
 @dataclass(frozen=True)
 class Text:
-    """What was written to stdout or stderr."""
+    """What was written to stdout or stderr, or a notice of ours: stderr in a terminal, but not red in a notebook."""
 
-    stream: Literal["stdout", "stderr"]
+    stream: Literal["stdout", "stderr", "notice"]
     text: str
     skipped_bytes: int = 0
     """How much came before ``text`` that was too much to send."""
@@ -574,6 +574,23 @@ class Vitals:
 
 
 @dataclass(frozen=True)
+class Redrawn:
+    """A ``Job`` logs a mean over the ranks from its first step again, and trains on after ``step``."""
+
+    folder: str
+    step: int
+
+    def own(self, name: str) -> str:
+        """The name under which each rank sends its own value of that mean. No user's name begins so."""
+        return f"\0{self.folder}\0{name}"
+
+
+def mean_of(name: str) -> str | None:
+    """The metric that this is a rank's own value of, if it is one."""
+    return name.rpartition("\0")[2] if name.startswith("\0") else None
+
+
+@dataclass(frozen=True)
 class Points:
     """What a rank has logged since its last batch. With thousands of names, an object for each would be too slow."""
 
@@ -583,8 +600,10 @@ class Points:
     values: "array[float]"
     time_s: float
     """When the last of them was collected, on the rank's monotonic clock."""
-    afresh: frozenset[str] = frozenset()
+    afresh: Mapping[str, Redrawn] = field(default_factory=dict)
     """Names whose earlier points in this run are to be dropped."""
+    numbered: frozenset[str] = frozenset()
+    """Names whose steps were given, and not counted from 0."""
 
     def parts(self) -> Iterator[tuple[str, slice]]:
         end = 0
@@ -593,12 +612,32 @@ class Points:
 
 
 @dataclass(frozen=True)
+class Block:
+    """A tensor, flattened and cut into stretches of ``width`` elements. One that holds a NaN has that for both."""
+
+    shape: tuple[int, ...]
+    width: int
+    least: tuple[float, ...]
+    greatest: tuple[float, ...]
+
+
+GatheredValue = float | tuple[float, ...] | Block | str
+
+
+@dataclass(frozen=True)
 class Gathered:
     """This rank's latest contribution to a named ``all_gather``."""
 
     name: str
     calls: int
-    value: float | tuple[float, ...] | str
+    value: GatheredValue
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The run trains a model that this rank knows by this random word, in every run."""
+
+    model: str
 
 
 @dataclass(frozen=True)
@@ -607,6 +646,9 @@ class Mark:
 
     name: str | None = None
     step: int = 0
+
+
+Charted = Points | Gathered | Trained | Mark
 
 
 @dataclass(frozen=True)
@@ -662,7 +704,7 @@ class Finished:
 
 Event = (
     Ready | Text | Display | Clear | Ask | Found | Activity | Vitals | Points | Gathered | StateReport | Handling
-) | (Finished | Evidence | StepTimes)
+) | (Finished | Evidence | StepTimes | Trained)
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ class StepBoundary:
         return self._backlog.is_spoiled and (self.has_compiled_step or self._backlog.was_aborted_before_mark())
 
     def hook_optimizers(self) -> None:
-        """From now on. With ``--no-recovery`` only ``--watch`` needs them."""
+        """From now on. With ``--no-recovery`` only ``--watch`` and the charts' history need them."""
         if self._is_hooked:
             return
         before, after = _torch.hidden_from_dynamo(self._before_step), _torch.hidden_from_dynamo(self._after_step)

@@ -33,6 +33,7 @@ from nbddp.rank.live.visit import Visits
 from nbddp.rank.models import saving
 from nbddp.rank.models.auditing import Auditor
 from nbddp.rank.models.copying import Copier
+from nbddp.rank.models.identities import Identities
 from nbddp.rank.models.refilling import Refilling, SetUpEnded
 from nbddp.rank.models.registry import Models
 from nbddp.rank.models.repairing import Repairer
@@ -113,8 +114,9 @@ class Worker:
         self._connect_checks()
         self._connect_timing()
         self._connect_live()
+        self._connect_history()
         self._shell.emit, sink.current = self._reporter.display, self._reporter.metrics
-        self._shell.after_output = self._after_output
+        self._shell.after_output, sink.notify = self._after_output, self._reporter.notify
         self._shell.provide(
             rank=spec.rank,
             local_rank=int(spec.env["LOCAL_RANK"]),
@@ -173,6 +175,14 @@ class Worker:
         ).visit
         self._steps.on_end.append(pauser.at_end_of_step)
         self._boundary.before_update.append(rates.before_update)
+
+    def _connect_history(self) -> None:
+        identities = self._identities = Identities(self._models, self._shell.user_ns, self._reporter.add)
+        self._boundary.before_backward.append(identities.before_backward)
+        self._boundary.after_update.append(identities.after_update)
+        self._steps.on_end.append(identities.at_end_of_step)
+        if Feature.WATCH not in _torch.without:
+            self._boundary.hook_optimizers()
 
     def _finished(self, task: p.Task, value: Any, failure: p.Failure | None) -> p.Finished:
         return p.Finished(task.id, self._state(), failure, value, data.epochs())
@@ -351,6 +361,7 @@ class Worker:
             self._models.begin(task.id)
             self._forget_fault()
             self._handled.begin()
+            self._identities.begin()
             self._variables.begin()
             self._refilling.alone = task.alone
             self._frameworks.begin(task.ranks)

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from nbddp.protocol import client as c
-from nbddp.results.metrics import Metrics, RunMetrics, Runs, for_new_run
 from nbddp.results.output import Output, remember
+from nbddp.results.results import Results
+from nbddp.results.run_metrics import RunMetrics
 
 MOST_OUTPUTS_KEPT = 20
-"""Runs, beyond those whose metrics are still the latest of their name."""
+"""Runs. Of an earlier one only the metrics stay, for as long as they are the latest, named or in a model's history."""
 
 
 @dataclass
@@ -18,7 +19,7 @@ class Remembered:
     header: c.RunHeader
     world_size: int
     metrics: RunMetrics | None
-    """``None`` once later runs have logged all the same names."""
+    """``None`` once they can no longer be read."""
     outputs: list[Output] = field(default_factory=list)
     moment: c.Moment = field(default_factory=c.Moment)
     outcome: c.RunOutcome | None = None
@@ -34,13 +35,13 @@ class RunHistory:
     """It takes the very ``RunProgress`` that clients get. So a replay and what follows it miss and repeat nothing."""
 
     def __init__(self) -> None:
-        self.metrics, self.runs = Metrics(), Runs()
+        self.results = Results()
         self.by_id: dict[str, Remembered] = {}
         self.latest: Remembered | None = None
         """Of the user's code."""
 
     def begin(self, header: c.RunHeader, world_size: int) -> None:
-        new = Remembered(header, world_size, for_new_run(world_size, header.name, self.metrics, self.runs))
+        new = Remembered(header, world_size, self.results.begin(header, world_size))
         self.by_id[header.id] = new
         if header.label:
             self.latest = new
@@ -54,6 +55,8 @@ class RunHistory:
         for rank, event in progress.points:
             if run.metrics:
                 run.metrics.add(rank, event)
+        if progress.outcome and run.metrics:
+            run.metrics.end(progress.outcome.has_failed)
         if run.outcome and not run.header.label:
             del self.by_id[progress.run]
 
@@ -65,9 +68,11 @@ class RunHistory:
         return bool(self.latest and self.latest.outcome and not self.latest.is_seen)
 
     def _prune(self) -> None:
-        holders = [self.metrics, *self.runs.values()]
+        held = self.results.held()
         for run in self.by_id.values():
-            if run.metrics and run.outcome and not run.outcome.may_log_on and not run.metrics.is_in(holders):
+            if run.metrics and run.outcome and not run.outcome.may_log_on and run.metrics.origin not in held:
                 run.metrics = None
-        for spent in [run for run in self.by_id.values() if not run.metrics][:-MOST_OUTPUTS_KEPT]:
-            del self.by_id[spent.header.id]
+        for old in list(self.by_id.values())[: -MOST_OUTPUTS_KEPT - 1]:
+            old.outputs = []
+            if not old.metrics:
+                del self.by_id[old.header.id]

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, assert_never
 
 from nbddp.errors import NbddpError, RunIsEnding, Stopped, UsageError
 from nbddp.protocol import client as c
-from nbddp.results.tensorboard import EventFiles
 from nbddp.supervisor import orders, reports
 from nbddp.supervisor.clients import Clients, Send, without_value
 from nbddp.supervisor.clock import Changes
@@ -20,6 +19,7 @@ from nbddp.supervisor.live import LiveOrder, LiveRun
 from nbddp.supervisor.recovery.recovery import Postponed
 from nbddp.supervisor.runs.run import Run
 from nbddp.supervisor.status import status_of
+from nbddp.supervisor.tracking import Feeds
 
 if TYPE_CHECKING:
     from nbddp.supervisor.history import RunHistory
@@ -52,6 +52,7 @@ class Supervisor:
         self.transitions = Changes()
         """Of the state, the run in progress and the clients."""
         self.life = Life(self._changes, open_launcher, lambda: self.work)
+        self._feeds = Feeds(self._changes, self._notify)
         self.state = ClusterState.EMPTY
         self.work: Run | None = None
         self._life_run: Run | None = None
@@ -230,14 +231,8 @@ class Supervisor:
         self._spawn(self._conduct(run, job))
 
     async def _carry_out(self, run: Run, order: orders.Order, driver: Driver) -> Any:
-        if folder := run.header.tensorboard:
-            run.event_files = await asyncio.to_thread(EventFiles, folder)
-        try:
+        async with self._feeds.tracking(run):
             return await orders.carry_out(order, run, driver)
-        finally:
-            files, run.event_files = run.event_files, None
-            if files:
-                await asyncio.to_thread(files.close)
 
     async def _conduct(self, run: Run, job: Awaitable[Any]) -> None:
         """Every run ends here, once, whatever its job does."""
@@ -273,6 +268,7 @@ class Supervisor:
                 starting.stop()
                 await self._changes.until(lambda: starting.outcome, _STOPPING_START_S)
             await self.life.end(run)
+            await self._feeds.finish(run)
 
         starting, self._life_run = self._life_run, run
         self._enter(ClusterState.ENDING)
@@ -300,6 +296,11 @@ class Supervisor:
         _log.info("%s -> %s", self.state.name, state.name)
         self.state = state
         self.transitions.announce()
+
+    def _notify(self, text: str) -> None:
+        """In the run in progress, or else in the next."""
+        if self.life.driver:
+            self.life.driver.ranks.notify(text)
 
     def _driver(self) -> Driver:
         if not self.life.driver:

@@ -245,6 +245,9 @@ class Ranks:
         while self._unshown:
             self._unshown.popleft()(run)
 
+    def notify(self, text: str) -> None:
+        self._show(lambda run: run.notify(text))
+
     def _show(self, add: Callable[[Run], None]) -> None:
         if self._showing and not self._showing.outcome:
             add(self._showing)
@@ -273,7 +276,7 @@ class Ranks:
             case m.Located() if news.name in self._by_name:
                 self._by_name[news.name].located = news
             case m.Remark(text=text):
-                self._show(lambda run: run.notify(text))
+                self.notify(text)
             case _ if isinstance(news, m.Answer):
                 self.answers[node, type(news)] = news
         self._changes.announce()
@@ -316,7 +319,7 @@ class Ranks:
 
     def _take_output(self, number: int, assignment: Assignment | None, event: p.Event) -> None:
         """Points stay with their run even after its end. Text then goes to the next, whose cell can still show it."""
-        if assignment and (not assignment.run.outcome or isinstance(event, p.Points | p.Gathered)):
+        if assignment and (not assignment.run.outcome or isinstance(event, p.Charted)):
             assignment.run.record(number, event)
         elif isinstance(event, p.Text | p.Display | p.Clear | p.Ask):
             self._show(lambda run: run.record(number, event))

@@ -47,8 +47,9 @@ class Saver:
                 file.writelines(as_text(output) + "\n" for output in run.outputs if not isinstance(output.item, Clear))
                 if error := run.outcome and run.outcome.error:
                     print(f"{type(error).__name__}: {error}", file=file)
-        history.metrics.to_csv(f"{self._folder}/metrics.csv")
-        for number, (name, metrics) in enumerate(history.runs.items(), 1):
+        history.results.metrics.to_csv(f"{self._folder}/metrics.csv")
+        history.results.history.to_csv(f"{self._folder}/history.csv")
+        for number, (name, metrics) in enumerate(history.results.runs.items(), 1):
             tame = re.sub(r"[^A-Za-z0-9_.=-]", "_", name)[:_LONGEST_NAME]
             metrics.to_csv(f"{self._folder}/metrics-{number}-{tame}.csv")
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch.distributed as dist
 
 from nbddp.errors import CheckpointError, NbddpError
+from nbddp.train import sink
 from nbddp.train.world import own_rank, world_size
 
 T = TypeVar("T")
@@ -53,7 +54,12 @@ def from_first(work: Callable[[], T]) -> T:
     return cast(T, outcome[0])
 
 
-def say(text: str) -> None:
+def notify(text: str) -> None:
+    if own_rank() == 0:
+        sink.notify(text)
+
+
+def warn(text: str) -> None:
     if own_rank() == 0:
         print(text, file=sys.stderr, flush=True)
 

@@ -1,8 +1,11 @@
-"""Where logged values go. An nbddp rank replaces ``current`` with a sink that sends them to the notebook."""
+"""Where logged values go. An nbddp rank replaces ``current`` and ``notify``, to send them to the notebook."""
 
 import logging
+import sys
+from collections.abc import Callable
 from typing import Any, Protocol
 
+from nbddp.protocol.rank import Redrawn
 from nbddp.train.snapshots import Snapshot
 
 
@@ -13,8 +16,11 @@ class Sink(Protocol):
 
     def gathered(self, name: str, value: Any) -> None: ...
 
-    def forget(self, name: str) -> None:
-        """Drop what this run has logged under this name, on every rank."""
+    def redraw(self, name: str, job: Redrawn) -> None:
+        """Drop what this run has logged under this name, on every rank. What follows is a job's mean over the ranks."""
+
+    def own_point(self, name: str, job: Redrawn, step: int, value: float) -> None:
+        """This rank's part in such a mean."""
 
 
 class LoggerSink:
@@ -30,8 +36,13 @@ class LoggerSink:
     def gathered(self, name: str, value: Any) -> None:
         self._logger.info("%s=%s", name, value)
 
-    def forget(self, name: str) -> None:
+    def redraw(self, name: str, job: Redrawn) -> None:
+        pass
+
+    def own_point(self, name: str, job: Redrawn, step: int, value: float) -> None:
         pass
 
 
 current: Sink = LoggerSink()
+notify: Callable[[str], None] = lambda text: print(text, file=sys.stderr, flush=True)  # noqa: E731
+"""Shows a line that reports no fault."""

@@ -136,6 +136,9 @@ class _Translator:
         ranks = _ranks(options)
         if "tensorboard" in options:
             self._steps.append(LeftOut("--tensorboard", "the notebook writes those events; try Job(tensorboard=True)"))
+        for tracker in ("wandb", "mlflow"):
+            if tracker in options:
+                self._steps.append(LeftOut(f"--{tracker}", f"the cluster sends those points; call {tracker} on rank 0"))
         if "stop_on_nan" in options:
             self._steps.append(LeftOut("--stop-on-nan", "it needs nbddp's ranks"))
         if "also_local" in options:

@@ -44,7 +44,7 @@ class Kernel:
                 connection_file=f"{sockets}/kernel.json",
             )
             # ipykernel copies what C code prints to its first stdout as well, where it would show twice.
-            env = os.environ | {"NBDDP_WIDGETS": "0"}
+            env = os.environ | {"NBDDP_WIDGETS": "0", "NBDDP_RUN": "1"}
             self._manager.start_kernel(cwd=self._folder, env=env, stdout=subprocess.DEVNULL)
             held.callback(self._manager.shutdown_kernel)
             self._client = self._manager.blocking_client()

@@ -10,6 +10,7 @@ from typing import Any
 
 from nbddp import _python
 from nbddp.rank import frames
+from nbddp.train import sink
 
 _UNBOUND: Any = object()
 _FOR_TARGETS = re.compile(r"\bfor\s+([\w\s,()*]+?)\s+in\b")
@@ -51,7 +52,7 @@ def in_view(source: str, namespace: dict[str, Any], stack: list[FrameType]) -> I
             elif _is_setting(new) and _is_setting(old):
                 if name in lent:
                     _python.assign_local(lent[name][0], name, new)
-                print(f"The running loop's `{name}` is now {new!r}. It was {old!r}.", file=sys.stderr)
+                sink.notify(f"The running loop's `{name}` is now {new!r}. It was {old!r}.")
             else:
                 namespace[name] = old
                 print(

@@ -26,7 +26,6 @@ def watching(names: Sequence[str], namespace: Mapping[str, Any], boundary: StepB
     _torch.require(Feature.WATCH)
     watch = _Watch(names, namespace)
     undo = before(torch.Tensor, "backward", watch.on_backward)
-    boundary.hook_optimizers()
     boundary.after_update.append(watch.on_step)
     try:
         yield

@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import numbers
-import reprlib
 import threading
 import time
 from array import array
@@ -11,12 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from nbddp.protocol.rank import Gathered, Points
+from nbddp.protocol.rank import Gathered, Points, Redrawn, mean_of
+from nbddp.rank.reporting.summaries import Summary, summarize
 from nbddp.train.snapshots import Snapshot
 
-MOST_SHOWN_ELEMENTS = 256
 _MOST_UNSORTED = 10_000
 
 
@@ -27,12 +23,14 @@ class MetricBuffer:
     """
 
     def __init__(self) -> None:
-        self._points: deque[tuple[str, int | None, int, float | Snapshot | None]] = deque()
+        self._points: deque[tuple[str, int | None, int, float | Snapshot | Redrawn]] = deque()
         self._series: dict[str, tuple[array[int], array[float]]] = {}
         """Sorted points, the name that has waited longest first."""
         self._sorting = threading.Lock()
-        self._forgotten: set[str] = set()
-        self._gathered: dict[str, tuple[int, Any]] = {}
+        self._afresh: dict[str, Redrawn] = {}
+        self._means: set[str] = set()
+        self._numbered: set[str] = set()
+        self._gathered: dict[str, tuple[int, Summary]] = {}
         self._next_step: dict[str, int] = {}
         self._calls: dict[str, int] = {}
         self._trusts_gpu = True
@@ -43,6 +41,8 @@ class MetricBuffer:
     def restart_steps(self) -> None:
         self._next_step.clear()
         self._calls.clear()
+        self._means.clear()
+        self._numbered.clear()
         self._trusts_gpu = True
 
     def point(self, name: str, step: int | None, value: float | Snapshot) -> None:
@@ -54,12 +54,15 @@ class MetricBuffer:
             finally:
                 self._sorting.release()
 
-    def forget(self, name: str) -> None:
-        self._points.append((name, None, 0, None))
+    def redraw(self, name: str, job: Redrawn) -> None:
+        self._points.append((name, None, 0, job))
+
+    def own_point(self, name: str, job: Redrawn, step: int, value: float) -> None:
+        self.point(job.own(name), step, value)
 
     def gathered(self, name: str, value: Any) -> None:
         calls = self._calls[name] = self._calls.get(name, 0) + 1
-        self._gathered[name] = calls, _summarize(value)
+        self._gathered[name] = calls, summarize(value)
 
     def take(self, most_names: int | None = None) -> list[Points | Gathered]:
         """What has come so far, but for values that a GPU has yet to compute. Further names wait their turn."""
@@ -70,9 +73,8 @@ class MetricBuffer:
                 events.append(self._take_points(most_names))
             for name in list(self._gathered)[:most_names]:
                 calls, summary = self._gathered.pop(name)
-                if _ready(summary):
-                    value = _numbers(summary.read()) if isinstance(summary, Snapshot) else summary
-                    events.append(Gathered(name, calls, value))
+                if summary.ready():
+                    events.append(Gathered(name, calls, summary.read()))
                 else:
                     self._gathered.setdefault(name, (calls, summary))
         return events
@@ -84,9 +86,8 @@ class MetricBuffer:
             counts[name] = len(own_steps)
             steps += own_steps
             values += own_values
-        afresh = frozenset(self._forgotten & counts.keys())
-        self._forgotten -= afresh
-        return Points(counts, steps, values, time.monotonic(), afresh)
+        afresh = {name: self._afresh.pop(name) for name in self._afresh.keys() & counts.keys()}
+        return Points(counts, steps, values, time.monotonic(), afresh, frozenset(self._numbered.intersection(counts)))
 
     def awaits_gpu(self) -> bool:
         with self._sorting:
@@ -111,46 +112,22 @@ class MetricBuffer:
                     return
                 value = value.read()[0]
             points.popleft()
-            if value is None:
+            if isinstance(value, Redrawn):
                 self._series.pop(name, None)
-                self._forgotten.add(name)
+                self._afresh[name] = value
+                self._means.add(name)
                 continue
             if step is None:
                 step = next_step.get(name, 0)
+            else:
+                self._numbered.add(name)
             next_step[name] = step + 1
             steps, values = self._series.get(name) or self._series.setdefault(name, (array("q"), array("d")))
             steps.append(step)
             values.append(value)
-            if not math.isfinite(value):
-                self.on_not_finite(name, step, value, passes)
+            if not math.isfinite(value) and name not in self._means:  # a mean's NaN may be any rank's
+                self.on_not_finite(mean_of(name) or name, step, value, passes)
 
 
 def _ready(value: Any) -> bool:
-    return not isinstance(value, Snapshot) or value.ready()
-
-
-def _summarize(value: Any) -> Snapshot | float | str:
-    if isinstance(value, torch.Tensor) and not value.is_complex():
-        if value.numel() == 1 or (value.dim() == 1 and value.numel()):
-            stride = -(-value.numel() // MOST_SHOWN_ELEMENTS)
-            return Snapshot(value.reshape(-1)[::stride])
-    elif isinstance(value, numbers.Real):
-        return float(value)
-    return _Brief().repr(value)
-
-
-def _numbers(values: list[float]) -> float | tuple[float, ...]:
-    return values[0] if len(values) == 1 else tuple(values)
-
-
-class _Brief(reprlib.Repr):
-    """Describes a gathered value in a few characters, without reading a GPU tensor."""
-
-    def repr_Tensor(self, tensor: torch.Tensor, level: int) -> str:
-        # Reading a GPU tensor here would make the training loop wait for the device.
-        if tensor.numel() == 1 and tensor.is_cpu:
-            return f"{tensor.item():.4g}"
-        return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-
-    def repr_float(self, number: float, level: int) -> str:
-        return f"{number:.4g}"
+    return not isinstance(value, Snapshot | Summary) or value.ready()

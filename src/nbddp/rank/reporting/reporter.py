@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from nbddp.protocol.rank import Batch, Clear, Display, Event, RankSpec
+from nbddp.protocol.rank import Batch, Clear, Display, Event, RankSpec, Text
 from nbddp.rank.reporting.capture import Capture
 from nbddp.rank.reporting.evidence import EvidenceBuffer
 from nbddp.rank.reporting.metrics import MetricBuffer
@@ -76,10 +76,13 @@ class Reporter:
         self._busy.clear()
         self.flush(last)
 
-    def display(self, display: Display | Clear) -> None:
+    def display(self, display: Display | Clear | Text) -> None:
         if os.getpid() == self._pid:
             self._capture.drain()
             self._outbox.append(display)
+
+    def notify(self, text: str) -> None:
+        self.display(Text("notice", text + "\n"))
 
     def add(self, event: Event | None) -> None:
         """To the next batch."""

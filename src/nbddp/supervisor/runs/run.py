@@ -10,7 +10,6 @@ from nbddp.protocol import client as c
 from nbddp.protocol import rank as p
 from nbddp.protocol.evidence import Evidence
 from nbddp.protocol.timing import StepTimes
-from nbddp.results.tensorboard import EventFiles
 from nbddp.results.warnings import RunWarning
 from nbddp.supervisor.advice.adviser import Adviser
 from nbddp.supervisor.advice.profile import Profile
@@ -45,7 +44,7 @@ class Run:
         shown = set(header.ranks if header.shown is None else header.shown)
         self._hidden = set(header.ranks) - shown
         self._transcript = Transcript(shown, link.log_pattern if link else "")
-        self._points: list[tuple[int, p.Points | p.Gathered | p.Mark]] = []
+        self._points: list[tuple[int, p.Charted]] = []
         self._vitals: dict[int, p.Vitals] = {}
         self._warnings: list[RunWarning] = []
         self.ignored: Collection[str] = ()
@@ -55,7 +54,7 @@ class Run:
         self._published = c.Moment()
         self._timer: asyncio.TimerHandle | None = None
         self.prompts = Prompts(link.reply if link else lambda *_: None)
-        self.event_files: EventFiles | None = None
+        self.on_points: list[Callable[[int, p.Points], None]] = []
         self.endings: dict[int, str] = {}
         self.status = ""
         """What the user should know just now. It is gone when the run ends."""
@@ -69,9 +68,11 @@ class Run:
 
     def record(self, rank: int, event: p.Event) -> None:
         match event:
-            case p.Points() | p.Gathered():
+            case p.Points() | p.Gathered() | p.Trained():
                 self._points.append((rank, event))
-                self._write_event_files(rank, event)
+                if isinstance(event, p.Points):
+                    for listener in self.on_points:
+                        listener(rank, event)
                 self._report_later()
             case p.Vitals():
                 self._vitals[rank] = event
@@ -153,11 +154,3 @@ class Run:
 
     def _report_later(self) -> None:
         self._timer = self._timer or asyncio.get_running_loop().call_later(_REPORT_S, self.report)
-
-    def _write_event_files(self, rank: int, event: p.Points | p.Gathered) -> None:
-        try:
-            if self.event_files and isinstance(event, p.Points):
-                self.event_files.write(rank, event)
-        except Exception as error:  # its writer passes on whatever the file system raised
-            self.event_files = None
-            self.notify(f"--tensorboard: no more events are written, and the run goes on. {error}")

@@ -175,7 +175,7 @@ class Checkpoint:
             for model, saved in pairs:
                 model.restore(saved)
         for name in sorted(_decentralized(entries).keys() - training.keys()):
-            coordination.say(
+            coordination.warn(
                 f"{self._path} has only the weights of {name}, so its optimizers and schedule are as they were."
             )
         self._restore_run(entries)
@@ -191,7 +191,7 @@ class Checkpoint:
             for model, saved in zip(models, ranks[own_rank()]["ddp"].get(name, ()), strict=False):
                 model.restore(saved)
         for difference in self._differences():
-            coordination.say(f"{self._path} was saved {difference}")
+            coordination.warn(f"{self._path} was saved {difference}")
 
     def _differences(self) -> list[str]:
         header, found = self._header, []

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nbddp.errors import CheckpointError, UsageError
+from nbddp.protocol.rank import Redrawn
 from nbddp.train import sink
 from nbddp.train.checkpoint import storage
 from nbddp.train.job.folder import HISTORY
@@ -59,7 +60,8 @@ class History:
     Opening it drops what came after this step and epoch, which is about to be done again, and shows the rest.
     """
 
-    def __init__(self, folder: Path, step: int, epoch: int, tensorboard: bool) -> None:
+    def __init__(self, folder: Path, start: Redrawn, epoch: int, tensorboard: bool) -> None:
+        self._start, step = start, start.step
         rows = [row for row in read(folder) if row.step <= step and (row.epoch or 0) <= epoch]
         header = json.dumps({"format": _FORMAT}).encode() + b"\n"
         storage.replace_file(folder / HISTORY, lambda file: file.writelines([header, *(row.line() for row in rows)]))
@@ -97,5 +99,5 @@ class History:
         for name in row.values.keys() - self._shown:
             self._shown.add(name)
             # An earlier start or resume in this cell has drawn some of the same steps.
-            sink.current.forget(name)
+            sink.current.redraw(name, self._start)
         log(row.values, step=row.step)

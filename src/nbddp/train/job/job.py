@@ -171,9 +171,9 @@ class Job:
         checkpoint.resume(entries)
         position = JobPosition(**checkpoint.plain_values()["position"])
         done = ", so there is nothing left to train" if position.epoch >= epochs else ""
-        coordination.say(f"Resumed from {self._folder.path / saved.name}{done}.")
+        coordination.notify(f"Resumed from {self._folder.path / saved.name}{done}.")
         if aside := coordination.on_first(lambda: self._folder.set_aside_after(saved)):
-            coordination.say(f"The later checkpoints are now in {aside}.")
+            coordination.notify(f"The later checkpoints are now in {aside}.")
         return position
 
     # --- Finding checkpoints
@@ -188,7 +188,7 @@ class Job:
             except DamagedCheckpointError as error:
                 if saved == candidates[0]:
                     raise
-                coordination.say(f"{str(error).rpartition('. ')[0]}. Falling back to the checkpoint before it.")
+                coordination.warn(f"{str(error).rpartition('. ')[0]}. Falling back to the checkpoint before it.")
         return None
 
     def _check_other_hosts(self) -> None:
@@ -198,7 +198,7 @@ class Job:
         if hosts.is_on_first(f"The run in {self._folder.path}", bool(own)):
             latest = coordination.from_each(own)
             if (rank := latest.index(max(latest))) != 0:
-                coordination.say(
+                coordination.warn(
                     f"On rank {rank}, {self._folder.path} is another folder, with the later {latest[rank][0].name}. "
                     "Only rank 0's counts."
                 )

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from nbddp.train import coordination
+from nbddp.protocol.rank import Redrawn
+from nbddp.train import coordination, sink
 from nbddp.train.checkpoint import checkpoint
 from nbddp.train.data import Place, TrainingLoader
 from nbddp.train.job import signals
@@ -64,6 +65,7 @@ class Loop:
         self._saved_at = time.monotonic()
         self._save_is_due = False
         self._history: History | None = None
+        self._start = Redrawn(str(plan.folder.path.resolve()), position.step)
         self._steps_per_epoch = -(-len(plan.train) // plan.accumulate)
         steps_left = len(self._coming_steps()) + (epochs - position.epoch - 1) * self._steps_per_epoch
         self._progress = ProgressLine(epochs, steps_left, visible=own_rank() == 0)
@@ -90,7 +92,7 @@ class Loop:
         batches = iter(plan.train)
         try:
             for number, sizes in enumerate(steps, 1):
-                own_loss = plan.stepper.train(batches, sizes)
+                own_loss = float(plan.stepper.train(batches, sizes))
                 if plan.scheduler is not None and plan.scheduler_interval == "step":
                     plan.scheduler.step()
                 loss, ending = self._vote(own_loss)
@@ -98,6 +100,7 @@ class Loop:
                 at.samples += sum(sizes) * world_size()
                 at.loss_sum += sum(sizes) * world_size() * loss
                 self._record(HistoryRow(at.step, None, {"loss": loss}))
+                sink.current.own_point("loss", self._start, at.step, own_loss)
                 self._progress.step(at.epoch + 1, 1 - (len(steps) - number) / self._steps_per_epoch, loss)
                 self._end_if(ending, within_epoch=True)
                 self._save_is_due |= plan.policy.is_step(at.step)
@@ -126,10 +129,10 @@ class Loop:
         if self._save_is_due or plan.policy.is_epoch(at.epoch) or at.epoch == self._epochs:
             self._save(within_epoch=False)
 
-    def _vote(self, loss: torch.Tensor | None = None) -> tuple[float, int]:
+    def _vote(self, loss: float = 0.0) -> tuple[float, int]:
         """The mean loss, and the signal that any rank has had. Clocks and signals differ, so ranks decide together."""
         is_time = self._plan.policy.is_time(time.monotonic() - self._saved_at)
-        own = [0.0 if loss is None else float(loss), is_time, *(self._request.signal == n for n in signals.ENDING)]
+        own = [loss, is_time, *(self._request.signal == n for n in signals.ENDING)]
         votes = torch.tensor(own, dtype=torch.float64, device=collective_device() if world_size() > 1 else "cpu")
         if world_size() > 1:
             dist.all_reduce(votes)
@@ -160,7 +163,7 @@ class Loop:
         self._plan.folder.delete(self._plan.policy.surplus(self._plan.folder.checkpoints(), self._history.epochs))
 
     def _open_history(self) -> None:
-        self._history = History(self._plan.folder.path, self._at.step, self._at.epoch, self._plan.tensorboard)
+        self._history = History(self._plan.folder.path, self._start, self._at.epoch, self._plan.tensorboard)
 
     def _record(self, row: HistoryRow) -> None:
         if self._history:

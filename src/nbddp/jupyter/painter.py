@@ -1,0 +1,92 @@
+"""Drawing a run's charts as often as the machine can afford."""
+
+import contextlib
+import ctypes
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import psutil
+
+from nbddp.charts.data import Curves
+from nbddp.charts.figure import LivePicture, Picture
+from nbddp.charts.look import Look
+from nbddp.results.run_metrics import Key, RunMetrics
+
+MOST_PANELS = 12
+_CORE_SHARE = 0.06
+_SCARCE_CORE_SHARE = 0.012
+"""With no core spare, each millisecond of drawing is one that all ranks wait."""
+_SPARE_CORES = 0.7
+_MOST_CREDIT_S = 0.25
+
+
+def warm_up() -> None:
+    """Load the fonts and fill matplotlib's caches, so that a run's first picture does not wait for them."""
+    LivePicture().draw(Curves("loss", {0: (np.arange(2), np.ones(2))}), Look())
+
+
+class Budget:
+    """The CPU time that drawing may take. It accrues as a share of one core."""
+
+    def __init__(self) -> None:
+        self.left_s = _MOST_CREDIT_S
+        self._looked_at, self._idle_s = time.monotonic(), _idle_s()
+
+    def accrue(self) -> None:
+        now, idle_s = time.monotonic(), _idle_s()
+        elapsed_s = now - self._looked_at
+        share = _CORE_SHARE if idle_s - self._idle_s >= _SPARE_CORES * elapsed_s else _SCARCE_CORE_SHARE
+        self.left_s = min(_MOST_CREDIT_S, self.left_s + elapsed_s * share)
+        self._looked_at, self._idle_s = now, idle_s
+
+    @contextlib.contextmanager
+    def spending(self) -> Iterator[None]:
+        began_s = time.thread_time()
+        yield
+        self.left_s -= time.thread_time() - began_s
+
+
+def _idle_s() -> float:
+    """Of the cores that this process may use: under Slurm, the node's others are not spare."""
+    times = psutil.cpu_times(percpu=True)
+    own = psutil.Process().cpu_affinity() if hasattr(psutil.Process, "cpu_affinity") else range(len(times))
+    return sum(times[core].idle for core in own if core < len(times))
+
+
+class Painter:
+    """Keeps the latest picture of each of a run's first ``MOST_PANELS`` entries."""
+
+    def __init__(self, metrics: RunMetrics) -> None:
+        self._metrics = metrics
+        self._live: dict[Key, LivePicture] = {}
+        self._drawn: dict[Key, tuple[object, Look]] = {}
+        """What each shows, the one that was drawn longest ago first."""
+        self.pictures: dict[Key, Picture] = {}
+
+    def stale(self, look: Look) -> list[tuple[Key, bool]]:
+        """What to draw next, and whether a control has asked for it."""
+        keys = self._metrics.entries()[:MOST_PANELS]
+        new = [(key, False) for key in keys if key not in self._drawn]
+        drawn = self._drawn.items()
+        return new + [(key, was[1] != look) for key, was in drawn if was != (self._metrics.version(key), look)]
+
+    def draw(self, key: Key, look: Look, final: bool) -> Picture:
+        self._drawn.pop(key, None)
+        self._drawn[key] = self._metrics.version(key), look
+        live = self._live.get(key) or self._live.setdefault(key, LivePicture())
+        picture = self.pictures[key] = live.draw(self._metrics.data(key, whole=True), look, final)
+        return picture
+
+    def finish(self, look: Look, within_s: float) -> bool:
+        """Draw each for good. Returns whether that took too long, so that some were left out or keep their axes."""
+        began_s, is_late = time.thread_time(), False
+        for key in self._metrics.entries()[:MOST_PANELS]:
+            if key in self.pictures or not is_late:
+                self.draw(key, look, final=not is_late)
+            is_late = time.thread_time() - began_s > within_s
+        self._live.clear()
+        # glibc would keep the arrays that drawing has done with, which for a long run outweigh its points.
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+        return is_late
