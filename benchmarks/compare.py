@@ -138,9 +138,29 @@ class Bench:
                 for title, training in ON_A_GPU.items():
                     compare(contenders, training, f"a rank on each of {self._gpus} GPUs: {title}", 1.03)
             return
-        for ranks, title, target in [(1, "a spare core", 1.03), (2, "no spare core", 1.10)]:
+        for ranks, title, target in [(1, "a spare core", 1.03), (2, "no spare core", 1.05)]:
             with _two_cores(), self._up([*NOTEBOOKS, Torchrun], ranks) as contenders:
                 compare(contenders, SMALL, f"{ranks} of 2 cores taken: {title}", target)
+
+    def step_cpu(self) -> None:
+        """The CPU time of all processes over a whole cell, its first and last pictures included, with no core spare."""
+
+        def cost_ms(contender: Contender, steps: int = 1000) -> float:
+            processes = contender.processes()
+            before_s, notebook_s = cpu_s(processes), cpu_s(processes[:1])
+            contender.run(f"for _ in range({steps}): log(loss=step())")
+            all_s = cpu_s(processes) - before_s
+            if contender.name == Nbddp.name:
+                shares.append(100 * (cpu_s(processes[:1]) - notebook_s) / all_s)
+            return all_s / steps / contender.ranks * 1e3
+
+        shares: list[float] = []
+        with _two_cores(), self._up([Nbddp, EarlierNbddp, Torchrun], 2) as contenders:
+            for contender in contenders:
+                contender.run(SMALL + "\nfor _ in range(100): log(loss=step())")
+            samples = self._by_turns(contenders, cost_ms, 2)
+        report("A logged DDP step on each of 2 ranks and 2 cores (CPU ms)", samples, {"torchrun": 1.05})
+        report("The notebook's share of that (%)", {Nbddp.name: shares})
 
     def collective(self) -> None:
         swap = "[work.wait() for work in (dist.isend(x, 1 - rank), dist.irecv(y, 1 - rank))]"
@@ -298,7 +318,7 @@ def main() -> None:
     parser.add_argument("--gpus", type=int, default=0, help="how many to use; by default the ranks are on the CPU")
     parser.add_argument("--without", action="append", default=[], choices=peers)
     parser.add_argument(
-        "--earlier", metavar="SRC", help="another checkout's src, for the rows start, cell and transfer"
+        "--earlier", metavar="SRC", help="another checkout's src, for the rows start, step_cpu, cell and transfer"
     )
     options = parse_rows(parser, rows)
     if options.earlier:

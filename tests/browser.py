@@ -85,7 +85,7 @@ def finish(page, index):
 
 def screenshots(destination):
     source = nbformat.read(ROOT / "notebooks/01-quick-start.ipynb", as_version=4)
-    cells = [cell.source for cell in source.cells if cell.cell_type == "code"][:4]
+    cells = [cell.source for cell in source.cells if cell.cell_type == "code"][:4] + ["%ddp_plot --smooth 0.9"]
     for theme in ("Light", "Dark"):
         with (
             tempfile.TemporaryDirectory() as folder,
@@ -94,12 +94,19 @@ def screenshots(destination):
             for index in range(3):
                 run(page, index)
                 finish(page, index)
+            run(page, 3)
+            finish(page, 3)
             training = run(page, 3)
             expect(training.locator("img.widget-image")).to_have_count(2)
             training.scroll_into_view_if_needed()
-            page.wait_for_timeout(1500)
+            page.wait_for_timeout(2500)
             training.screenshot(path=f"{destination}/live-{theme.lower()}.png")
-            finish(page, 3).screenshot(path=f"{destination}/saved-{theme.lower()}.png")
+            finish(page, 3)
+            expect(run(page, 4)).to_contain_text("At step")
+            for width in (1120, 900):
+                page.set_viewport_size({"width": width, "height": 1400})
+                for index, name in [(3, "saved"), (4, "explorer")]:
+                    cell(page, index).screenshot(path=f"{destination}/{name}-{theme.lower()}-{width}.png")
 
 
 if __name__ == "__main__":

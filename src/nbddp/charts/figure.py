@@ -99,9 +99,9 @@ class LivePicture:
 def png(pixels: Pixels, small: bool) -> bytes:
     """Pillow tries each of PNG's filters on each row, which takes longer than drawing the picture did."""
     height, width, _ = pixels.shape
-    rows = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))  # a leading zero means no filter
+    rows = np.hstack([np.zeros((height, 1), np.uint8), pixels.reshape(height, -1)])  # the zero means no filter
     header = struct.pack("!IIBBBBB", width, height, 8, 6, 0, 0, 0)  # 8-bit RGBA
-    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows.data, 5 if small else 1), b"IEND"]
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows.data, 4 if small else 1), b"IEND"]
     framed = (struct.pack("!I", len(chunk) - 4) + chunk + struct.pack("!I", zlib.crc32(chunk)) for chunk in chunks)
     return b"".join([b"\x89PNG\r\n\x1a\n", *framed])
 

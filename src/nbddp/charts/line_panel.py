@@ -42,7 +42,9 @@ class _LogTicks(LogLocator):
     """Powers of ten, or ordinary round numbers where the values span too little for those."""
 
     def tick_values(self, vmin: float, vmax: float) -> Any:
-        return (LogLocator(numticks=5) if vmax > 30 * vmin else MaxNLocator(4)).tick_values(vmin, vmax)
+        if vmax > 100 * vmin:
+            return LogLocator(numticks=5).tick_values(vmin, vmax)
+        return (LogLocator(subs=(1, 2, 5), numticks=9) if vmax > 6 * vmin else MaxNLocator(4)).tick_values(vmin, vmax)
 
 
 class _StepTicks(Locator):
@@ -63,6 +65,8 @@ class _StepTicks(Locator):
 class LinePanel(Panel):
     """Draws a ``LineChart``."""
 
+    _WARNING_UP_PX = -14  # the caption leaves no room for it
+
     def __init__(self, axes: Axes, data: LineChart, width_px: int) -> None:
         super().__init__(axes, data, width_px)
         self._style_value_axis()
@@ -74,7 +78,7 @@ class LinePanel(Panel):
         axes.xaxis.set_major_locator(_StepTicks(width_px - LEFT_PX - RIGHT_PX))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{round(step):,}"))
         self._band = Polygon(np.zeros((1, 2)), color=RANK_COLOURS[4], alpha=0.35, linewidth=0.6)
-        bands = [axes.add_patch(self._band)] if data.band else []
+        bands = [axes.add_artist(self._band)] if data.band else []
         self._lines = [axes.plot([], [], label=line.label, **_style_of(line, data))[0] for line in data.lines]
         self._raw = {
             at: axes.plot([], [], color=self._lines[at].get_color(), linewidth=0.7, alpha=0.2, zorder=2)[0]
@@ -111,12 +115,14 @@ class LinePanel(Panel):
             _set(self._lines[at], line.trace)
             if line.raw:
                 _set(self._raw[at], line.raw)
+        has_moved = self._fit_values(data.in_view, tight=final, shrink=True)
         if data.band:
             outline = np.concatenate([np.column_stack(data.band[1]), np.column_stack(data.band[2])[::-1]])
             outline = outline[np.isfinite(outline[:, 1])]
-            self._band.set_xy(outline if len(outline) else [[0, 0]])
+            outline[:, 1] = outline[:, 1].clip(*self.axes.get_ylim())  # on a log scale, 0 would tear it
+            self._band.set_xy(outline if len(outline) else [[0, 1]])
         changes = [
-            self._fit_values(data.in_view, tight=final, shrink=True),
+            has_moved,
             self._fit_steps(*data.steps, final),
             self._mark("live cells", data.marks, linestyles=":", linewidths=0.9),
             self._mark("starts", data.starts, alpha=0.4, linewidths=0.8),

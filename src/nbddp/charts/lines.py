@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nbddp.charts import series
 from nbddp.charts.data import SEPARATOR, Comparison, Curves, caption
@@ -65,7 +66,7 @@ def window(data: Curves | Comparison, look: Look) -> tuple[float, float]:
     """The first and the last step to show. Negative ones count from the end, unless such steps were logged."""
     first, last = data.extent()
     low, high = (end + last + 1 if end < 0 <= first else end for end in look.steps)
-    return max(low, first), min(high, last)
+    return min(max(low, first), last + 1), max(min(high, last), first - 1)
 
 
 def chart_of(data: Curves | Comparison, look: Look) -> LineChart:
@@ -185,7 +186,7 @@ def _logged(curves: Curves, look: Look) -> list[Sequence[Trace]]:
 
 
 def _mean(curves: Curves, look: Look) -> Trace:
-    return series.joined([series.spread(own)[:2] if own[1:] else own[0] for own in _logged(curves, look)])
+    return series.joined([series.mean(own) for own in _logged(curves, look)])
 
 
 def _caption(curves: Curves, look: Look) -> str:
@@ -200,14 +201,19 @@ def _line(label: str, role: Role, number: int, trace: Trace, look: Look) -> Line
     raw = _within(trace, look)
     if look.width == 1 or not len(raw[0]):
         return Line(label, role, number, _thinned(raw))
-    smoothed = _within((trace[0], series.smooth(trace[1], look.width)), look)
+    inside = _inside(trace, look)
+    needed = slice(max(0, int(inside.argmax()) - look.width), len(inside) - int(inside[::-1].argmax()))
+    smoothed = _within((trace[0][needed], series.smooth(trace[1][needed], look.width)), look)
     return Line(label, role, number, _thinned(smoothed), _thinned(raw))
 
 
+def _inside(trace: Trace, look: Look) -> NDArray[np.bool_]:
+    return (trace[0] >= int(look.steps[0])) & (trace[0] <= int(look.steps[1]))
+
+
 def _within(trace: Trace, look: Look) -> Trace:
-    (steps, values), (first, last) = trace, look.steps
-    inside = (steps >= first) & (steps <= last)
-    return trace if inside.all() else (steps[inside], values[inside])
+    inside = _inside(trace, look)
+    return trace if inside.all() else (trace[0][inside], trace[1][inside])
 
 
 def _thinned(trace: Trace) -> Trace:

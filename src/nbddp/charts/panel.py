@@ -49,6 +49,8 @@ def note_rows(notes: Iterable[str], width_px: int) -> list[str]:
 class Panel(ABC):
     """The base of every chart in a figure: it draws the title, caption, warning and notes, and fits the value axis."""
 
+    _WARNING_UP_PX = 10
+
     def __init__(self, axes: Axes, data: Any, width_px: int) -> None:
         self.axes, self._width_px = axes, width_px
         axes.set_facecolor("none")
@@ -58,7 +60,8 @@ class Panel(ABC):
             spine.set(visible=side == "bottom", color=INK, alpha=0.5)
         self._text(0, 1, plain_text(data.name, (width_px - LEFT_PX) // 9), up_px=29, size=11, weight="bold")
         self._caption = self._text(0, 1, "", up_px=10, size=8.5)
-        self._warning = self._text(1, 1, "", up_px=-14, size=8.5, weight="bold", color=ALARM, ha="right", zorder=10)
+        alarm: dict[str, Any] = {"size": 8.5, "weight": "bold", "color": ALARM, "ha": "right", "zorder": 10}
+        self._warning = self._text(1, 1, "", up_px=self._WARNING_UP_PX, **alarm)
         self.moving: list[Artist] = [self._caption, self._warning]
         for row, text in enumerate(note_rows(data.notes, width_px), self.legend_rows(data, width_px) + 1):
             self._text(0, 0, plain_text(text, len(text)), up_px=3 - TICKS_PX - row * ROW_PX, size=7.5, style="italic")

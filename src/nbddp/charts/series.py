@@ -75,6 +75,18 @@ def spread(traces: Sequence[Trace]) -> Spread:
         return Spread(steps, total / counts, least, greatest)
 
 
+def mean(traces: Sequence[Trace]) -> Trace:
+    """That of ``spread``, sooner."""
+    if len(traces) == 1 or not _are_alike(traces):
+        return spread(traces)[:2] if traces[1:] else traces[0]
+    steps = min((steps for steps, _ in traces), key=len)
+    total = np.zeros(len(steps))
+    with np.errstate(all="ignore"):
+        for _, values in traces:
+            total += values[: len(steps)]
+    return steps, total / len(traces)
+
+
 def _are_alike(traces: Sequence[Trace]) -> bool:
     """Whether they have the same steps, as far as each has come."""
     longest = max((steps for steps, _ in traces), key=len)
@@ -119,7 +131,7 @@ def smooth(values: Values, width: int) -> Values:
 
 def _moving_sums(values: Values, width: int) -> Values:
     """Each is one block's tail and the next one's head. In a running total, a spike would swamp all that follows."""
-    blocks = np.pad(values, (0, -len(values) % width)).reshape(-1, width)
+    blocks = np.append(values, np.zeros(-len(values) % width)).reshape(-1, width)
     sums = np.cumsum(blocks, axis=1)
     sums[1:, :-1] += np.cumsum(blocks[:-1, :0:-1], axis=1)[:, ::-1]
     return sums.ravel()[: len(values)]

@@ -55,14 +55,14 @@ class Dashboard:
         if self._has_widgets and not self._widgets:
             self._widgets = _Widgets(self._run, self._second, self._in_background or _ipykernel.hears_while_busy())
         look = self._look()
-        for key, is_asked_for in self._painter.stale(look):
-            if is_asked_for or self._budget.left_s > 0:
+        for key, is_urgent in self._painter.stale(look):
+            if is_urgent or self._budget.left_s > 0:
                 with self._budget.spending():
                     self._show(key, self._painter.draw(key, look, final=False))
         if self._widgets:
+            self._widgets.refresh(text)
+            self._main.show(*self._widgets.content)
             with self._budget.spending():
-                self._widgets.refresh(text)
-                self._main.show(*self._widgets.content)
                 self._renew_stand_in(self._widgets, now)
             if not self._in_background:
                 _ipykernel.say_busy_again()

@@ -15,10 +15,11 @@ from nbddp.results.run_metrics import Key, RunMetrics
 
 MOST_PANELS = 12
 _CORE_SHARE = 0.06
-_SCARCE_CORE_SHARE = 0.012
+_SCARCE_CORE_SHARE = 0.01
 """With no core spare, each millisecond of drawing is one that all ranks wait."""
 _SPARE_CORES = 0.7
-_MOST_CREDIT_S = 0.25
+_SAVED_UP_S = 4.0
+"""Drawing may save up its share for this long, and owe it for half as long. So a slow picture freezes nothing."""
 
 
 def warm_up() -> None:
@@ -30,14 +31,15 @@ class Budget:
     """The CPU time that drawing may take. It accrues as a share of one core."""
 
     def __init__(self) -> None:
-        self.left_s = _MOST_CREDIT_S
+        self.left_s = _SAVED_UP_S * _CORE_SHARE
         self._looked_at, self._idle_s = time.monotonic(), _idle_s()
 
     def accrue(self) -> None:
         now, idle_s = time.monotonic(), _idle_s()
         elapsed_s = now - self._looked_at
         share = _CORE_SHARE if idle_s - self._idle_s >= _SPARE_CORES * elapsed_s else _SCARCE_CORE_SHARE
-        self.left_s = min(_MOST_CREDIT_S, self.left_s + elapsed_s * share)
+        most_s = _SAVED_UP_S * share
+        self.left_s = min(most_s, max(self.left_s, -most_s / 2) + elapsed_s * share)
         self._looked_at, self._idle_s = now, idle_s
 
     @contextlib.contextmanager
@@ -65,9 +67,9 @@ class Painter:
         self.pictures: dict[Key, Picture] = {}
 
     def stale(self, look: Look) -> list[tuple[Key, bool]]:
-        """What to draw next, and whether a control has asked for it."""
+        """What to draw next, and whether it is urgent: the next new one, or one that a control has changed."""
         keys = self._metrics.entries()[:MOST_PANELS]
-        new = [(key, False) for key in keys if key not in self._drawn]
+        new = [(key, not place) for place, key in enumerate(key for key in keys if key not in self._drawn)]
         drawn = self._drawn.items()
         return new + [(key, was[1] != look) for key, was in drawn if was != (self._metrics.version(key), look)]
 

@@ -65,7 +65,7 @@ class StandIn:
         # In JupyterLab, this hides the bare "model not found" that the widget leaves in the output beside this one.
         own, output = f".jp-OutputArea-child:has(.{self._name})", ".jp-OutputArea-child"
         beside = f"{output}:has(+ {output} .{self._name}), {own} + {output}"
-        dead = '[data-mime-type="application/vnd.jupyter.widget-view+json"]:not(:has(*))'
+        dead = ".jp-OutputArea-output.jupyter-widgets:not(:has(*))"
         sheet = f"<style>:is({beside}) {dead} {{ display: none }}</style>"
         data["text/html"] = f'<div class="{self._name}">{sheet}{_images(pictures)}{small_print(note)}</div>'
         data["text/plain"] = "\n".join(filter(None, [data.get("text/plain"), note]))
