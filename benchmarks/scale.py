@@ -26,7 +26,7 @@ from nbddp.protocol import codec
 from nbddp.protocol import host as m
 from nbddp.protocol import rank as p
 from nbddp.protocol.client import RunHeader
-from nbddp.results.metrics import RunMetrics
+from nbddp.results.run_metrics import RunMetrics
 from nbddp.supervisor.clock import Changes
 from nbddp.supervisor.driver import Driver
 from nbddp.supervisor.membership import Phase, Ranks

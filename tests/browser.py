@@ -85,7 +85,8 @@ def finish(page, index):
 
 def screenshots(destination):
     source = nbformat.read(ROOT / "notebooks/01-quick-start.ipynb", as_version=4)
-    cells = [cell.source for cell in source.cells if cell.cell_type == "code"][:4] + ["%ddp_plot --smooth 0.9"]
+    cells = [cell.source for cell in source.cells if cell.cell_type == "code"][:4]
+    cells.append("%ddp_plot --smooth 0.9")
     for theme in ("Light", "Dark"):
         with (
             tempfile.TemporaryDirectory() as folder,

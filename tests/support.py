@@ -234,7 +234,11 @@ class Kernel:
     @property
     def widgets(self):
         """The state of each that is open, by its description."""
-        return {state.get("description"): state for state in self._widgets.values()}
+        return {state.get("description"): state for state in self.every_widget}
+
+    @property
+    def every_widget(self):
+        return list(self._widgets.values())
 
     def finish(self, cell):
         self.until(lambda: cell.done)

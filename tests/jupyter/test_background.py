@@ -1,3 +1,5 @@
+import re
+
 LOOP = """%%ddp --background
 import os, time
 print("started")
@@ -21,9 +23,22 @@ def test_the_notebook_stays_free_and_the_run_shows_in_its_own_cell(notebook):
     (notebook.folder / "go").touch()
     waited = notebook.ok("%ddp_wait")
     assert waited.outputs == []
-    assert [sorted(data)[0] for data in cell.displays] == ["text/plain", "image/png", "text/html"]
+    assert [sorted(data)[0] for data in cell.displays] == ["text/plain", "image/png", "text/html", "text/html"]
     assert "background" not in cell.shown
     notebook.ok("%ddp_wait\n%ddp pass")
+
+
+def test_its_cell_run_again_is_refused_and_gets_the_dashboard_back_with_every_figure(notebook):
+    figures = "for n in range(12): display({'image/png': f'picture{n}', 'text/plain': 'a figure'}, raw=True)"
+    code = LOOP.format(flag="again", then=figures)
+    notebook.ok(code)
+    again = notebook.run(code)
+    assert again.error == "UsageError"
+    notebook.until(lambda: "nbddp dashboard" in again.shown)
+    (notebook.folder / "again").touch()
+    notebook.ok("%ddp_wait")
+    assert "loss: 1" in again.shown
+    assert re.findall(r"picture(\d+)", str(again.displays)) == list(map(str, range(12)))
 
 
 def test_wait_raises_the_runs_error_and_its_cell_shows_it(notebook):

@@ -55,7 +55,7 @@ def test_four_ranks_match_one_process_on_the_whole_batch(kernel):
     np.testing.assert_allclose(values, expected, atol=1e-5)
     assert all(gathered.tolist() == values[-1].tolist() for gathered in losses)
 
-    (picture,) = cell.displays
+    picture, _ = cell.displays
     assert picture.keys() == {"image/png", "text/plain"}
     assert "loss: " in picture["text/plain"] and "all losses: [" in picture["text/plain"]
     assert Image.open(io.BytesIO(base64.b64decode(picture["image/png"]))).size == (1320, 405)

@@ -55,7 +55,7 @@ for i in range(1000 * rank):
     notebook.until(lambda: "[0-1] both" in cell.lines and len(cell.displays) == 3)
     (notebook.folder / f"clear{wait}").touch()
     assert notebook.finish(cell).lines == ["[0] both", "[0]", "[1] step 999"]
-    assert [data.get("text/html", "chart") for data in cell.displays] == ["chart", "0"]
+    assert [data.get("text/html", "chart") for data in cell.displays if "%ddp_plot" not in str(data)] == ["chart", "0"]
 
 
 def test_show_hides_the_other_ranks_but_never_their_errors(notebook):

@@ -14,7 +14,7 @@ import torch
 import nbddp
 from nbddp.client.status import RankStatus, Status
 from nbddp.protocol.rank import Points
-from nbddp.results.metrics import Metrics, RunMetrics
+from nbddp.results.run_metrics import RunMetrics
 from support import wait_until
 
 HOSTILE = ["<img src=x onerror=alert(1)>", "$\\frac{1}{$", "=cmd|' /C calc'!A0", 'a,"b"\nc']
@@ -49,7 +49,8 @@ def test_ranks_forget_old_cells_but_not_the_source_of_a_function(pair):
 
 @pytest.mark.parametrize("steps", [[0, 1, 2, 3], [0, 1, 10, 20], [0, 5, 2**31, 2**52], [-(2**40), 0, 1, 2]])
 def test_steps_come_back_as_they_were_logged_however_they_are_stored(steps):
-    board = RunMetrics(1, [metrics := Metrics()])
+    board = RunMetrics(1)
+    metrics = board.logged
     for step in steps:
         board.add(0, Points({"x": 1}, array("q", [step]), array("d", [1.0]), 0))
     assert metrics["x"].steps.tolist() == steps and metrics["x"].steps.dtype == np.int64

@@ -130,7 +130,7 @@ class _Widgets:
 
     def show(self, key: Key, picture: Picture) -> None:
         if key not in self._images:
-            self._images[key] = pictures.new_image()
+            self._images[key] = pictures.new_image(picture.png)
         pictures.show_in(self._images[key], picture)
         self._charts.children = list(self._images.values())
 

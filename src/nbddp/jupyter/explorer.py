@@ -85,7 +85,7 @@ class Explorer:
         self._looks = LookControls(look)
         self._steps = ipywidgets.IntRangeSlider(description="Steps", continuous_update=False, **wide)
         self._at = ipywidgets.IntSlider(description="At step", continuous_update=False, **wide)
-        self._image, self._values = pictures.new_image(), ipywidgets.HTML()
+        self._image, self._values = pictures.new_image(b""), ipywidgets.HTML()
         self._offer_runs()
         self._offer_steps(data)
         first, last = lines.window(data, look)

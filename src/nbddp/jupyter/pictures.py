@@ -44,8 +44,10 @@ def show_in(image: ipywidgets.Image, picture: Picture) -> None:
     image.layout.width, image.layout.height, image.value = f"{width}px", f"{height}px", picture.png
 
 
-def new_image() -> ipywidgets.Image:
-    return ipywidgets.Image(format="png", layout={"margin": "0", "max_width": "100%", "object_fit": "contain"})
+def new_image(png: bytes) -> ipywidgets.Image:
+    return ipywidgets.Image(
+        value=png, format="png", layout={"margin": "0", "max_width": "100%", "object_fit": "contain"}
+    )
 
 
 class StandIn:

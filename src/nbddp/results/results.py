@@ -35,10 +35,12 @@ class Results:
             run.on_end = named.end
         return run
 
-    def held(self) -> set[Origin]:
-        """The runs that can still be read through this."""
+    def latest_or_named(self) -> set[Origin]:
         metrics = [metric for holder in (self.metrics, *self.runs.values()) for metric in holder.values()]
-        return {metric._origin for metric in metrics if isinstance(metric, LoggedMetric)} | self.history._held()
+        return {metric._origin for metric in metrics if isinstance(metric, LoggedMetric)}
+
+    def in_history(self) -> set[Origin]:
+        return self.history._held()
 
 
 class _Named:

@@ -9,7 +9,7 @@ from nbddp.results.results import Results
 from nbddp.results.run_metrics import RunMetrics
 
 MOST_OUTPUTS_KEPT = 20
-"""Runs. Of an earlier one only the metrics stay, for as long as they are the latest, named or in a model's history."""
+"""Runs, beyond those whose metrics are named or the latest. Of an earlier one, only its part in a history stays."""
 
 
 @dataclass
@@ -68,11 +68,15 @@ class RunHistory:
         return bool(self.latest and self.latest.outcome and not self.latest.is_seen)
 
     def _prune(self) -> None:
-        held = self.results.held()
+        current = self.results.latest_or_named()
+        held = current | self.results.in_history()
         for run in self.by_id.values():
             if run.metrics and run.outcome and not run.outcome.may_log_on and run.metrics.origin not in held:
                 run.metrics = None
-        for old in list(self.by_id.values())[: -MOST_OUTPUTS_KEPT - 1]:
+        spent = [
+            run for run in self.by_id.values() if run.outcome and not (run.metrics and run.metrics.origin in current)
+        ]
+        for old in spent[:-MOST_OUTPUTS_KEPT]:
             old.outputs = []
             if not old.metrics:
                 del self.by_id[old.header.id]
