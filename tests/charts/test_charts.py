@@ -11,7 +11,7 @@ from matplotlib.colors import to_rgb
 
 from nbddp.charts import series
 from nbddp.charts.data import Comparison, Curves, Gathering
-from nbddp.charts.figure import LivePicture, static_figure
+from nbddp.charts.figure import LARGE, SMALL, LivePicture, static_figure
 from nbddp.charts.labels import shortened_apart
 from nbddp.charts.lines import values_at
 from nbddp.charts.look import Look
@@ -176,7 +176,11 @@ def test_long_names_show_where_they_differ(pattern):
     ],
 )
 def test_no_text_is_cut_at_an_edge(data):
-    pixels = LivePicture().draw(data, Look(0.5, ranks=frozenset(range(9))), final=True).pixels
+    pixels = (
+        LivePicture(LARGE if isinstance(data, Comparison) else SMALL)
+        .draw(data, Look(0.5, ranks=frozenset(range(9))), final=True)
+        .pixels
+    )
     edges = [pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]]
     assert pixels[..., 3].any() and not any(edge[:, 3].any() for edge in edges)
 

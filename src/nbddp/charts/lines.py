@@ -17,7 +17,7 @@ from nbddp.wording import count, numeral
 
 MOST_LINES = 8
 _BUCKETS = 200
-_LONGEST_RUN_NAME = 64
+_LONGEST_RUN_NAME = 56
 _NOTHING: Trace = np.empty(0, np.int64), np.empty(0)
 
 Role = Literal["rank", "mean", "part", "main", "run"]

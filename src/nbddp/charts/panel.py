@@ -113,5 +113,5 @@ class Panel(ABC):
             self.axes.set_ylim(low - (room if low < 0 or low > room else low + room / 8), high + room)
         ticks = self.axes.yaxis.get_major_locator()()
         longest = max(map(len, self.axes.yaxis.get_major_formatter().format_ticks(list(ticks))), default=0)
-        self.axes.tick_params("y", labelsize=min(8, 64 / max(longest, 1)))
+        self.axes.tick_params("y", labelsize=min(8, 58 / max(longest, 1)))
         return True

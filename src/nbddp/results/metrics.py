@@ -59,7 +59,9 @@ class Metric(ABC):
 class Metrics(Mapping[str, Metric]):
     """Metrics by name. Each comes from the latest run that logged that name."""
 
-    def __init__(self) -> None:
+    def __init__(self, run_id: str | None = None) -> None:
+        self._run_id = run_id
+        """If they are all of one run."""
         self._by_name: dict[str, Metric] = {}
 
     def __getitem__(self, name: str) -> Metric:

@@ -17,7 +17,7 @@ class Results:
     runs: Runs = field(default_factory=Runs)
 
     def begin(self, header: RunHeader, world_size: int) -> RunMetrics:
-        named = None if header.name is None else _Named(self.runs, header.name)
+        named = None if header.name is None else _Named(self.runs, header.name, header.id)
 
         def keep(run: RunMetrics, metric: LoggedMetric | None) -> None:
             if run.models and run.logged and (metric is None or len(run.logged) == 1):
@@ -46,8 +46,8 @@ class Results:
 class _Named:
     """A run takes its name from an earlier one only once it logs, and gives it back if it fails."""
 
-    def __init__(self, runs: Runs, name: str) -> None:
-        self._runs, self._name, self._own = runs, name, Metrics()
+    def __init__(self, runs: Runs, name: str, run_id: str) -> None:
+        self._runs, self._name, self._own = runs, name, Metrics(run_id)
         self._earlier: Metrics | None = runs._by_name.setdefault(name, self._own)
 
     def add(self, metric: LoggedMetric) -> None:
@@ -57,7 +57,7 @@ class _Named:
 
     def end(self, has_failed: bool) -> str:
         earlier, self._earlier = self._earlier, None
-        if not (has_failed and earlier and self._own) or earlier is self._own:
+        if not (has_failed and earlier and self._own) or earlier._run_id == self._own._run_id:  # it may be a replay
             return ""
         aside = f"{self._name} (failed)"
         self._runs._by_name |= {self._name: earlier, aside: self._own}
