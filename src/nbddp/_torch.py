@@ -631,6 +631,21 @@ def is_optimizer_step(code: Any) -> bool:
     return bool(code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper")
 
 
+def inner_scheduler_states(state: dict[str, Any]) -> list[Any]:
+    return list(state.get("_schedulers", ()))
+
+
+def scheduler_settings(scheduler: Any) -> dict[str, Any]:
+    """Its public attributes, and the private ones that hold its arguments."""
+    arguments = ("_milestones", "_schedule_phases")
+    own = vars(scheduler).items()
+    return {name.lstrip("_"): value for name, value in own if name in arguments or not name.startswith("_")}
+
+
+def note_last_rates(scheduler: Any, rates: list[Any]) -> None:
+    scheduler._last_lr = rates
+
+
 def inner_schedulers(scheduler: Any) -> list[Any]:
     """Those that a ``SequentialLR`` or a ``ChainedScheduler`` steps."""
     return list(getattr(scheduler, "_schedulers", ()))

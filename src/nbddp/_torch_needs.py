@@ -96,6 +96,7 @@ _RECOVERY = [
     "torch.distributed.algorithms.join:_JoinConfig.construct_disabled_join_config",
     *_under("torch:", "autograd._engine_run_backward Tensor._version _foreach_copy_ _foreach_norm"),
     *_under("torch.optim.lr_scheduler:", "SequentialLR~_schedulers ChainedScheduler~_schedulers"),
+    *_under("torch.optim.lr_scheduler:", "LRScheduler~_last_lr OneCycleLR~_schedule_phases"),
     f"{_DIST}ProcessGroup.set_timeout | {_DIST}ProcessGroup._device_types",
     _wrapper_around_optimizer_step,
 ]

@@ -127,7 +127,7 @@ def test_a_resumed_job_doubles_no_point_and_is_drawn_as_a_mean_with_its_ranks(ra
 
 def test_a_nan_in_a_jobs_mean_is_put_down_to_its_rank(ranks, tmp_path, capsys):
     ranks.run("step = lambda model, batch: jobs.step(model, batch) + (float('nan') if rank else 0)")
-    ranks.run(f"jobs.make({str(tmp_path)!r}, step=step)[0].start(1)")
+    ranks.run(f"jobs.make({str(tmp_path)!r}, step=step, on_nan='continue')[0].start(1)")
     said = capsys.readouterr().out
     assert "NaN on rank 1 at step 1" in said and "NaN in the mean at step 8" in said and "on rank 0" not in said
 

@@ -300,7 +300,13 @@ def test_a_stored_folder_still_resumes(tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"train": DataLoader([1])}, r"nbddp.loader\(train_set"),
+        ({"train": jobs.Noisy(3)}, r"nbddp.loader\(train_set"),
+        ({"train": DataLoader([])}, "no batch in epoch 1"),
+        ({"step": lambda model, batch: {"mse": jobs.step(model, batch)}}, "needs a 'loss'"),
+        ({"step": lambda model, batch: {"loss": jobs.step(model, batch), "id": "a"}}, "a str as 'id'"),
+        ({"state": {"model": 1}}, "cannot name an entry"),
+        ({"on_step": 3}, "takes a function"),
+        ({"on_nan": "ignore"}, "'stop', 'skip', 'continue'"),
         ({"val": nbddp.loader([1], 1)}, "train=False"),
         ({"train": nbddp.loader([1], 2, drop_last=True)}, "no batch"),
         ({"model": torch.nn.Linear(1, 1)}, "none of this model's parameters"),

@@ -13,8 +13,8 @@ from nbddp.decentralized.exchange import Exchange, Flat
 from nbddp.decentralized.network import Network
 from nbddp.decentralized.recipes import LR_SCHEDULER_FN_TYPE, OPTIM_FN_TYPE, Named
 from nbddp.errors import UsageError
+from nbddp.train.checkpoint.misfits import optimizer_misfit
 from nbddp.train.checkpoint.values import laid_out_like
-from nbddp.train.entries import optimizer_misfit
 
 
 def split(parameters: Sequence[tuple[str, torch.Tensor]], most_bytes: float) -> list[Named]:

@@ -63,7 +63,7 @@ from nbddp.rank.steps import Steps
 from nbddp.rank.stop import Stopper
 from nbddp.rank.timing.meter import StepMeter
 from nbddp.rank.timing.timer import StepTimer
-from nbddp.train import aborts, data, sink
+from nbddp.train import aborts, epochs, sink
 from nbddp.train.job import signals
 from nbddp.wording import size
 
@@ -185,7 +185,7 @@ class Worker:
             self._boundary.hook_optimizers()
 
     def _finished(self, task: p.Task, value: Any, failure: p.Failure | None) -> p.Finished:
-        return p.Finished(task.id, self._state(), failure, value, data.epochs())
+        return p.Finished(task.id, self._state(), failure, value, epochs.begun())
 
     def _before_interrupt(self) -> None:
         """The user's handler must not find the GPU stuck behind a collective, and be released from there."""
@@ -326,7 +326,7 @@ class Worker:
         self._vitals.begin()
         self._reporter.begin(task.id)
         _torch.set_groups_made(max(task.groups_made, _torch.groups_made()))
-        data.catch_up(task.epochs)
+        epochs.catch_up(task.epochs, task.id, is_on_all=task.ranks == self._spec.world_size)
         self._interceptor.check_collectives = task.settings.check_collectives
         value, failure, out_of_memory = self._attempt(task)
         if out_of_memory:

@@ -1,14 +1,15 @@
 """File work that succeeds or fails on all ranks alike, so that none is left waiting for another."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 
 from nbddp.errors import CheckpointError, NbddpError
 from nbddp.train import sink
-from nbddp.train.world import own_rank, world_size
+from nbddp.train.world import collective_device, own_rank, world_size
 
 T = TypeVar("T")
 
@@ -18,6 +19,16 @@ def from_each(value: T) -> list[T]:
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def numbers_from_each(own: Sequence[float]) -> list[list[float]]:
+    """In one small collective. All ranks give equally many."""
+    if world_size() == 1:
+        return [list(own)]
+    row = torch.tensor(own, dtype=torch.float64, device=collective_device())
+    rows = row.new_empty(world_size(), len(row))
+    dist.all_gather(list(rows), row)
+    return rows.tolist()
 
 
 def to_first(value: T) -> list[T]:

@@ -2,74 +2,124 @@
 
 import functools
 import itertools
+import math
+import numbers
+import os
 import sys
 import warnings
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from nbddp.errors import UsageError
-from nbddp.train import uneven_evaluation
+from nbddp.train import epochs, uneven_evaluation
 from nbddp.train.fetching import Fetcher, Order
 from nbddp.train.world import own_rank, world_size
 
-_training_samplers: weakref.WeakValueDictionary[str, "_TrainingSampler"] = weakref.WeakValueDictionary()
-"""The newest of each description, which is how ranks recognise each other's."""
 
-
-def loader(dataset: Any, batch_size: int, *, train: bool = True, seed: int = 0, **options: Any) -> DataLoader[Any]:
+def loader(
+    dataset: Any, batch_size: int, *, train: bool = True, seed: int = 0, weights: Any = None, **options: Any
+) -> DataLoader[Any]:
     """A ``DataLoader`` over this rank's share of ``dataset``, with ``batch_size`` samples a rank.
 
     For training, the data is shuffled afresh each time that it is iterated, and padded with repeats so that all ranks
-    get the same number of batches. With ``train=False`` every sample comes exactly once, in order. Random
-    augmentation is seeded by sample, so it is the same with any number of workers, and after a checkpoint.
+    get the same number of batches. With a weight for each sample, an epoch is as many draws by weight as there are
+    samples. With ``train=False`` every sample comes exactly once, in order. Random augmentation is seeded by sample, so
+    it is the same with any number of workers, and after a checkpoint.
     """
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        raise UsageError("loader shares out a dataset by index, so it needs one with __len__ and __getitem__.")
+        raise UsageError(
+            "loader shares out a dataset by index, so it needs one with __len__ and __getitem__. "
+            "For a stream, use a plain DataLoader, which a Job takes too."
+        )
     for name in options.keys() & {"sampler", "batch_sampler"}:
         raise UsageError(f"loader makes its own sampler. To pass {name}=, use a plain DataLoader.")
     if not train and (options.get("drop_last") or options.get("shuffle")):
         raise UsageError("loader(train=False) gives every sample once, in order. Leave out drop_last and shuffle.")
-    rank, size, shuffle = own_rank(), world_size(), options.pop("shuffle", True)
-    # Workers are seeded from this, so ranks that share a global seed still augment differently.
-    entropy = np.random.SeedSequence([seed % 2**64, rank]).generate_state(1, np.uint64)
-    options.setdefault("generator", torch.Generator().manual_seed(int(entropy[0])))
+    if not isinstance(seed, numbers.Integral):
+        raise UsageError(f"loader(seed={seed!r}): all ranks must shuffle alike, by one whole number. Try seed=0")
+    seed, rank, size, shuffle = int(seed), own_rank(), world_size(), options.pop("shuffle", True)
+    if weights is not None and not (train and shuffle):
+        raise UsageError("loader(weights=) draws samples at random. Leave out train=False and shuffle=False.")
+    options.setdefault("generator", torch.Generator().manual_seed(_workers_seed(seed, rank)))
     if not train:
         return EvaluationLoader(
             dataset, batch_size, sampler=_EvaluationSampler(dataset, size, rank, seed=seed), **options
         )
     sampler = _TrainingSampler(dataset, size, rank, shuffle, seed)
-    _training_samplers[f"{type(dataset).__name__} {len(dataset)} {batch_size} {seed}"] = sampler
+    sampler.shares = None if weights is None else _running_shares(weights, len(dataset))
+    sampler.key = epochs.register(sampler, f"{type(dataset).__name__} {len(dataset)} {batch_size} {seed}")
     batches, caller = TrainingLoader(dataset, batch_size, sampler=sampler, **options), sys._getframe(1)
     batches.origin = f"{caller.f_code.co_filename}:{caller.f_lineno} {id(dataset)} {seed}" if shuffle else None
     return batches
 
 
-def epochs() -> dict[str, int]:
-    return {description: sampler.epoch for description, sampler in _training_samplers.items()}
+def _workers_seed(seed: int, rank: int) -> int:
+    """So that ranks that share a global seed still augment differently."""
+    return int(np.random.SeedSequence([seed % 2**64, rank]).generate_state(1, np.uint64)[0])
 
 
-def catch_up(furthest: dict[str, int]) -> None:
-    """Ranks that have begun different numbers of epochs would shuffle differently, and their shares would overlap."""
-    for description, sampler in _training_samplers.items():
-        sampler.epoch = max(sampler.epoch, furthest.get(description, 0))
+def _running_shares(weights: Any, samples: int) -> torch.Tensor:
+    """For each sample, the share of all weight that it and the earlier ones have."""
+    try:
+        own = weights if isinstance(weights, torch.Tensor) else np.array(weights, np.float64)
+        own = torch.as_tensor(own).detach().to("cpu", torch.float64)
+    except (TypeError, ValueError):
+        raise UsageError(f"loader(weights=) takes a number for each sample, not a {type(weights).__name__}.") from None
+    if own.shape != (samples,):
+        raise UsageError(
+            f"loader(weights=) has shape {list(own.shape)}, and the dataset {samples:,} samples. "
+            "For a weight for each class, try weights=class_weights[labels]"
+        )
+    totals = own.cumsum(0)
+    if not (samples and (own >= 0).all() and 0 < totals[-1] < math.inf):
+        raise UsageError("loader(weights=): each must be finite and at least 0, and one at least above 0.")
+    return totals / totals[-1]
 
 
-class _TrainingSampler(DistributedSampler[int]):
+class _OwnSampler(DistributedSampler[int]):
+    """One that has been pushed or copied serves the rank that it has come to."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if dist.is_initialized() or "WORLD_SIZE" not in os.environ:  # else this is a loader's worker
+            self.rank, self.num_replicas = own_rank(), world_size()
+            self.num_samples = -(-len(self.dataset) // self.num_replicas)  # type: ignore[arg-type]
+            self.total_size = self.num_samples * self.num_replicas
+
+
+class _TrainingSampler(_OwnSampler):
     """A ``DistributedSampler`` that moves to the next epoch by itself, so users need no ``set_epoch``."""
 
+    shares: torch.Tensor | None = None
+    key: str | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.key = self.key and epochs.register_copy(self, self.key)
+
     def __iter__(self) -> Iterator[int]:
-        indices = super().__iter__()
+        order = self.order(self.epoch)
         self.epoch += 1
-        yield from indices
+        yield from (order[at % len(order)] for at in range(self.rank, self.total_size, self.num_replicas))
+
+    def order(self, epoch: int) -> list[int]:
+        """Of all ranks' samples together."""
+        if self.shares is None:
+            whole = DistributedSampler[int](self.dataset, 1, 0, self.shuffle, self.seed)
+            whole.set_epoch(epoch)
+            return list(whole)
+        generator = torch.Generator().manual_seed(self.seed + epoch)
+        draws = torch.rand(len(self.shares), generator=generator, dtype=torch.float64, device="cpu")
+        return torch.searchsorted(self.shares.cpu(), draws, right=True).tolist()
 
 
-class _EvaluationSampler(DistributedSampler[int]):
+class _EvaluationSampler(_OwnSampler):
     """Gives each sample to exactly one rank. It is a ``DistributedSampler`` so that Lightning leaves it in place."""
 
     def __iter__(self) -> Iterator[int]:
@@ -99,6 +149,18 @@ class _SeededLoader(DataLoader[Any]):
     @functools.cached_property
     def fetcher(self) -> Fetcher:
         return Fetcher(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Less its workers, which are this process's."""
+        own = {name: value for name, value in vars(self).items() if name != "fetcher"}
+        return own | {"_senders_rank": getattr(self.sampler, "rank", None)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        sender, sampler, generator = vars(self).pop("_senders_rank", None), self.sampler, self.generator
+        has_moved = isinstance(sampler, _OwnSampler) and sender not in (None, sampler.rank)
+        if has_moved and generator and generator.initial_seed() == _workers_seed(sampler.seed, sender):
+            generator.manual_seed(_workers_seed(sampler.seed, sampler.rank))
 
     def _batches(self, positions: range) -> list[range]:
         size = self.batch_size or 1
@@ -134,7 +196,7 @@ class TrainingLoader(_SeededLoader):
         start = self._reached = self._start()
         self._warn_if_made_for_each_epoch(start)
         self._resumes_at, self.sampler.epoch = None, start.epoch + 1
-        batches, shuffled = self._batches(self._positions(start)), self._shuffled(start.epoch)
+        batches, shuffled = self._batches(self._positions(start)), self.sampler.order(start.epoch)
         stream = f"{self.sampler.seed} train {start.epoch}"
         orders = [Order(stream, batch, [shuffled[at % len(shuffled)] for at in batch]) for batch in batches]
         samples = start.samples
@@ -159,11 +221,6 @@ class TrainingLoader(_SeededLoader):
         ranks = self.sampler.num_replicas
         each = max(0, -(-(len(self.sampler.dataset) - start.samples) // ranks))
         return range(start.samples + self.sampler.rank, start.samples + each * ranks, ranks)
-
-    def _shuffled(self, epoch: int) -> list[int]:
-        whole = DistributedSampler[int](self.dataset, 1, 0, self.sampler.shuffle, self.sampler.seed)
-        whole.set_epoch(epoch)
-        return list(whole)
 
 
 class EvaluationLoader(_SeededLoader):

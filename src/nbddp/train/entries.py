@@ -1,8 +1,10 @@
 """Taking the state out of each kind of object, and putting it back: for checkpoints, repairs and copies alike."""
 
 import collections
+import copy
 import dataclasses
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import SWALR
 from torch.utils.data import DataLoader
 
@@ -17,6 +20,7 @@ from nbddp import _torch
 from nbddp.errors import UsageError
 from nbddp.train.adapters import adapter_for
 from nbddp.train.checkpoint import shards
+from nbddp.train.checkpoint.misfits import optimizer_misfit, scheduler_misfit, torchs_kind
 from nbddp.train.checkpoint.values import laid_out_like
 from nbddp.train.data import EvaluationLoader, Place, TrainingLoader
 from nbddp.train.world import own_rank
@@ -41,6 +45,8 @@ def entry_for(name: str, value: Any) -> "Entry | None":
         return _ScalerEntry(value)
     if isinstance(value, SWALR):
         return _AveragingRateEntry(value)
+    if isinstance(value, LRScheduler):
+        return _SchedulerEntry(value)
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return Entry(value)
     if isinstance(value, DataLoader):
@@ -72,8 +78,17 @@ class Entry:
         """Why ``saved`` cannot be loaded. It is asked before anything is changed."""
         return None
 
+    def kind(self) -> str | None:
+        """What it is, where two kinds have states that look alike."""
+        return None
+
     def restore(self, saved: Any) -> None:
         self.target.load_state_dict(saved)
+
+    def undoing(self) -> Callable[[], None] | None:
+        """What takes a ``restore`` back, since not all that may fail can be foreseen. ``None`` if that is too dear."""
+        before = copy.deepcopy(self.state())
+        return lambda: self.restore(before)
 
     def live_state(self) -> Any:
         """For another rank. Its tensors are the object's own, so that a broadcast can write into them."""
@@ -97,6 +112,9 @@ class ModelEntry(Entry):
     def layouts(self, name: str) -> dict[str, torch.Tensor]:
         return {f"{name}.{key}": value for key, value in self.state().items()}
 
+    def undoing(self) -> None:
+        return None
+
     def misfit(self, saved: Any) -> str | None:
         live = self.state()
         if not isinstance(saved, dict):
@@ -107,6 +125,8 @@ class ModelEntry(Entry):
             has_shape = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
             if has_shape and isinstance(saved.get(key), torch.Tensor) and saved[key].shape != value.shape:
                 problems.append(f"{key} was saved as {list(saved[key].shape)} and is now {list(value.shape)}")
+            elif isinstance(value, torch.Tensor) and not isinstance(saved.get(key, value), torch.Tensor):
+                problems.append(f"{key} was not saved as a tensor")
         if len(problems) > _MOST_NAMED:
             problems[_MOST_NAMED:] = ["..."]
         return "; ".join(problems) or None
@@ -167,19 +187,6 @@ def _renamed(state: Any, paths: dict[str, str]) -> Any:
     return renamed
 
 
-def optimizer_misfit(optimizer: Optimizer, saved: Any) -> str | None:
-    if not isinstance(saved, dict) or "param_groups" not in saved:
-        return "what was saved is not an optimizer"
-    then, now = ([len(g["params"]) for g in groups] for groups in (saved["param_groups"], optimizer.param_groups))
-    if then != now:
-        return f"its groups had {then} parameters and now have {now}"
-    settings, own = saved["param_groups"][0].keys(), optimizer.defaults.keys()
-    # A later torch may add a setting, but only another algorithm has one of these more or less.
-    if differing := sorted((own ^ settings) & {"betas", "momentum", "alpha", "rho", "lr_decay", "accum_iter"}):
-        return f"it was another kind of optimizer (only one of the two has {differing[0]})"
-    return None
-
-
 class OptimizerEntry(Entry):
     """The entry for an optimizer. ``only`` limits ``live_state`` and ``take`` to some of its parameters."""
 
@@ -209,6 +216,14 @@ class OptimizerEntry(Entry):
     def misfit(self, saved: Any) -> str | None:
         return optimizer_misfit(self.target, saved)
 
+    def kind(self) -> str | None:
+        return torchs_kind(self.target)
+
+    def undoing(self) -> Callable[[], None]:
+        """Loading replaces its tensors and writes into none, so they need no copy."""
+        before = self.live_state()
+        return lambda: self.take(before)
+
     def restore(self, saved: Any) -> None:
         parameters = self._parameters()
         for number, slots in saved["state"].items():
@@ -226,8 +241,27 @@ class _ZeroEntry(Entry):
         self.target.consolidate_state_dict(to=0)
         return super().state() if own_rank() == 0 else None
 
+    def misfit(self, saved: Any) -> str | None:
+        return optimizer_misfit(self.target, saved, self.target.optim)
 
-class _AveragingRateEntry(Entry):
+    def kind(self) -> str | None:
+        return torchs_kind(self.target.optim)
+
+    def undoing(self) -> None:
+        return None
+
+
+class _SchedulerEntry(Entry):
+    """The entry for a scheduler, which by itself would load any dict at all."""
+
+    def misfit(self, saved: Any) -> str | None:
+        return scheduler_misfit(self.target, saved)
+
+    def kind(self) -> str | None:
+        return torchs_kind(self.target)
+
+
+class _AveragingRateEntry(_SchedulerEntry):
     """The entry for an ``SWALR`` scheduler."""
 
     def state(self) -> Any:
@@ -237,6 +271,9 @@ class _AveragingRateEntry(Entry):
 
 class _ScalerEntry(Entry):
     """The entry for a ``GradScaler``."""
+
+    def misfit(self, saved: Any) -> str | None:
+        return None if saved == {} or (isinstance(saved, dict) and "scale" in saved) else "what was saved is no scaler"
 
     def restore(self, saved: Any) -> None:
         if saved:  # one that was off, as on the CPU, saved nothing
@@ -255,19 +292,25 @@ class _LoaderEntry(Entry):
 
     def _identity(self) -> dict[str, Any]:
         sampler = self.target.sampler
-        return {"length": len(sampler.dataset), "seed": int(sampler.seed), "shuffle": bool(sampler.shuffle)}
+        identity = {"length": len(sampler.dataset), "seed": int(sampler.seed), "shuffle": bool(sampler.shuffle)}
+        shares = getattr(sampler, "shares", None)
+        return identity if shares is None else identity | {"weights": f"CRC {zlib.crc32(shares.cpu().numpy()):08x}"}
 
     def misfit(self, saved: Any) -> str | None:
         if isinstance(self.target, EvaluationLoader):
             return None
         if not isinstance(saved, dict) or "samples" not in saved:
             return "what was saved is not a training loader"
-        changed = [f"{key} was {saved[key]} and is {now}" for key, now in self._identity().items() if saved[key] != now]
+        own = {"weights": None} | self._identity()
+        changed = [f"{key} was {saved.get(key)} and is {now}" for key, now in own.items() if saved.get(key) != now]
         return f"it stopped within an epoch, and its {', '.join(changed)}" if changed and saved["samples"] else None
 
     def restore(self, saved: Any) -> None:
         if isinstance(self.target, TrainingLoader):
             self.target.go_to(Place(saved["epoch"], saved["samples"]))
+
+    def undoing(self) -> None:
+        return None
 
 
 class _GeneratorEntry(Entry):
@@ -296,3 +339,6 @@ class _ParameterEntry(Entry):
     def restore(self, saved: Any) -> None:
         with torch.no_grad():
             self.target.copy_(shards.sharded_like(saved, self.target))
+
+    def undoing(self) -> None:
+        return None

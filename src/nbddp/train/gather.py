@@ -12,25 +12,30 @@ import torch.distributed as dist
 from nbddp import _torch
 from nbddp.errors import UsageError
 from nbddp.train import sink
-from nbddp.train.world import collective_device, own_device, world_size
+from nbddp.train.world import collective_device, own_device, own_rank, world_size
 from nbddp.wording import name_ranks, plain
 
 
 @_torch.outside_graph
-def all_gather(value: Any, *, name: str | None = None, uneven: bool = False) -> Any:
+def all_gather(value: Any, *, name: str | None = None, uneven: bool = False, grad: bool = False) -> Any:
     """Every rank's ``value``, on every rank. All ranks must call it.
 
     Tensors and numbers come back stacked on a new first axis, detached. Dicts are gathered key by key, at any
     depth. Anything else, lists and tuples included, comes back as a list by rank. Tensors whose shapes differ
     are an error, unless ``uneven`` asks for a list by rank in place of the stack. With ``name``, the notebook
     shows the latest values live.
+
+    With ``grad``, tensors are not detached: each rank's gets the sum of all ranks' gradients for it. Under DDP, that
+    trains on the mean of the ranks' losses. All ranks must then run backward through the result.
     """
     leaves = dict(_leaves(value, ""))
-    layout = {path: _describe(leaf, uneven) for path, leaf in sorted(leaves.items())}
+    layout = {path: _describe(leaf, uneven, grad) for path, leaf in sorted(leaves.items())}
     layouts = _layouts_if_different(layout)
     if layouts:
         _promote_numbers(leaves, layouts)
-    gathered = {path: _gather_leaf(leaves[path], uneven) for path in layout}
+    for path in (path for path, kind in layout.items() if kind == _HUGE):
+        raise UsageError(f"all_gather: value{path} is {_HUGE}. Gather float(value), or [value] to get a list by rank.")
+    gathered = {path: _gather_leaf(leaves[path], uneven, grad) for path in layout}
     if name is not None:
         sink.current.gathered(plain(str(name)), value)
     return _rebuild(value, "", gathered)
@@ -51,11 +56,15 @@ def _rebuild(value: Any, path: str, gathered: Mapping[str, Any]) -> Any:
 
 
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_HUGE = "an int of more than 64 bits"
 
 
-def _describe(leaf: Any, uneven: bool) -> str:
+def _describe(leaf: Any, uneven: bool, grad: bool) -> str:
     if isinstance(leaf, torch.Tensor):
-        return f"a {leaf.dtype} tensor" + ("" if uneven else f" of shape {tuple(leaf.shape)}")
+        tracked = " with gradients" if grad and leaf.requires_grad and torch.is_grad_enabled() else ""
+        return f"a {leaf.dtype} tensor{tracked}" + ("" if uneven else f" of shape {tuple(leaf.shape)}")
+    if type(leaf) is int and not -(2**63) <= leaf < 2**63:
+        return _HUGE
     return type(leaf).__name__ if type(leaf) in _NUMBER_TYPES else "an object"
 
 
@@ -81,20 +90,40 @@ def _promote_numbers(leaves: dict[str, Any], layouts: list[dict[str, str]]) -> N
         found = "; ".join(f"{what} on {name_ranks(who)}" for what, who in ranks.items())
         only_shapes = len({what.partition(" of shape")[0] for what in ranks}) == 1
         fix = "Pass uneven=True to get a list by rank." if only_shapes else "Wrap it in a list to gather it as it is."
+        if len({" with gradients" in what for what in ranks}) > 1:
+            fix = "With grad=True, it must require gradients on all ranks or on none."
         raise UsageError(f"all_gather: value{path} is {found}. {fix}")
 
 
-def _gather_leaf(leaf: Any, uneven: bool) -> Any:
+def _gather_leaf(leaf: Any, uneven: bool, grad: bool) -> Any:
     if type(leaf) in _NUMBER_TYPES:
         return _stack(torch.tensor(leaf, dtype=_NUMBER_TYPES[type(leaf)], device=own_device()))
     if not isinstance(leaf, torch.Tensor):
         return _gather_objects(leaf)
+    leaf, stack = (leaf, _StackWithGradients.apply) if grad and leaf.requires_grad else (leaf.detach(), _stack)
     if not uneven:
-        return _stack(leaf.detach())
+        return stack(leaf)
     shapes = _gather_objects(leaf.shape)
-    padded = leaf.new_zeros(max(shape.numel() for shape in shapes))
-    padded[: leaf.numel()] = leaf.detach().reshape(-1)
-    return [row[: shape.numel()].view(shape) for row, shape in zip(_stack(padded), shapes, strict=True)]
+    padded = torch.cat([leaf.reshape(-1), leaf.new_zeros(max(shape.numel() for shape in shapes) - leaf.numel())])
+    rows = stack(padded)
+    return [rows[rank, : shape.numel()].view(shape) for rank, shape in enumerate(shapes)]
+
+
+class _StackWithGradients(torch.autograd.Function):
+    """gloo has no ``reduce_scatter``, so each rank takes its row of the whole sum."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return _stack(tensor).clone()  # autograd forbids changing a view in place
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
+        if world_size() == 1 or not gradient.numel():
+            return gradient[0]
+        total = gradient.new_empty(gradient.shape, device=collective_device()).copy_(gradient)
+        dist.all_reduce(total)
+        return total[own_rank()].to(gradient.device)
 
 
 def _stack(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Averaging over all ranks' values."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -29,10 +30,14 @@ def mean(values: Any) -> float:
 
 
 def _numbers(values: Any) -> list[float]:
-    if isinstance(values, str | bytes | Mapping):
+    is_numeric = isinstance(values, Iterable) or hasattr(values, "__float__") or hasattr(values, "__index__")
+    if isinstance(values, str | bytes | Mapping) or not is_numeric:
         raise UsageError(f"mean takes numbers, tensors or lists of them, not a {type(values).__name__}.")
     if hasattr(values, "shape") and hasattr(values, "reshape"):
-        return list(map(float, values.reshape(-1).tolist()))
+        values = values.reshape(-1).tolist()
+        if not values or type(values[0]) in (float, bool, int):
+            with contextlib.suppress(TypeError, ValueError):  # an array of objects
+                return list(map(float, values))
     return [number for item in values for number in _numbers(item)] if isinstance(values, Iterable) else [float(values)]
 
 

@@ -1,5 +1,6 @@
 """``save`` and ``load``. The format is in docs/checkpoints.md."""
 
+import contextlib
 import io
 import os
 from collections.abc import Mapping
@@ -27,7 +28,8 @@ def save(path: PathLike, state: Mapping[str, Any]) -> None:
     Each rank's random state goes along. The file appears whole or not at all, and is there when any rank returns.
     """
     file, entries = _path("save", path), _entries("save", state)
-    coordination.from_each(None)  # in a handler of Stop, the ranks are repaired here, and so before their state is read
+    # In a handler of Stop, the ranks are repaired at this first collective, and so before their state is read.
+    hosts.refuse_other_paths(path)
     sharded: dict[str, torch.Tensor] = {}
     live = {name: entries[name].state() if name in entries else value for name, value in state.items()}
     encoded = coordination.on_each(lambda: {name: values.encode(value, name, sharded) for name, value in live.items()})
@@ -45,8 +47,10 @@ def load(path: PathLike, state: Mapping[str, Any], *, missing_ok: bool = False) 
     empty dict if there is no file.
     """
     entries, file = _entries("load", state), _path("load", path)
-    if not hosts.is_on_first(str(file), os.path.exists(file)) and missing_ok:
-        return {}
+    if not hosts.is_on_first(str(file), os.path.exists(file)):
+        coordination.on_first(lambda: _refuse_unreadable(file))
+        if missing_ok:
+            return {}
     checkpoint = Checkpoint(file)
     checkpoint.resume(entries)
     return checkpoint.plain_values()
@@ -55,7 +59,17 @@ def load(path: PathLike, state: Mapping[str, Any], *, missing_ok: bool = False) 
 def _path(call: str, path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"{call} takes the path first, not a {type(path).__name__}. Try {call}('last.pt', state).")
-    return Path(path).expanduser()
+    return storage.followed(Path(path).expanduser())
+
+
+def _refuse_unreadable(file: Path) -> None:
+    """``exists`` also says no where it may not look, and to start afresh there would throw a run away."""
+    try:
+        file.stat()
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise CheckpointError(f"{file} cannot be looked for: {error.strerror}. Nothing was loaded.") from None
 
 
 def _entries(call: str, state: Mapping[str, Any]) -> dict[str, Entry]:
@@ -79,6 +93,7 @@ def _header(entries: Mapping[str, Entry], parts: list[bytes]) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "device": own_device().type,
         "objects": list(entries),
+        "kinds": {name: kind for name, entry in entries.items() if (kind := entry.kind())},
         "ranks": [torch.load(io.BytesIO(part), map_location="cpu", weights_only=True) for part in parts],
     }
     return {HEADER: header}
@@ -121,7 +136,7 @@ class Checkpoint:
     """A checkpoint that has been checked and read. Every method is for all ranks together."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        path = self._path = storage.followed(path)
         coordination.on_first(lambda: storage.verify_file(path))
         copy = hosts.fetch(path)
         self._contents = coordination.on_each(lambda: storage.read(path, copy))
@@ -144,11 +159,13 @@ class Checkpoint:
                 "system that all share."
             ) from None
 
-    def has(self, name: str) -> bool:
-        return name in self._header["objects"]
+    @property
+    def objects(self) -> list[str]:
+        """The names that are restored in place."""
+        return list(self._header["objects"])
 
     def plain_values(self) -> dict[str, Any]:
-        return self._decode([name for name in self._contents if not self.has(name)], {})
+        return self._decode([name for name in self._contents if name not in self.objects], {})
 
     def restore(self, entries: Mapping[str, Entry]) -> None:
         if missing := [name for name in entries if name not in self._contents]:
@@ -157,8 +174,23 @@ class Checkpoint:
             )
         saved = self._decode(list(entries), {k: v for name, e in entries.items() for k, v in e.layouts(name).items()})
         coordination.on_each(lambda: self._check_fit(entries, saved))
+        undos = {name: undo for name, entry in entries.items() if (undo := entry.undoing())}
+        try:
+            coordination.on_each(lambda: self._restore_each({name: entries[name] for name in undos}, saved))
+        except CheckpointError:
+            for undo in undos.values():
+                with contextlib.suppress(Exception):  # the one that failed may fail again
+                    undo()
+            raise
+        for name in (name for name in entries if name not in undos):
+            entries[name].restore(saved[name])
+
+    def _restore_each(self, entries: Mapping[str, Entry], saved: dict[str, Any]) -> None:
         for name, entry in entries.items():
-            entry.restore(saved[name])
+            try:
+                entry.restore(saved[name])
+            except Exception as error:  # it is the object's own code
+                self._refuse(name, f"loading it raised {type(error).__name__}: {error}")
 
     def resume(self, entries: Mapping[str, Entry]) -> None:
         """``restore``, and with it all else that an unbroken run would have."""
@@ -209,6 +241,9 @@ class Checkpoint:
 
     def _check_fit(self, entries: Mapping[str, Entry], saved: dict[str, Any]) -> None:
         for name, entry in entries.items():
+            then, now = self._header.get("kinds", {}).get(name), entry.kind()
+            if then and now and then != now:
+                self._refuse(name, f"it was another kind ({then}, and now {now})")
             self._refuse(name, entry.misfit(saved[name]))
 
     def _check_training_fits(self, training: Mapping[str, list[tuple[Adapter, Any]]]) -> None:

@@ -19,6 +19,17 @@ def _ranks_where(condition: bool) -> list[int]:
     return [rank for rank, holds in enumerate(coordination.from_each(condition)) if holds]
 
 
+def refuse_other_paths(path: str | os.PathLike[str]) -> None:
+    """Two are the same if they are written alike, or lead to one place."""
+    (first, first_place), *others = coordination.from_each((Path(path), os.path.realpath(os.path.expanduser(path))))
+    for rank, (own, own_place) in enumerate(others, 1):
+        if own != first and own_place != first_place:
+            raise CheckpointError(
+                f"Rank 0 saves to {first}, and rank {rank} to {own}. Nothing was written. One checkpoint holds the "
+                "state of all ranks, also where they differ, so give all the same path."
+            )
+
+
 def is_on_first(what: str, has_it: bool) -> bool:
     """It raises if only other ranks have it: to start afresh would throw away a run whose hosts have changed places."""
     holders = _ranks_where(has_it)

@@ -22,6 +22,11 @@ COMPANION = re.compile(r"(?P<checkpoint>.+)\.(partial|shards)-[0-9a-f]{8}")
 _CHUNK_BYTES = 1 << 22
 
 
+def followed(path: Path) -> Path:
+    """What a symbolic link points to. A rename would replace the link itself, and shards lie beside the real file."""
+    return Path(os.path.realpath(path)) if os.path.islink(path) else path
+
+
 def new_companion(path: Path, kind: str) -> Path:
     return path.with_name(f"{path.name}.{kind}-{secrets.token_hex(4)}")
 
@@ -40,7 +45,7 @@ def remove(path: Path) -> None:
 
 
 def replace_file(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
-    partial = new_companion(path, "partial")
+    partial = new_companion(path := followed(path), "partial")
     try:
         with open(partial, "xb") as file:
             fill(file)

@@ -1,45 +1,65 @@
 """Measuring a model on every sample once, and leaving no trace on it."""
 
 import contextlib
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from nbddp.errors import UsageError
 from nbddp.train import coordination, randomness, reduce
 from nbddp.train.checkpoint.values import has_shards, is_sharded
 from nbddp.train.data import EvaluationLoader
 from nbddp.train.entries import wrappers
+from nbddp.train.job.feeds import with_company
 from nbddp.train.self_stepping import self_stepping
 from nbddp.train.world import own_rank, world_size
 
 
 def evaluate(
-    model: nn.Module,
-    batches: EvaluationLoader,
-    measure: Callable[[Any], Mapping[str, Any]],
-    is_called_off: Callable[[], bool],
+    model: nn.Module, batches: Any, measure: Callable[[Any], Mapping[str, Any]], is_called_off: Callable[[], bool]
 ) -> dict[str, float] | None:
     """The mean over all samples of what ``measure`` gives for each batch, or ``None`` if any rank called it off."""
-    sizes, sharded = batches.sizes(own_rank()), has_shards(model)
-    sums: dict[str, list[torch.Tensor]] = defaultdict(list)
+    sums: dict[str, list[tuple[torch.Tensor, int]]] = defaultdict(list)
+    is_own = isinstance(batches, EvaluationLoader)
     with _averaged(model), _untouched(model), torch.no_grad():
-        for number, batch in enumerate(batches):
-            for name, value in measure(batch).items():
-                sums[name].append(torch.as_tensor(value, dtype=torch.float64).mean() * sizes[number])
-            if is_called_off() and not sharded:
-                break
-        if sharded and len(sizes) < len(batches.sizes(0)):
-            measure(batches.first_sample())  # the others' forward pass needs this rank's shards
-    reports = coordination.from_each((is_called_off(), {name: list(map(float, own)) for name, own in sums.items()}))
+        for batch, size in _own(batches, has_shards(model), is_called_off) if is_own else _foreign(batches):
+            values = measure(batch)
+            for name, value in values.items() if size else ():
+                sums[name].append((torch.as_tensor(value, dtype=torch.float64).mean() * size, size))
+    own = {name: [(float(total), size) for total, size in parts] for name, parts in sums.items()}
+    reports = coordination.from_each((is_called_off(), own))
     if any(called_off for called_off, _ in reports):
         return None
-    samples = len(batches.sampler.dataset)
     names = dict.fromkeys(name for _, own in reports for name in own)
-    return {name: reduce.exact_sum([s for _, own in reports for s in own.get(name, ())]) / samples for name in names}
+    if not names:
+        raise UsageError("Job(val=): the loader gave no batch. Can it be read only once?")
+    parts = {name: [part for _, own in reports for part in own.get(name, ())] for name in names}
+    return {name: reduce.exact_sum([s for s, _ in own]) / sum(n for _, n in own) for name, own in parts.items()}
+
+
+def _own(batches: EvaluationLoader, has_shards: bool, is_called_off: Callable[[], bool]) -> Iterator[tuple[Any, int]]:
+    """Each batch, and how many samples it counts for."""
+    sizes = batches.sizes(own_rank())
+    for number, batch in enumerate(batches):
+        yield batch, sizes[number]
+        if is_called_off() and not has_shards:
+            return
+    if has_shards and len(sizes) < len(batches.sizes(0)):
+        yield batches.first_sample(), 0  # the others' forward pass needs this rank's shards
+
+
+def _foreign(batches: Iterable[Any]) -> Iterator[tuple[Any, int]]:
+    iterator = iter(batches)
+    while True:
+        step, sizes = with_company(list(itertools.islice(iterator, 1)), 1)
+        if not step:
+            return
+        yield step[0], sizes[own_rank()][0]
 
 
 @contextlib.contextmanager

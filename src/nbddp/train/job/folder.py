@@ -1,5 +1,6 @@
 """A job's folder: which checkpoints it has, who may write it, and what is kept. Only rank 0 touches it."""
 
+import contextlib
 import errno
 import fcntl
 import itertools
@@ -9,6 +10,7 @@ import re
 import shutil
 import socket
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +19,9 @@ from nbddp.train.checkpoint import storage
 from nbddp.wording import ranges
 
 HISTORY = "history.jsonl"
+_BEGINNING = ".beginning"
 _NAME = re.compile(r"epoch-([0-9]+)(?:-step-([0-9]+))?\.pt")
-_held: dict[Path, int] = {}
+_held: set[Path] = set()
 """The system's locks are per process, so two jobs in one process are told apart here."""
 
 
@@ -39,11 +42,27 @@ class Folder:
     """Locks a ``Job``'s folder, and lists, deletes and sets aside the checkpoints in it."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self._given, self.absolute = path, str(path.absolute())
+
+    @property
+    def path(self) -> Path:
+        """As it was given, for as long as that leads to the same place."""
+        with contextlib.suppress(FileNotFoundError):  # the working folder has been removed
+            if str(self._given.absolute()) == self.absolute:
+                return self._given
+        return Path(self.absolute)
+
+    @property
+    def beginning(self) -> Path:
+        """The state before the first step, which is there until the first checkpoint is."""
+        return self.path / _BEGINNING
 
     def checkpoints(self) -> list[Saved]:
         """Oldest first."""
-        matches = filter(None, map(_NAME.fullmatch, os.listdir(self.path) if self.path.exists() else ()))
+        try:
+            matches = filter(None, map(_NAME.fullmatch, os.listdir(self.path)))
+        except FileNotFoundError:
+            return []
         found = {Saved(int(match[1]), int(match[2]) if match[2] else math.inf): match[0] for match in matches}
         return sorted(saved for saved, name in found.items() if saved.name == name)
 
@@ -53,7 +72,8 @@ class Folder:
         within = [repr(one.name) for one in saved if one.step != math.inf][-5:]
         return ", ".join([f"epochs {ends}", *within] if ends else within) or "none"
 
-    def lock(self) -> None:
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
         """The lock goes with the process, however that ends, and loader workers do not inherit it."""
         self.path.mkdir(parents=True, exist_ok=True)
         file = self.path.resolve() / ".lock"
@@ -61,18 +81,22 @@ class Folder:
             raise self._taken("this process")
         descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
         try:
+            _held.add(file)
+            self._lock(descriptor)
+            os.write(descriptor, f"pid {os.getpid()} on {socket.gethostname()}".ljust(200).encode())
+            yield
+        finally:
+            _held.discard(file)
+            os.close(descriptor)
+
+    def _lock(self, descriptor: int) -> None:
+        try:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 holder = os.read(descriptor, 200).decode(errors="replace").strip()
-                os.close(descriptor)
                 raise self._taken(holder or "another process") from None
             print(f"{self.path} cannot be locked ({error.strerror}), so run no second job in it.", file=sys.stderr)
-        _held[file] = descriptor
-        os.write(descriptor, f"pid {os.getpid()} on {socket.gethostname()}".ljust(200).encode())
-
-    def unlock(self) -> None:
-        os.close(_held.pop(self.path.resolve() / ".lock"))
 
     def _taken(self, holder: str) -> CheckpointError:
         return CheckpointError(f"Another job is writing {self.path} ({holder}). Stop it, or choose another folder.")
@@ -80,14 +104,16 @@ class Folder:
     def sweep(self) -> None:
         """Remove what a killed job had not finished writing, or deleting."""
         for match in filter(None, map(storage.COMPANION.fullmatch, os.listdir(self.path))):
-            ours = _NAME.fullmatch(match["checkpoint"]) or match["checkpoint"] == HISTORY
+            ours = _NAME.fullmatch(match["checkpoint"]) or match["checkpoint"] in (HISTORY, _BEGINNING)
             if ours and (match[2] == "partial" or not (self.path / match["checkpoint"]).exists()):
                 storage.remove(self.path / match[0])
 
     def delete(self, checkpoints: list[Saved]) -> None:
         for saved in checkpoints:
-            for path in (self.path / saved.name, *storage.companions(self.path / saved.name)):
-                storage.remove(path)
+            _remove(self.path / saved.name)
+
+    def delete_beginning(self) -> None:
+        _remove(self.beginning)
 
     def set_aside_after(self, kept: Saved) -> Path | None:
         """Move the later checkpoints, with a copy of the history, to a new folder."""
@@ -102,3 +128,8 @@ class Folder:
             for path in (*storage.companions(self.path / saved.name), self.path / saved.name):
                 path.rename(aside / path.name)
         return aside
+
+
+def _remove(checkpoint: Path) -> None:
+    for path in (checkpoint, *storage.companions(checkpoint)):
+        storage.remove(path)

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from nbddp.train import sink
 from nbddp.train.checkpoint import storage
 from nbddp.train.job.folder import HISTORY
 from nbddp.train.logging import log
+from nbddp.wording import count
 
 _FORMAT = 1
 
@@ -32,18 +33,34 @@ class HistoryRow:
         return json.dumps({"step": self.step, "epoch": self.epoch, "values": values}).encode() + b"\n"
 
 
-def read(folder: Path) -> Iterator[HistoryRow]:
-    if not (folder / HISTORY).exists():
-        return
-    with open(folder / HISTORY, "rb") as file:
-        for line in file:
-            try:
-                row = json.loads(line)
-                if row.get("format", _FORMAT) != _FORMAT:
-                    raise CheckpointError(f"{file.name} has format {row['format']}, not {_FORMAT}. Upgrade nbddp.")
-                yield HistoryRow(int(row["step"]), row["epoch"], {name: float(v) for name, v in row["values"].items()})
-            except (ValueError, KeyError, TypeError, AttributeError):
-                continue  # the first line, or one that a kill cut short
+def read(folder: Path) -> list[HistoryRow]:
+    try:
+        lines = (folder / HISTORY).read_bytes().split(b"\n")[:-1]  # a kill may have cut the last one short
+    except FileNotFoundError:
+        return []
+    rows, damaged = [], []
+    for number, line in enumerate(lines, 1):
+        try:
+            fields = json.loads(line)
+            if number > 1 or type(fields.get("format")) is not int:
+                rows.append(_row_of(fields))
+            elif fields["format"] != _FORMAT:
+                raise CheckpointError(
+                    f"{folder / HISTORY} has format {fields['format']}, not {_FORMAT}. Upgrade nbddp."
+                )
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+            damaged += [number] if line.strip() else []
+    if damaged:
+        lost = f"{count(len(damaged), 'line')} of {folder / HISTORY}, from line {damaged[0]:,} on"
+        print(f"The charts leave out {lost}, which cannot be read. The checkpoints are not affected.", file=sys.stderr)
+    return rows
+
+
+def _row_of(fields: Any) -> HistoryRow:
+    step, epoch = fields["step"], fields["epoch"]
+    if not all(type(number) is int and 0 <= number < 2**53 for number in (step, 0 if epoch is None else epoch)):
+        raise ValueError
+    return HistoryRow(step, epoch, {name: float(value) for name, value in fields["values"].items()})
 
 
 def summary_writer() -> Any:
@@ -62,14 +79,16 @@ class History:
 
     def __init__(self, folder: Path, start: Redrawn, epoch: int, tensorboard: bool) -> None:
         self._start, step = start, start.step
-        rows = [row for row in read(folder) if row.step <= step and (row.epoch or 0) <= epoch]
+        rows = [row for row in (read(folder) if step else []) if row.step <= step and (row.epoch or 0) <= epoch]
         header = json.dumps({"format": _FORMAT}).encode() + b"\n"
         storage.replace_file(folder / HISTORY, lambda file: file.writelines([header, *(row.line() for row in rows)]))
         self.epochs = [row for row in rows if row.epoch is not None]
-        self._path = folder / HISTORY
+        self._path = (folder / HISTORY).absolute()
         self._unwritten: list[HistoryRow] = []
         self._shown: set[str] = set()
-        self._board = summary_writer()(str(folder / "tensorboard"), purge_step=step + 1) if tensorboard else None
+        self._board = (
+            summary_writer()(str(self._path.with_name("tensorboard")), purge_step=step + 1) if tensorboard else None
+        )
         for row in rows:
             self._show(row)
 

@@ -1,12 +1,18 @@
 """When a job saves, and which checkpoints it keeps."""
 
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
 
 from nbddp.train.arguments import check_choice, check_positive
-from nbddp.train.job.folder import Saved
+from nbddp.train.job.folder import Folder, Saved
 from nbddp.train.job.history import HistoryRow
+from nbddp.train.job.nans import are_finite
 
 
 @dataclass(frozen=True)
@@ -18,14 +24,15 @@ class Policy:
     minutes: float | None
     keep: int | None
     best: str
-    best_mode: str
+    best_mode: str | None
+    """``None`` is ``"min"``, with a warning if that looks wrong."""
 
     def __post_init__(self) -> None:
         check_positive("save_every_epochs", self.epochs)
         check_positive("save_every_steps", self.steps)
         check_positive("save_every_minutes", self.minutes, whole=False)
         check_positive("keep", self.keep)
-        check_choice("best_mode", self.best_mode, ("min", "max"))
+        check_choice("best_mode", "min" if self.best_mode is None else self.best_mode, ("min", "max"))
 
     def is_time(self, unsaved_s: float) -> bool:
         return self.minutes is not None and unsaved_s >= self.minutes * 60
@@ -36,15 +43,64 @@ class Policy:
     def is_epoch(self, epoch: int) -> bool:
         return self.epochs is not None and epoch % self.epochs == 0
 
-    def best_of(self, checkpoints: list[Saved], rows: Iterable[HistoryRow]) -> Saved | None:
-        """Of equals, the earliest."""
-        sign = 1 if self.best_mode == "min" else -1
-        scores = {Saved(row.epoch): row.values.get(f"val/{self.best}", math.nan) for row in rows if row.epoch}
-        scored = [saved for saved in checkpoints if not math.isnan(scores.get(saved, math.nan))]
-        return min(scored, key=lambda saved: sign * scores[saved], default=None)
+    def best_of(self, folder: Folder, rows: Iterable[HistoryRow]) -> Saved | None:
+        return _best(self._scores(folder, rows), self.best_mode or "min")
 
-    def surplus(self, checkpoints: list[Saved], rows: Iterable[HistoryRow]) -> list[Saved]:
-        if self.keep is None:
+    def last_finite(self, folder: Folder) -> Saved | None:
+        return next((saved for saved in reversed(folder.checkpoints()) if _facts(folder, saved).is_finite), None)
+
+    def seems_upside_down(self, rows: Sequence[HistoryRow]) -> bool:
+        """Whether the metric has risen as the loss fell, and nobody has said which way is better."""
+        if self.best_mode or not rows:
+            return False
+        first, latest = (
+            [row.values.get(f"val/{n}", math.nan) for n in ("loss", self.best)] for row in (rows[0], rows[-1])
+        )
+        return latest[0] < first[0] and latest[1] > first[1]
+
+    def surplus(self, folder: Folder, rows: Sequence[HistoryRow], has_scores: bool) -> list[Saved]:
+        """Never the best, the last finite one, or one that for all we know is the best."""
+        if self.keep is None or not (older := folder.checkpoints()[: -self.keep]):
             return []
-        best = self.best_of(checkpoints, rows)
-        return [saved for saved in checkpoints[: -self.keep] if saved != best]
+        scores = self._scores(folder, rows)
+        kept = {_best(scores, self.best_mode or "min"), self.last_finite(folder)}
+        if any(self.seems_upside_down([rows[0], row]) for row in rows):
+            kept.add(_best(scores, "max"))
+        kept |= {saved for saved in older if has_scores and saved.step == math.inf and saved not in scores}
+        return [saved for saved in older if saved not in kept]
+
+    def _scores(self, folder: Folder, rows: Iterable[HistoryRow]) -> dict[Saved, float]:
+        """Each checkpoint has its own, but for those of earlier releases, whose are only in the history."""
+        logged, name = {Saved(row.epoch): row.values for row in rows if row.epoch}, f"val/{self.best}"
+        ends = (saved for saved in folder.checkpoints() if saved.step == math.inf)
+        found = {saved: logged.get(saved) or _facts(folder, saved).values for saved in ends}
+        return {saved: values[name] for saved, values in found.items() if name in values}
+
+
+def _best(scores: Mapping[Saved, float], mode: str) -> Saved | None:
+    """Of equals, the earliest."""
+    scored = [saved for saved, score in scores.items() if not math.isnan(score)]
+    return min(scored, key=lambda saved: scores[saved] * (1 if mode == "min" else -1), default=None)
+
+
+class _Facts(NamedTuple):
+    """What a checkpoint says of itself."""
+
+    is_finite: bool
+    values: Mapping[str, float]
+
+
+def _facts(folder: Folder, saved: Saved) -> _Facts:
+    path = (folder.path / saved.name).absolute()
+    return _read_facts(path, path.stat().st_mtime_ns, path.stat().st_ino)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_facts(path: Path, *_identity: int) -> _Facts:
+    try:
+        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        if "job" in contents:
+            return _Facts(contents["job"]["is_finite"], contents["job"]["values"])
+        return _Facts(are_finite(filter(torch.is_tensor, contents["model"].values())), {})
+    except Exception:  # a damaged file can raise nearly anything
+        return _Facts(False, {})

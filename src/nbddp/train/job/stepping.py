@@ -2,40 +2,36 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from nbddp import _torch
 from nbddp.errors import UsageError
-from nbddp.train.batchnorm import CPUSyncBatchNorm
-from nbddp.train.checkpoint.values import has_shards
 from nbddp.train.entries import wrappers
-from nbddp.train.parallel import parallelize
-from nbddp.train.self_stepping import SelfStepping, self_stepping
+from nbddp.train.job.feeds import Portion
+from nbddp.train.job.nans import are_finite
+from nbddp.train.job.wrapping import Wrapping
+from nbddp.train.self_stepping import self_stepping
 from nbddp.train.world import own_device, world_size
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Step = Callable[[Any, Any], Any]
 
 
-def prepare(model: nn.Module, sync_batchnorm: bool) -> nn.Module:
-    """The model on this rank's device, wrapped unless it is already, or is alone."""
-    if decentralized := self_stepping(model):
-        stepped = {id(parameter) for wrapper in decentralized for parameter in wrapper.parameters()}
-        if loose := [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in stepped]:
-            raise UsageError(f"Job(model=): nothing would train {loose[0]}. Wrap the whole model, not a part of it.")
-    elif not (list(wrappers(model)) or has_shards(model)):
-        return parallelize(model, sync_batchnorm=sync_batchnorm) if world_size() > 1 else model.to(own_device())
-    layers = [layer for layer in model.modules() if isinstance(layer, _torch.BatchNorm)]
-    if sync_batchnorm and not all(isinstance(layer, nn.SyncBatchNorm | CPUSyncBatchNorm) for layer in layers):
-        raise UsageError(
-            "Job(sync_batchnorm=True): this model is wrapped already, so its layers cannot be changed. "
-            "Pass the plain model, or wrap it with nbddp.parallelize(model, sync_batchnorm=True)."
-        )
-    return model
+@dataclass(frozen=True)
+class Outcome:
+    """What a step has given on this rank, before its update."""
+
+    loss: float
+    """Weighted so that the mean over the ranks is that over all their samples."""
+    others: dict[str, tuple[float, int]]
+    """Each summed over this rank's samples, and with the number of those."""
+    has_finite_gradients: bool = True
 
 
 class Stepper:
@@ -43,21 +39,31 @@ class Stepper:
 
     def __init__(
         self,
-        model: nn.Module,
+        wrapping: Wrapping,
         optimizer: torch.optim.Optimizer | None,
         step: Step,
         precision: str,
         clip_norm: float | None,
     ) -> None:
-        self._model, self._optimizer, self._step, self._clip_norm = model, optimizer, step, clip_norm
+        self._wrapping, self.optimizer, self._step, self._clip_norm = wrapping, optimizer, step, clip_norm
         self._dtype, self._device = PRECISIONS[precision], own_device()
-        self.scaler = torch.amp.GradScaler(self._device.type, enabled=precision == "fp16")
-        self._wrappers: list[nn.parallel.DistributedDataParallel | SelfStepping] = [
-            *wrappers(model),
-            *self_stepping(model),
-        ]
-        if optimizer is None:
-            self.scaler = _wrappers_scaler(model, self.scaler)
+        self._move()
+
+    def renew(self) -> None:
+        """The job may have been pushed to another kind of device."""
+        if self._device.type != own_device().type:
+            self._move()
+        self._device = own_device()
+
+    def _move(self) -> None:
+        self._device = own_device()
+        self.scaler = torch.amp.GradScaler(self._device.type, enabled=self._dtype == torch.float16)
+        if self.optimizer is None:
+            self.scaler = _wrappers_scaler(self._model, self.scaler)
+
+    @property
+    def _model(self) -> nn.Module:
+        return self._wrapping.model
 
     def apply(self, function: Step, batch: Any) -> Any:
         """``function(model, batch)``, on the device and at the job's precision."""
@@ -65,25 +71,42 @@ class Stepper:
         with torch.autocast(self._device.type, self._dtype) if mixed else contextlib.nullcontext():
             return function(self._model, _moved(batch, self._device))
 
-    def loss(self, batch: Any) -> torch.Tensor:
-        loss = self.apply(self._step, batch)
+    def outputs(self, batch: Any) -> tuple[torch.Tensor, dict[str, Any]]:
+        """The loss, and what else ``step`` has returned, each as its mean."""
+        result = self.apply(self._step, batch)
+        others = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        if "loss" not in others:
+            raise UsageError(f"step(model, batch) returned a dict with {list(others)}. It needs a 'loss' too.")
+        loss = others.pop("loss")
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
             raise UsageError(f"step(model, batch) must return the batch's mean loss as a tensor, and returned {found}.")
-        return loss.reshape(())
+        return loss.reshape(()), {str(name): _mean(name, value) for name, value in others.items()}
 
-    def train(self, batches: Iterator[Any], sizes: Sequence[int]) -> torch.Tensor:
-        """Take one step on the next batches, as if they were one. Returns their mean loss."""
-        (self._optimizer or self._model).zero_grad()
+    def train(self, portion: Portion, checks_gradients: bool, may_update: Callable[[Outcome], bool]) -> None:
+        """Take one step on all ranks' batches, as if they were one."""
+        (self.optimizer or self._model).zero_grad()
         total = torch.zeros((), dtype=torch.float64, device=self._device)
-        for number, size in enumerate(sizes, 1):
-            with self._reducing(number == len(sizes)):
-                loss = self.loss(next(batches)) / (sum(sizes) / size)
+        others: dict[str, list[tuple[Any, int]]] = defaultdict(list)
+        for number, size in enumerate(portion.sizes, 1):
+            is_last = number == len(portion.sizes)
+            with self._reducing(is_last):
+                loss, own = self.outputs(next(portion.batches))
+                loss = loss / (portion.samples / world_size() / size if size else math.inf)
+                total += loss.detach()
+                for name, value in own.items() if size else ():
+                    others[name].append((value, size))
+                # A decentralized model steps inside backward, so only its loss can be looked at first.
+                if is_last and self.optimizer is None and not may_update(Outcome(float(total), _sums(others))):
+                    self._model.zero_grad()
+                    return
                 self.scaler.scale(loss).backward()
-            total += loss.detach()
-        if self._optimizer is not None:  # a decentralized model has stepped inside backward
-            self._update(self._optimizer)
-        return total
+        if self.optimizer is not None:
+            gradients = (own.grad for group in self.optimizer.param_groups for own in group["params"])
+            if may_update(Outcome(float(total), _sums(others), not checks_gradients or are_finite(gradients))):
+                self._update(self.optimizer)
+            else:
+                self.optimizer.zero_grad()
 
     def _update(self, optimizer: torch.optim.Optimizer) -> None:
         if self._clip_norm is not None:
@@ -95,9 +118,24 @@ class Stepper:
     @contextlib.contextmanager
     def _reducing(self, reduces: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for model in () if reduces else self._wrappers:
+            models: list[Any] = [] if reduces else [*wrappers(self._model), *self_stepping(self._model)]
+            for model in models:
                 stack.enter_context(model.no_sync())
             yield
+
+
+def _mean(name: str, value: Any) -> torch.Tensor:
+    try:
+        return torch.as_tensor(value, dtype=torch.float64).detach().mean()
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(
+            f"step(model, batch) returned a {type(value).__name__} as {name!r}. Beside the loss, it may return only "
+            "numbers and tensors, whose means are charted."
+        ) from None
+
+
+def _sums(others: Mapping[str, list[tuple[Any, int]]]) -> dict[str, tuple[float, int]]:
+    return {name: (sum(float(v) * n for v, n in parts), sum(n for _, n in parts)) for name, parts in others.items()}
 
 
 def _wrappers_scaler(model: nn.Module, default: torch.amp.GradScaler) -> torch.amp.GradScaler:
