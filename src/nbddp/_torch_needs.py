@@ -96,7 +96,6 @@ _RECOVERY = [
     "torch.distributed.algorithms.join:_JoinConfig.construct_disabled_join_config",
     *_under("torch:", "autograd._engine_run_backward Tensor._version _foreach_copy_ _foreach_norm"),
     *_under("torch.optim.lr_scheduler:", "SequentialLR~_schedulers ChainedScheduler~_schedulers"),
-    *_under("torch.optim.lr_scheduler:", "LRScheduler~_last_lr OneCycleLR~_schedule_phases"),
     f"{_DIST}ProcessGroup.set_timeout | {_DIST}ProcessGroup._device_types",
     _wrapper_around_optimizer_step,
 ]
@@ -146,7 +145,11 @@ NEEDS: dict[Feature, list[Need]] = {
     Feature.NO_DEADLINE: [_C10D + "_get_default_timeout(backend)"],
     Feature.REDUCE_OPS: [_reduce_op_in_the_dispatcher],
     Feature.LOADER_STOP: ["torch.utils.data:DataLoader.__iter__~_iterator"],
-    Feature.EXACT_RESUME: [*_DDP_BUCKETS, _MODULE + ".state_dict~_metadata"],
+    Feature.EXACT_RESUME: [
+        *_under("torch.optim.lr_scheduler:", "LRScheduler~_last_lr OneCycleLR~_schedule_phases"),
+        *_DDP_BUCKETS,
+        _MODULE + ".state_dict~_metadata",
+    ],
     Feature.WRAPPING_AGAIN: _DDP_DETACHING,
     Feature.CPU_SYNC_BATCHNORM: [_DDP + "._passing_sync_batchnorm_handle"],
     Feature.CHECK_REPLICAS: _DDP_PARAMETERS,

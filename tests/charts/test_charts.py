@@ -96,7 +96,7 @@ def test_a_smoothed_chart_says_so_shows_the_raw_line_and_has_the_raw_value_in_it
 
 
 @pytest.mark.parametrize(
-    "steps", [(450, 499), [450, None], (-50, None), range(450, 500), slice(-50, None), "450:", "450-499", "-50:"]
+    "steps", [(450, 499), [450, None], (-50, None), range(450, 500), slice(-50, None), "450:", "450-499", "-50:", "-50"]
 )
 def test_the_value_axis_follows_a_range_of_steps_however_it_is_spelt(steps):
     axes = drawn(curves(FALLING), steps=steps)
@@ -128,9 +128,27 @@ def test_a_log_scale_and_a_missing_rank_are_never_silent():
     assert axes.get_yscale() == "log" and "leaves out values of 0 or less" in words(axes)
 
 
-def test_steps_that_go_part_of_the_way_back_break_the_line():
-    (line,) = drawn(Curves("loss", {0: (np.array([0, 5, 9, 4, 6]), np.ones(5))})).lines
-    assert np.isnan(line.get_ydata()).tolist() == [False, False, False, True, False, False]
+def test_steps_that_are_done_again_are_faint_and_not_joined_up():
+    line, faint = drawn(Curves("loss", {0: (np.array([0, 1, 2, 3, 9, 4, 6]), np.ones(7))})).lines
+    assert line.get_xdata().tolist() == [0, 1, 2, 3, 4, 6] and np.flatnonzero(np.isnan(faint.get_ydata())) == [5]
+
+
+def test_a_nan_shows_in_a_long_curve_and_a_range_names_its_own():
+    values = np.ones(5000)
+    values[[100, 2000]] = np.nan
+    axes = drawn(curves(values), steps="1500:2500")
+    steps, shown = axes.lines[0].get_data()
+    assert steps[np.isnan(shown)].tolist() == [2000] and "NaN on rank 0 at step 2,000" in words(axes)
+
+
+def test_the_caption_is_of_one_step_when_a_rank_is_behind():
+    assert curves(np.arange(20), 100 + np.arange(10)).summary() == "loss: 59  ·  step 9"
+    assert curves(np.arange(2000), [7]).summary() == "loss: 1999  ·  step 1,999"
+
+
+def test_a_comparison_of_some_ranks_has_no_others():
+    axes = drawn(Comparison("loss", {"first only": curves([100]), "both": curves([1], [2])}), ranks=1)
+    assert [line.get_ydata().tolist() for line in axes.lines] == [[2]] and "first only has none" in words(axes)
 
 
 @pytest.mark.parametrize("peak", [30, 1e12, np.inf])
@@ -140,9 +158,19 @@ def test_diverged_runs_do_not_flatten_the_others(peak):
     assert axes.get_ylim()[1] < 2.5 and "big leaves the chart" in words(axes) and "bigger leaves" in words(axes)
 
 
+def test_one_that_diverged_before_the_range_does_not_either():
+    plateau = np.append(np.geomspace(2, 1e6, 100), np.linspace(1e6, 9e5, 400))
+    assert drawn(Comparison("loss", {"wild": curves(plateau), "good": curves(FALLING)}), steps=-50).get_ylim()[1] < 1
+
+
 def test_neither_the_best_score_nor_a_first_run_counts_as_diverged():
-    stuck, learning = np.full(500, 0.02), np.linspace(0.02, 0.9, 500)
-    assert drawn(Comparison("accuracy", {"a": curves(stuck), "b": curves(learning)})).get_ylim()[1] > 0.9
+    for name, poor, best in [
+        ("accuracy", (15, 10), (10, 95)),
+        ("top1", (0.001, 0.001), (0.001, 0.75)),
+        ("loss", (1, 0.5), (1, -10)),
+    ]:
+        runs = {"poor": curves(np.linspace(*poor)), "best": curves(np.linspace(*best))}
+        assert "leaves" not in words(drawn(Comparison(name, runs)))
     later = dataclasses.replace(curves(FALLING / 1000, first=500), earlier=(curves(FALLING),))
     assert drawn(later).get_ylim()[1] > 2
 
@@ -220,6 +248,7 @@ def test_bars_that_differ_have_labels_that_do(values):
 def test_small_tensors_show_their_numbers_wherever_they_are():
     text = words(drawn(gathering(torch.tensor([[1, 2], [3, 4.5]]), {"n": torch.tensor(123456), "w": torch.ones(5, 5)})))
     assert "[[1, 2], [3, 4.5]]" in text and "{'n': 123456, 'w': float32[5, 5]}" in text
+    assert gathering("nan", torch.tensor([[1, 2], [torch.nan, 4]])).warning() == "NaN on rank 1"
 
 
 def test_a_frame_drawn_on_the_kept_background_equals_a_full_redraw():

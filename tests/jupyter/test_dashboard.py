@@ -107,6 +107,13 @@ def test_tensorboard_has_every_point_when_the_cell_ends(notebook):
     notebook.ok("%%ddp --tensorboard 'my logs'\nfor i in range(3): nbddp.log({'val/acc': i + rank / 2}, step=10 * i)")
     events = EventAccumulator(str(notebook.folder / "my logs/rank1")).Reload().Scalars("val/acc")
     assert [(event.step, event.value) for event in events] == [(0, 0.5), (10, 1.5), (20, 2.5)]
+    notebook.ok(
+        f"%ddp import sys; sys.path.append({str(ROOT / 'tests')!r}); import jobs; job = jobs.make('tracked')[0]"
+    )
+    for epochs in (1, 2):
+        notebook.ok(f"%ddp --tensorboard job job.resume(epochs={epochs})")
+    events = EventAccumulator(str(notebook.folder / "job/rank0")).Reload().Scalars("loss")
+    assert [event.step for event in events] == list(range(1, 17))
 
 
 def test_named_runs_are_kept_and_overlaid(notebook):
@@ -118,7 +125,7 @@ def test_named_runs_are_kept_and_overlaid(notebook):
     for line, caption in [
         ("", "mean over ranks"),
         ("loss lr=0.1", "2.5  ·  step 2"),
-        ("lr=0.1 --steps -2:-2 --ranks 1 --smooth .5", "2  ·  step 1  ·  smoothed over 2"),
+        ("loss --steps -2:-2 lr=0.1 --ranks 1 --smooth .5", "2  ·  step 1  ·  smoothed over 2"),
         ("--log loss lr=0.1 --ranks 0", "leaves out values of 0"),
     ]:
         picture = notebook.ok(f"%ddp_plot {line}").displays[0]
@@ -136,7 +143,7 @@ def test_the_explorers_controls_change_the_saved_picture_and_the_values(notebook
         send(notebook, widget_ids(cell)[control], {"method": "update", "state": state})
         notebook.until(lambda: saying in cell.shown + str([own.get("value") for own in notebook.every_widget]))
 
-    assert notebook.widgets["Runs"]["_options_labels"] == ["all", "<b>", "latest model"]
+    assert notebook.widgets["Runs"]["_options_labels"] == ["all", "<b>", "history"]
     change("At step", "At step 101: <div><b>&lt;b&gt;</b> 0.8333333333333333", value=101)
     change("Runs", "<b>rank 1</b> 1.3333333333333333", index=1)
     change("Steps", "fine: 1.5  ·  step 103", value=[100, 103])
@@ -149,7 +156,8 @@ def test_the_status_has_the_last_runs_ending_and_chart(notebook):
     notebook.run("%%ddp\nnbddp.log(loss=0.25); 1 / rank")
     status = notebook.ok("%ddp_pull rank\n%ddp_status")
     assert "has failed" in status.text and "ZeroDivisionError" in status.text and "loss: 0.25" in status.shown
-    assert "(pass), has finished" in notebook.ok("%ddp pass\n%ddp_status").text
+    later = notebook.ok("%ddp pass\n%ddp_status")
+    assert "(pass), has finished" in later.text and "ZeroDivisionError" in later.text and "loss: 0.25" in later.shown
 
 
 def test_an_ordinary_notice_is_not_red(notebook):

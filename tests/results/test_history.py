@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nbddp
-from support import ROOT
+from support import ROOT, stop_when
 
 SET_UP = f"""
 import copy, sys, types
@@ -47,7 +47,7 @@ def words(figure):
 def test_training_on_continues_the_curve_the_chart_and_the_csv(ranks, tmp_path):
     ranks.run(WRAPPED + "; train(model, optimizer, 15)")
     ranks.run("nbddp.log(loss=9, accuracy=1)")  # an evaluation, which trains nothing
-    assert ranks.history["loss"].values.tolist() == [[9, 9]]
+    assert len(ranks.history["loss"].steps) == 15 and ranks.metrics["loss"].values.tolist() == [[9, 9]]
     ranks.run("train(model, optimizer, 10)")
     whole = ranks.history["loss"]
     assert whole.steps.tolist() == list(range(25)) and whole.values[:, 0].tolist() == [*range(15), *range(10)]
@@ -71,6 +71,7 @@ def test_training_on_continues_the_curve_the_chart_and_the_csv(ranks, tmp_path):
         (WRAPPED, "model = DDP(copy.deepcopy(model.module)); optimizer = sgd(model)", False),
         ("model = net(); optimizer = sgd(model)", "optimizer = sgd(model)", True),
         ("model = net(); optimizer = sgd(model)", "old = model; model = net(); optimizer = sgd(model)", False),
+        ("nets = {'a': net()}; model = lambda x: nets['a'](x); model.zero_grad = list; optimizer = sgd(nets['a'])", "optimizer = sgd(nets['a'])", True),
         ("model = DDP(net()); optimizer = None", "", True),
         ("model = net(); optimizer = None", "", True),
         ("model = net(); optimizer = None", "model = net()", False),
@@ -92,17 +93,30 @@ def test_models_that_take_turns_each_have_their_own(ranks):
     assert len(ranks.history["loss"].steps) == 7
 
 
-def test_given_steps_stay_and_those_that_restart_are_drawn_end_to_end(ranks):
-    ranks.run(WRAPPED + "; train(model, optimizer, 2, [0, 10])")
-    ranks.run("train(model, optimizer, 2, [50, 60])")
-    assert ranks.history["loss"].steps.tolist() == [0, 10, 50, 60] and "start again" not in words(
-        ranks.history.plot("loss")
+def test_given_steps_stay_and_those_that_restart_each_epoch_are_drawn_end_to_end(ranks):
+    def drawn():
+        return ranks.history.plot("loss").axes[0].lines[0].get_xdata().tolist()
+
+    ranks.run(WRAPPED + "; train(model, optimizer, 3, [0, 10, 20])")
+    ranks.run("train(model, optimizer, 2, [15, 60])")
+    assert ranks.history["loss"].steps.tolist() == [0, 10, 15, 20, 60] and drawn() == [0, 10, 15, 60]
+    assert "the earlier values are faint" in words(ranks.history.plot("loss"))
+    ranks.run(WRAPPED + "; train(model, optimizer, 6, [0, 10, 20, 5, 15, 0])")
+    assert ranks.history["loss"].steps.tolist() == [0, 0, 5, 10, 15, 20] and drawn() == [0, 10, 20, 21, 31, 32]
+    assert "start again" in words(ranks.history.plot("loss"))
+
+
+def test_a_named_cell_that_is_stopped_or_trains_on_loses_nothing(ranks, tmp_path):
+    ranks.run(WRAPPED)
+    for steps in (3, 2):
+        ranks.run(f"train(model, optimizer, {steps})", name="on")
+    assert (
+        len(ranks.runs["on"]["loss"].steps) == 2
+        and len(ranks.runs.plot("loss", "on").axes[0].lines[0].get_xdata()) == 5
     )
-    ranks.run("train(model, optimizer, 4, [0, 1, 0, 1])")
-    assert ranks.history["loss"].steps.tolist() == [0, 0, 0, 1, 1, 10, 50, 60]
-    figure = ranks.history.plot("loss")
-    assert figure.axes[0].lines[0].get_xdata().tolist() == [0, 10, 50, 60, 61, 62, 63, 64]
-    assert "start again" in words(figure)
+    with stop_when(lambda: len(ranks.metrics["loss"].steps) == 1), pytest.raises(KeyboardInterrupt):
+        ranks.run(WRAPPED + "; train(model, optimizer, 1); import time; time.sleep(999)", name="on")
+    assert len(ranks.runs["on (earlier)"]["loss"].steps) == 2
 
 
 def test_a_resumed_job_doubles_no_point_and_is_drawn_as_a_mean_with_its_ranks(ranks, tmp_path):
@@ -138,7 +152,10 @@ def test_a_name_passes_only_to_a_run_that_logs_and_does_not_fail(ranks, capsys):
     for typo in ("typo", "nbddp.log(loss=2); typo"):
         with pytest.raises(nbddp.RankError):
             ranks.run(typo, name="a")
-    assert {name: run["loss"].values[0, 0] for name, run in ranks.runs.items()} == {"a": 1, "a (failed)": 2}
+    assert {name: run["loss"].values[0, 0] for name, run in ranks.runs.items() if name[0] == "a"} == {
+        "a": 1,
+        "a (failed)": 2,
+    }
     assert capsys.readouterr().out.count("This one is kept as 'a (failed)'") == 1
     ranks.run("nbddp.log(loss=3)", name="a")
     assert ranks.runs["a"]["loss"].values[0, 0] == 3

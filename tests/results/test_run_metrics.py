@@ -7,7 +7,7 @@ from array import array
 
 import pytest
 
-from nbddp.protocol.client import RunHeader
+from nbddp.protocol.client import RunHeader, RunOutcome
 from nbddp.protocol.rank import Points, Trained
 from nbddp.results import history, run_metrics, traces
 from nbddp.results.results import Results
@@ -46,8 +46,9 @@ def test_slow_steps_are_no_stall_and_an_ended_run_keeps_its_pace(clock):
         clock.now = 20.0 * step
         log(run, "loss", [step], clock.now)
     clock.now += 19
-    run.end(has_failed=False)
+    assert run.steps_per_s() == {0: 0.05}
     clock.now += 1000
+    run.end(RunOutcome())
     assert run.steps_per_s() == {0: 0.05}
 
 

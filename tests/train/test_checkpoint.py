@@ -1,4 +1,5 @@
 import collections
+import itertools
 import pathlib
 import random
 import resource
@@ -353,3 +354,74 @@ def test_with_no_shared_folder_shards_are_refused_until_every_host_has_them(pair
         pair.run("nbddp.load('last.pt', dict(model=other))")
     shutil.copytree(first, second, dirs_exist_ok=True)
     pair.run("nbddp.load('last.pt', dict(model=other)); assert jobs.weights(other) == jobs.weights(model)")
+
+
+class Fussy:
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, saved):
+        before, self.value = self.value, saved["value"]
+        if before == "text":
+            raise TypeError("not for text")
+
+
+def parts(optimizer=torch.optim.Adam, scheduler=lambda own: schedules.StepLR(own, 1), order=1, extra=1):
+    model = torch.nn.Linear(2, 3)
+    own = optimizer(list(model.parameters())[::order], lr=torch.rand(()).item())
+    state = {"model": model, "optimizer": own, "scheduler": scheduler(own), "extra": Fussy(extra)}
+    model(torch.ones(2)).sum().backward()
+    own.step()
+    return state
+
+
+@pytest.mark.parametrize(
+    ("other", "is_old_format"),
+    [
+        *itertools.product(
+            [
+                {"scheduler": lambda own: schedules.ExponentialLR(own, 0.5)},
+                {"scheduler": lambda own: schedules.SequentialLR(own, [schedules.StepLR(own, 1)] * 2, [2])},
+                {"scheduler": schedules.ReduceLROnPlateau},
+                {"optimizer": torch.optim.Adamax},
+                {"optimizer": torch.optim.NAdam},
+                {"order": -1},
+                {"extra": "text"},
+            ],
+            [False, True],
+        ),
+        ({"optimizer": torch.optim.AdamW}, False),
+    ],
+)
+def test_what_is_of_another_kind_or_shape_is_refused_and_nothing_changes(tmp_path, other, is_old_format):
+    nbddp.save(path := tmp_path / "a.pt", parts())
+    if is_old_format:
+        del (contents := torch.load(path))["nbddp"]["kinds"]
+        torch.save(contents, path)
+    state = parts(**other)
+    before = repr([part.state_dict() for part in state.values()])
+    with pytest.raises(nbddp.CheckpointError, match=r"does not fit .* Nothing was loaded"):
+        nbddp.load(path, state)
+    assert repr([part.state_dict() for part in state.values()]) == before
+
+
+def test_a_link_is_written_through_and_a_place_that_cannot_be_read_is_not_missing(tmp_path):
+    (link := tmp_path / "last.pt").symlink_to("scratch/real.pt")
+    assert nbddp.load(link, {}, missing_ok=True) == {}
+    nbddp.save(link, {"epoch": 1})
+    assert link.is_symlink() and nbddp.load(tmp_path / "scratch/real.pt", {}) == nbddp.load(link, {}) == {"epoch": 1}
+    (tmp_path / "loop").symlink_to("loop")
+    for path in (tmp_path / "loop/last.pt", link / "last.pt"):
+        with pytest.raises(nbddp.CheckpointError, match="cannot be looked for"):
+            nbddp.load(path, {}, missing_ok=True)
+
+
+def test_ranks_may_spell_a_path_differently_but_not_name_others(pair, tmp_path):
+    pair.push({"folder": tmp_path})
+    pair.run("import os; nbddp.save(os.path.relpath(folder / 'a.pt') if rank else folder / 'a.pt', {'n': 1})")
+    with pytest.raises(nbddp.RankError, match="Nothing was written"):
+        pair.run("nbddp.save(folder / f'rank{rank}.pt', {'n': 1})")
+    assert [path.name for path in tmp_path.iterdir()] == ["a.pt"]

@@ -1,9 +1,11 @@
 """What a panel is drawn from: a metric's curves, several runs' side by side, or a gathered value."""
 
 import dataclasses
+import functools
 import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +47,8 @@ class Curves:
     restarts: int = 0
     """How often the logged steps went back to their beginning. Those here are counted on."""
     earlier: tuple["Curves", ...] = ()
+    means: dict[tuple[int, ...], Trace] = field(default_factory=dict, init=False, repr=False)
+    """Those that have been computed, by their ranks."""
 
     @property
     def runs(self) -> tuple["Curves", ...]:
@@ -59,8 +63,16 @@ class Curves:
     def ranks(self) -> list[int]:
         return sorted({rank for run in self.runs for rank in run.by_rank})
 
+    @property
+    def points(self) -> int:
+        return sum(len(steps) for run in self.runs for steps, _ in run.traces)
+
     def extent(self) -> tuple[int, int]:
         """The first and the last step of all runs."""
+        return self._extent
+
+    @functools.cached_property
+    def _extent(self) -> tuple[int, int]:
         series = [steps for run in self.runs for steps, _ in run.traces]
         return int(min(steps.min() for steps in series)), int(max(steps.max() for steps in series))
 
@@ -83,12 +95,25 @@ class Curves:
         return SEPARATOR.join(filter(None, [f"{self.name}: {caption(self.traces, self.steps_per_s)}", self.warning()]))
 
 
+def first_bad(by_rank: Mapping[int, Trace], mean: Trace | None) -> BadValue | None:
+    traces: list[tuple[int | None, Trace | None]] = [*by_rank.items(), (None, mean)]
+    found = []
+    for rank, trace in traces:
+        if trace and len(trace[0]) and not math.isfinite(trace[1][at := np.isfinite(trace[1]).argmin()]):
+            found.append(BadValue(int(trace[0][at]), rank, float(trace[1][at])))
+    return min(found, key=lambda bad: bad.step, default=None)
+
+
 def caption(traces: Sequence[Trace], steps_per_s: float | None) -> str:
-    """The mean of their last values, as those were logged."""
+    """The mean of their logged values at the last step that all have reached, but for any that is far behind."""
+    furthest = max(steps[-1] for steps, _ in traces)
+    near = [(steps, values) for steps, values in traces if furthest - steps[-1] <= max(100, (furthest - steps[0]) / 5)]
+    step = min(steps[-1] for steps, _ in near)
+    reached = [values[len(steps) - 1 - (steps[::-1] <= step).argmax()] for steps, values in near]
     with np.errstate(all="ignore"):
-        latest = float(np.mean([values[-1] for _, values in traces]))
+        latest = float(np.mean(reached))
     speed = [] if steps_per_s is None else [rate(steps_per_s)]
-    return SEPARATOR.join([numeral(latest), f"step {max(steps[-1] for steps, _ in traces):,}", *speed])
+    return SEPARATOR.join([numeral(latest), f"step {step:,}", *speed])
 
 
 def rate(steps_per_s: float) -> str:
@@ -127,7 +152,9 @@ class Gathering:
     def warning(self) -> str:
         for rank, value in self.by_rank.items():
             numbers = value.least + value.greatest if isinstance(value, Block) else value
-            if not isinstance(numbers, str) and not np.isfinite(numbers).all():
+            if isinstance(numbers, str):
+                numbers = tuple(map(float, re.findall(r"(?<=[\[(: -])(?:nan|inf)(?=[,\])}])", numbers)))
+            if not np.isfinite(numbers).all():
                 return f"{'NaN' if np.isnan(numbers).any() else 'inf'} on rank {rank}"
         return ""
 

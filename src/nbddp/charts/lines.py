@@ -1,7 +1,8 @@
 """From curves and the user's choices to the few hundred points and the words that a line panel draws."""
 
 import dataclasses
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbddp.charts import series
-from nbddp.charts.data import SEPARATOR, Comparison, Curves, caption
+from nbddp.charts.data import SEPARATOR, Comparison, Curves, caption, first_bad
 from nbddp.charts.labels import shortened_apart
 from nbddp.charts.look import Look
 from nbddp.charts.series import Trace, Values
@@ -18,6 +19,8 @@ from nbddp.wording import count, numeral
 MOST_LINES = 8
 _BUCKETS = 200
 _LONGEST_RUN_NAME = 56
+_LOSS = re.compile(r"loss|err|mse|mae|nll|ppl|perplex|norm|dist", re.IGNORECASE)
+_FAR_ON_LOG_SCALE = 1e4
 _NOTHING: Trace = np.empty(0, np.int64), np.empty(0)
 
 Role = Literal["rank", "mean", "part", "main", "run"]
@@ -26,7 +29,7 @@ Role = Literal["rank", "mean", "part", "main", "run"]
 
 @dataclass(frozen=True)
 class Line:
-    """One line of a chart, thinned. If it is smoothed, ``raw`` is drawn faintly beside it."""
+    """One line of a chart, thinned. ``raw`` is drawn faintly, if it is smoothed or steps were done again."""
 
     label: str
     role: Role
@@ -77,6 +80,8 @@ def chart_of(data: Curves | Comparison, look: Look) -> LineChart:
     notes.append(look.note_on_ranks(data.ranks))
     if any(run.restarts for run in runs):
         notes.append("the logged steps start again, and are counted on here")
+    if any(line.raw and not series.is_ascending(line.raw[0]) for line in chart.lines):
+        notes.append("where steps were logged again, the earlier values are faint")
     values = np.concatenate([_NOTHING[1], *chart.in_view])
     log_scale = look.log_scale and bool((values > 0).any())
     if look.log_scale and (values <= 0).any():
@@ -89,7 +94,7 @@ def chart_of(data: Curves | Comparison, look: Look) -> LineChart:
 def values_at(data: Curves | Comparison, look: Look, step: int) -> tuple[int, dict[str, float]]:
     """The logged step that is nearest to this one, and each line's value there, as it was logged."""
     if isinstance(data, Comparison):
-        traces = {name: _mean(curves, look) for name, curves in data.runs.items()}
+        traces = {name: _mean(curves, look) for name, curves in _with_chosen_ranks(data, look).items()}
     else:
         traces = {f"rank {rank}": _own(data, rank) for rank in _chosen(data, look)}
         traces |= {"mean": _mean(data, look)} if len(traces) != 1 or _is_of_job(data, look) else {}
@@ -116,13 +121,13 @@ def _of_one(curves: Curves, look: Look) -> LineChart:
         lines.append(_line("mean", "main" if is_of_job or band else "mean", 0, _mean(curves, look), look))
     starts = [int(min(steps[0] for steps, _ in run.traces)) for run in curves.runs]
     drawn = [*(line.raw or line.trace for line in lines), *(band[1:] if band else ())]
-    in_view, notes = _without_diverged_runs(drawn, starts)
+    in_view, notes = _without_diverged_runs(curves.name, drawn, starts, look)
     return LineChart(
         curves.name,
         lines,
         look.steps,
         _caption(curves, look),
-        curves.warning(),
+        _warning(curves, ranks, look),
         notes,
         in_view,
         look.log_scale,
@@ -134,12 +139,16 @@ def _of_one(curves: Curves, look: Look) -> LineChart:
 
 
 def _of_several(comparison: Comparison, look: Look) -> LineChart:
-    labels = shortened_apart(list(comparison.runs), _LONGEST_RUN_NAME)
-    runs = dict(zip(labels, comparison.runs.values(), strict=True))
-    lines = [_line(label, "run", n, _mean(curves, look), look) for n, (label, curves) in enumerate(runs.items())]
+    names = list(comparison.runs)
+    labels = dict(zip(names, shortened_apart(names, _LONGEST_RUN_NAME), strict=True))
+    shown = _with_chosen_ranks(comparison, look)
+    runs = {labels[name]: curves for name, curves in shown.items()}
+    lines = [_line(labels[name], "run", names.index(name), _mean(own, look), look) for name, own in shown.items()]
     drawn = [(line.raw or line.trace)[1] for line in lines]
-    beyond = series.diverged(drawn)
-    notes = tuple(f"{labels[number]} leaves the chart, and reaches {_peak(drawn[number])}" for number in beyond)
+    wholes = [series.thin(*_mean(curves, look), _BUCKETS)[1] for curves in runs.values()]
+    beyond = _beyond_view(comparison.name, wholes, drawn, look)
+    notes = tuple(f"{lines[n].label} leaves the chart, and reaches {_peak(drawn[n])}" for n in beyond)
+    notes += tuple(f"{labels[name]} has none of those ranks" for name in names if name not in shown)
     in_view = [values for number, values in enumerate(drawn) if number not in beyond]
     spoilt = [f"{label}: {curves.warning()}" for label, curves in runs.items() if curves.warning()]
     warning = spoilt[0] + (f", and {count(len(spoilt) - 1, 'more run')}" if spoilt[1:] else "") if spoilt else ""
@@ -149,20 +158,42 @@ def _of_several(comparison: Comparison, look: Look) -> LineChart:
     )
 
 
-def _without_diverged_runs(drawn: Sequence[Trace], starts: Sequence[int]) -> tuple[list[Values], tuple[str, ...]]:
+def _with_chosen_ranks(comparison: Comparison, look: Look) -> Mapping[str, Curves]:
+    return {name: own for name, own in comparison.runs.items() if look.ranks & set(own.ranks)} or comparison.runs
+
+
+def _beyond_view(name: str, wholes: Sequence[Values], shown: Sequence[Values], look: Look) -> list[int]:
+    """The runs that have diverged, going by their whole curves, and that are far from the others at these steps."""
+    diverged = series.diverged(wholes, is_loss=bool(_LOSS.search(name)))
+    scale = max((abs(series.peak(own)) for number, own in enumerate(shown) if number not in diverged), default=0)
+    far = _FAR_ON_LOG_SCALE if look.log_scale else 4
+    return [number for number in diverged if scale and abs(series.peak(shown[number])) / far > scale]
+
+
+def _warning(curves: Curves, ranks: Sequence[int], look: Look) -> str:
+    """In a range of steps, of the first that is in it."""
+    if curves.warning() and look.steps != curves.extent():
+        shown = {rank: _within(_own(curves, rank), look) for rank in ranks}
+        return str(first_bad(shown, None) or curves.warning())
+    return curves.warning()
+
+
+def _without_diverged_runs(
+    name: str, drawn: Sequence[Trace], starts: Sequence[int], look: Look
+) -> tuple[list[Values], tuple[str, ...]]:
     """The latest run is always in view, however it goes."""
     steps, values = series.joined([_NOTHING, *drawn])
-    if len(starts) == 1 or sorted(starts) != starts:
+    if len(starts) == 1 or sorted(set(starts)) != starts:
         return [values], ()
     order = np.argsort(steps, kind="stable")
     runs = np.split(values[order], np.searchsorted(steps[order], starts[1:]))
-    beyond = [number for number in series.diverged(runs) if number < len(runs) - 1]
+    beyond = [number for number in _beyond_view(name, runs, runs, look) if number < len(runs) - 1]
     notes = tuple(f"the run from step {starts[n]:,} leaves the chart, and reaches {_peak(runs[n])}" for n in beyond)
     return [own for number, own in enumerate(runs) if number not in beyond], notes
 
 
 def _peak(values: Values) -> str:
-    return numeral(max(values[np.isfinite(values)], key=abs), 3)
+    return numeral(series.peak(values), 3)
 
 
 def _chosen(curves: Curves, look: Look) -> list[int]:
@@ -186,7 +217,10 @@ def _logged(curves: Curves, look: Look) -> list[Sequence[Trace]]:
 
 
 def _mean(curves: Curves, look: Look) -> Trace:
-    return series.joined([series.mean(own) for own in _logged(curves, look)])
+    if (ranks := tuple(_chosen(curves, look))) not in curves.means:
+        curves.means.clear()
+        curves.means[ranks] = series.joined([series.mean(own) for own in _logged(curves, look)])
+    return curves.means[ranks]
 
 
 def _caption(curves: Curves, look: Look) -> str:
@@ -198,9 +232,13 @@ def _caption(curves: Curves, look: Look) -> str:
 
 
 def _line(label: str, role: Role, number: int, trace: Trace, look: Look) -> Line:
-    raw = _within(trace, look)
-    if look.width == 1 or not len(raw[0]):
-        return Line(label, role, number, _thinned(raw))
+    raw = shown = _within(trace, look)
+    if not series.is_ascending(trace[0]):
+        stands = series.standing(trace[0])
+        trace = trace[0][stands], trace[1][stands]
+        shown = _within(trace, look)
+    if look.width == 1 or not len(shown[0]):
+        return Line(label, role, number, _thinned(shown), _thinned(raw) if len(raw[0]) > len(shown[0]) else None)
     inside = _inside(trace, look)
     needed = slice(max(0, int(inside.argmax()) - look.width), len(inside) - int(inside[::-1].argmax()))
     smoothed = _within((trace[0][needed], series.smooth(trace[1][needed], look.width)), look)

@@ -57,7 +57,9 @@ class Look:
 
 def _ends_of(steps: Any) -> tuple[float, float]:
     ends = (None, None) if steps is None else steps
-    if isinstance(steps, range | slice) and isinstance(steps.stop, numbers.Real | None) and steps.step in (None, 1):
+    if re.fullmatch(r" *-\d+ *", str(steps)):
+        ends = int(steps), None
+    elif isinstance(steps, range | slice) and isinstance(steps.stop, numbers.Real | None) and steps.step in (None, 1):
         ends = steps.start, None if steps.stop is None else steps.stop - 1  # type: ignore[operator,unused-ignore]
     elif isinstance(steps, str) and (match := re.fullmatch(r" *(-?\d[\d_]*)? *(?::|-|,|\.\.) *(-?\d[\d_]*)? *", steps)):
         ends = tuple(end and int(end.replace("_", "")) for end in match.groups())

@@ -35,7 +35,8 @@ def counted_on(steps: Steps) -> tuple[Steps, int]:
     if is_ascending(steps):
         return steps, 0
     rises = np.diff(steps)
-    restarts = (rises < 0) & (steps[1:] <= steps[0] + 1)
+    stride = np.median(rises[rises > 0]) if (rises > 0).any() else 1  # an epoch's first may be any of those skipped
+    restarts = (rises < 0) & (steps[1:] <= steps[0] + stride)
     return steps + np.append(0, np.cumsum(np.where(restarts, 1 - rises, 0))), int(restarts.sum())
 
 
@@ -43,6 +44,11 @@ def without_redone(steps: Steps, values: Values) -> Trace:
     """Where the steps go back, what is about to be done again is dropped."""
     stands = np.append(steps[:-1] < np.minimum.accumulate(steps[:0:-1])[::-1], True)
     return steps[stands], values[stands]
+
+
+def standing(steps: Steps) -> NDArray[np.bool_]:
+    """Which points no later one goes back behind."""
+    return steps <= np.minimum.accumulate(steps[::-1])[::-1]
 
 
 def table(traces: Sequence[Trace]) -> tuple[Steps, Values]:
@@ -138,7 +144,7 @@ def _moving_sums(values: Values, width: int) -> Values:
 
 
 def thin(steps: Steps, values: Values, buckets: int) -> Trace:
-    """About two points for each bucket, its lowest and its highest, so that no spike is lost."""
+    """Two points for each bucket, its lowest and its highest, so that no spike is lost. Nor is its first NaN."""
     width = len(values) // buckets
     if width < 3:
         return steps, values
@@ -149,29 +155,32 @@ def thin(steps: Steps, values: Values, buckets: int) -> Trace:
         finite = values if is_finite.all() else np.where(is_finite, values, filler)
         rest = [choose(finite[whole:])] if whole < len(values) else []
         extremes.append(starts + np.append(choose(finite[:whole].reshape(-1, width), axis=1), rest).astype(np.int64))
+    bad = np.flatnonzero(~is_finite)
+    extremes.append(bad[np.diff(bad // width, prepend=-1) > 0])
     keep = np.unique(np.concatenate([[0, len(values) - 1], *extremes]))
     return steps[keep], values[keep]
 
 
-def diverged(runs: Sequence[Values]) -> list[int]:
+def diverged(runs: Sequence[Values], is_loss: bool) -> list[int]:
     """Which runs have grown so far beyond the others that those would be flat beside them.
 
     A loss falls, so a few times its size is far. A score may rise a long way above a poor run's, and be the best.
     """
     finite = {number: own for number, values in enumerate(runs) if len(own := values[np.isfinite(values)])}
-    peaks = {number: np.abs(values).max() for number, values in finite.items()}
-    grown = [n for n, own in finite.items() if peaks[n] / 2 > abs(own[0]) or abs(own[-1]) >= abs(own[0])]
-    grown.sort(key=peaks.__getitem__)
+    peaks = {number: peak(values) for number, values in finite.items()}
+    grown = [n for n, own in finite.items() if abs(peaks[n]) / 2 > abs(own[0]) or abs(own[-1]) >= abs(own[0])]
+    grown.sort(key=lambda number: abs(peaks[number]))
     calm = [number for number in finite if number not in grown]
     while grown:
-        scale = max((peaks[number] for number in calm), default=0)
-        if scale and peaks[grown[0]] / (4 if any(_falls(finite[number]) for number in calm) else 100) > scale:
+        scale, next_peak = max((abs(peaks[number]) for number in calm), default=0), peaks[grown[0]]
+        is_rising_loss = is_loss and next_peak > 0
+        if scale and (next_peak / 4 > scale if is_rising_loss else abs(next_peak) / 100 > max(scale, 1)):
             break
         calm.append(grown.pop(0))
     return sorted(grown)
 
 
-def _falls(values: Values) -> bool:
-    tenth = max(1, len(values) // 10)
-    with np.errstate(all="ignore"):
-        return bool(values[:tenth].mean() - values[-tenth:].mean() > np.ptp(values) / 4)
+def peak(values: Values) -> float:
+    """The finite value that is furthest from 0."""
+    finite = values[np.isfinite(values)]
+    return float(finite[np.abs(finite).argmax()]) if len(finite) else 0.0

@@ -93,7 +93,7 @@ class FollowedRun:
                 )
             self.error, self._value, self.has_failed = error, outcome.value, outcome.has_failed
             self.ending = f"{type(error).__name__}: {error}" if error else ""
-            if remark := self.metrics.end(outcome.has_failed):
+            if remark := self.metrics.end(outcome):
                 self.notify(remark)
             self._done.set()
         self._news.put(None)

@@ -24,6 +24,8 @@ class Parser(argparse.ArgumentParser):
     """Raises short errors, and leaves out of its result the options that were not given."""
 
     under_slurm = False
+    is_intermixed = False
+    """Whether options may stand between its other words."""
 
     def __init__(self, prog: str) -> None:
         super().__init__(prog, add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
@@ -42,7 +44,8 @@ class Parser(argparse.ArgumentParser):
     def parse(self, line: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
         # Variables are filled in after the split, so that a value with spaces or quotes stays one value.
         words = [_VARIABLE.sub(lambda match: self._value(match, namespace), word) for word in self.words(line)]
-        options, unknown = self.parse_known_args(with_sbatch_glued([word.replace("\0", "$") for word in words]))
+        parse = self.parse_known_intermixed_args if self.is_intermixed else self.parse_known_args
+        options, unknown = parse(with_sbatch_glued([word.replace("\0", "$") for word in words]))
         if unknown := pass_to_sbatch(vars(options), unknown, self.under_slurm):
             known = [flag for action in self._actions for flag in action.option_strings]
             similar = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1)

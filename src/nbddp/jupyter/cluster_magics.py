@@ -97,7 +97,10 @@ class ClusterMagics(Session):
         self._parse(Parser("%ddp_status"), line)
         self._show_status()
         if self.last_run and not self.show_background_run():
-            show_outcome(self.last_run, has_pictures=hasattr(self.shell, "kernel"))
+            has_pictures = hasattr(self.shell, "kernel")
+            show_outcome("The last run", self.last_run, has_pictures)
+            if self.eventful_run and not (self.last_run.ending or self.last_run.metrics.entries()):
+                show_outcome("An earlier one", self.eventful_run, has_pictures)
 
     @no_var_expand
     @line_magic

@@ -17,8 +17,8 @@ from nbddp.errors import UsageError
 from nbddp.jupyter import pictures
 from nbddp.jupyter.controls import TIGHT, LookControls, row_of
 from nbddp.jupyter.slot import Slot
-from nbddp.results.history import History, latest_run_of
-from nbddp.results.metrics import Metrics, Runs, refuse_empty
+from nbddp.results.history import History, is_same_curve
+from nbddp.results.metrics import Metric, Metrics, Runs, refuse_empty
 
 _MOST_OPEN = 10
 _open: deque[ipywidgets.Widget] = deque()
@@ -30,6 +30,7 @@ class Sources:
 
     def __init__(self, history: History, runs: Runs, words: Sequence[str]) -> None:
         self._history, self._runs = history, runs
+        self._known: dict[Metric, Curves] = {}
         everything = [history, *runs.values()]
         if not any(everything):
             raise UsageError(
@@ -42,6 +43,8 @@ class Sources:
         self.metrics = list(dict.fromkeys(name for metrics in holders for name in metrics))
         latest = [name for name in history._latest_names if name in self.metrics] or self.metrics or ["loss"]
         self.first = words[0] if words and not is_run else "loss" if "loss" in latest else latest[0]
+        for name in (name for name in self._names if name not in runs and name in history):
+            raise UsageError(f"%ddp_plot shows one metric at a time, and {name} is a second. Choose it in the menu.")
         if self._names:
             runs._having(self.first, self._names)
         elif self.first not in self.metrics:
@@ -52,16 +55,26 @@ class Sources:
         named = {name: self._runs[name] for name in self._names or self._runs if metric in self._runs[name]}
         if self._names or metric not in self._history:
             return named
-        whole = self._history[metric]
-        if any(metrics[metric] is latest_run_of(whole) for metrics in named.values()) and not whole._curves().earlier:
-            return named
-        return named | {"latest model" + "'" * ("latest model" in named): self._history}
+        others = {"history": self._history, "last run": self._history._strays}
+        for label, metrics in others.items():
+            if metric in metrics and not any(
+                is_same_curve(own._whole(metric), metrics[metric]) for own in named.values()
+            ):
+                named[f"({label})" if label in named else label] = metrics
+        return named
 
     def data(self, metric: str, label: str | None = None) -> Curves | Comparison:
         sources = self.of(metric)
         if label is not None or len(sources) == 1:
-            return sources[next(iter(sources)) if label is None else label][metric]._curves()
-        return Comparison(metric, {name: metrics[metric]._curves() for name, metrics in sources.items()})
+            return self._curves(sources[next(iter(sources)) if label is None else label]._whole(metric))
+        return Comparison(metric, {name: self._curves(metrics._whole(metric)) for name, metrics in sources.items()})
+
+    def _curves(self, metric: Metric) -> Curves:
+        """The same object for as long as no point has come, since that remembers its means."""
+        curves, known = metric._curves(), self._known.get(metric)
+        if known is None or known.points != curves.points:
+            self._known = {own: kept for own, kept in self._known.items() if own.name == metric.name} | {metric: curves}
+        return self._known[metric]
 
 
 def explore(sources: Sources, look: Look, widgets: bool) -> None:

@@ -8,12 +8,12 @@ from nbddp.client.textview import summaries
 from nbddp.jupyter.slot import Slot
 
 
-def show_outcome(run: FollowedRun, has_pictures: bool) -> None:
+def show_outcome(which: str, run: FollowedRun, has_pictures: bool) -> None:
     if not run.is_done():
         print(f"{run.header.label} is in progress.")
         return
     how = "failed" if run.has_failed else "ended" if run.ending else "finished"
-    print(f"The last run, {run.header.label}, has {how}.", *filter(None, [run.ending]), sep="\n")
+    print(f"{which}, {run.header.label}, has {how}.", *filter(None, [run.ending]), sep="\n")
     if not has_pictures:
         print(*summaries(run), sep="\n")
     elif run.metrics.entries():

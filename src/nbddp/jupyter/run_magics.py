@@ -133,13 +133,14 @@ class RunMagics(Session):
         from nbddp.jupyter.explorer import Sources, explore
 
         parser = Parser("%ddp_plot")
+        parser.is_intermixed = True
         parser.add_argument("words", nargs="*", default=[])
         parser.add_argument("--steps")
         parser.add_argument("--smooth", "--smoothing", type=float)
         parser.add_argument("--log", action="store_true")
         parser.add_argument("--ranks", "--rank", "-r")
         options = self._parse(parser, re.sub(r"--steps\s+(?=-)", "--steps=", line))  # or -50: would be an option
-        sources = Sources(self.results.history, self.results.runs, options.pop("words"))
+        sources = Sources(self.results.history, self.results.runs, options.pop("words", []))
         explore(sources, Look.of(**options), widgets=self.widgets and hasattr(self.shell, "kernel"))
 
     @no_var_expand

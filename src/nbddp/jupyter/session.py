@@ -43,6 +43,9 @@ class NotebookFrontend(Frontend):
     def note_run(self, run: FollowedRun) -> None:
         self._session.background_view = None
         if run.header.label and run.header.label != "%ddp_debug":
+            last = self._session.last_run
+            if last and (last.ending or last.metrics.entries()):
+                self._session.eventful_run = last
             self._session.last_run = run
 
     def notify(self, text: str) -> None:
@@ -70,6 +73,8 @@ class Session(Magics):
     auto = False
     last_run: FollowedRun | None = None
     """Of the user's code."""
+    eventful_run: FollowedRun | None = None
+    """The latest before that to have had charts, or an error."""
     background_view: BackgroundView | None = None
     """Of the latest run, if that was shown in the background."""
 

@@ -14,7 +14,7 @@ MOST_MODELS = 32
 
 
 class History(Metrics):
-    """Metrics by name, each over all the runs that trained the same model as the latest run that logged it."""
+    """Metrics by name, each over all the runs that trained one model: the latest to have logged it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -22,6 +22,8 @@ class History(Metrics):
         """For each rank's name for a model: the runs by id, oldest first. Those of one model are one object."""
         self._models: list[dict[str, RunMetrics]] = []
         """The one that was trained last comes last."""
+        self._strays = Metrics()
+        """What has been logged since, under the name of a model's curve, by a run that trained nothing."""
         self._latest_names: Collection[str] = ()
         """Those of the latest run that logged."""
 
@@ -36,6 +38,14 @@ class History(Metrics):
         if len(self._models) > MOST_MODELS:
             oldest = self._models.pop(0)
             self._runs_of = {model: own for model, own in self._runs_of.items() if own is not oldest}
+
+    def _show(self, metric: Metric) -> None:
+        """Neither an evaluation nor a typo takes the place of a model's curve."""
+        if isinstance(self._by_name.get(metric.name), WholeMetric) and not isinstance(metric, WholeMetric):
+            self._strays._by_name[metric.name] = metric
+        else:
+            self._by_name[metric.name] = metric
+            self._strays._by_name.pop(metric.name, None)
 
     def _held(self) -> set[Origin]:
         latest = [metric for metric in self._by_name.values() if isinstance(metric, WholeMetric)]
@@ -64,18 +74,18 @@ class WholeMetric(Metric):
 
     def _curves(self) -> Curves:
         runs: list[Curves] = []
-        beginning = end = restarted_by = 0
+        end = -1
         for part, redrawn in self._parts():
             curves = _with_its_past(part, redrawn)
             first, last = curves.extent()
-            if not runs:
-                beginning, end = first, first - 1
-            elif part._is_numbered and first <= beginning + 1 and first + restarted_by <= end:
-                curves, restarted_by = dataclasses.replace(curves, restarts=curves.restarts + 1), end + 1 - first
-            shift = restarted_by if part._is_numbered else end + 1
+            is_counted = not part._is_numbered or (curves.restarts and runs)
+            shift = max(0, end + 1 - first) if is_counted else 0
             runs.append(curves.shifted(shift))
             end = max(end, last + shift)
         return dataclasses.replace(runs[-1], earlier=tuple(runs[:-1]))
+
+    def _continues(self, earlier: Metric) -> bool:
+        return any(run.logged.get(self.name) is earlier for run in list(self._runs.values()))
 
     def _parts(self) -> list[tuple[LoggedMetric, list[LoggedMetric]]]:
         """Each that counts, with the earlier runs of the same job, whose steps it has logged again."""
@@ -93,8 +103,11 @@ class WholeMetric(Metric):
         return list(parts.values())
 
 
-def latest_run_of(metric: Metric) -> Metric:
-    return metric._last if isinstance(metric, WholeMetric) else metric
+def is_same_curve(one: Metric, other: Metric) -> bool:
+    def parts(metric: Metric) -> Sequence[Metric]:
+        return [part for part, _ in metric._parts()] if isinstance(metric, WholeMetric) else [metric]
+
+    return parts(one) == parts(other)
 
 
 def _with_its_past(part: LoggedMetric, redrawn: Sequence[LoggedMetric]) -> Curves:

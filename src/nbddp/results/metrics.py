@@ -62,6 +62,8 @@ class Metrics(Mapping[str, Metric]):
     def __init__(self, run_id: str | None = None) -> None:
         self._run_id = run_id
         """If they are all of one run."""
+        self._wholes: dict[str, Metric] = {}
+        """If it trained on where the last run of its name had ended: the model's whole curves, for charts."""
         self._by_name: dict[str, Metric] = {}
 
     def __getitem__(self, name: str) -> Metric:
@@ -114,6 +116,9 @@ class Metrics(Mapping[str, Metric]):
             return pandas.DataFrame(columns=["metric", "step", "rank", "value"])
         return pandas.concat(parts, ignore_index=True)
 
+    def _whole(self, name: str) -> Metric:
+        return self._wholes.get(name) or self[name]
+
     def _all_traces(self) -> Iterator[tuple[str, int, Steps, Values]]:
         for name, metric in self.items():
             for rank, (steps, values) in metric._by_rank().items():
@@ -145,7 +150,7 @@ class Runs(Mapping[str, Metrics]):
         ranks: RankList = None,
     ) -> "Figure":
         """One metric's mean over the ranks, a line for each run named, or for all. Options as in ``metrics.plot``."""
-        runs = {name: metrics[metric]._curves() for name, metrics in self._having(metric, names).items()}
+        runs = {name: metrics._whole(metric)._curves() for name, metrics in self._having(metric, names).items()}
         return _figure([Comparison(metric, runs)], Look.of(steps, smooth, log, ranks))
 
     def _having(self, metric: str, names: Sequence[str]) -> dict[str, Metrics]:

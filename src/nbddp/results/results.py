@@ -1,10 +1,11 @@
 """Where each run's metrics are kept, in a notebook and in a kept cluster's supervisor alike."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from nbddp.protocol.client import RunHeader
-from nbddp.results.history import History
-from nbddp.results.metrics import Metrics, Runs
+from nbddp.protocol.client import RunHeader, RunOutcome
+from nbddp.results.history import History, WholeMetric
+from nbddp.results.metrics import Metric, Metrics, Runs
 from nbddp.results.run_metrics import LoggedMetric, Origin, RunMetrics
 
 
@@ -23,11 +24,11 @@ class Results:
             if run.models and run.logged and (metric is None or len(run.logged) == 1):
                 self.history._add(header.id, run)
             for each in [metric] if metric else run.logged.values():
-                self.history._by_name[each.name] = run.whole(each)
+                self.history._show(run.whole(each))
             if metric:
                 self.metrics._by_name[metric.name], self.history._latest_names = metric, run.logged
-                if named:
-                    named.add(metric)
+            if named:
+                named.add([metric] if metric else list(run.logged.values()), run.whole)
 
         run = RunMetrics(world_size)
         run.on_news = keep
@@ -44,20 +45,29 @@ class Results:
 
 
 class _Named:
-    """A run takes its name from an earlier one only once it logs, and gives it back if it fails."""
+    """A run takes its name from an earlier one only once it logs. If it then fails or is stopped, both are kept."""
 
     def __init__(self, runs: Runs, name: str, run_id: str) -> None:
         self._runs, self._name, self._own = runs, name, Metrics(run_id)
         self._earlier: Metrics | None = runs._by_name.setdefault(name, self._own)
 
-    def add(self, metric: LoggedMetric) -> None:
-        self._own._by_name[metric.name] = metric
-        if self._earlier is not None:
+    def add(self, logged: Sequence[LoggedMetric], whole: Callable[[LoggedMetric], Metric]) -> None:
+        for metric in logged:
+            self._own._by_name[metric.name], own = metric, whole(metric)
+            earlier = self._earlier._by_name.get(metric.name) if self._earlier else None
+            if isinstance(own, WholeMetric) and earlier and earlier is not metric and own._continues(earlier):
+                self._own._wholes[metric.name] = own
+        if logged and self._earlier is not None:
             self._runs._by_name[self._name] = self._own
 
-    def end(self, has_failed: bool) -> str:
+    def end(self, outcome: RunOutcome) -> str:
         earlier, self._earlier = self._earlier, None
-        if not (has_failed and earlier and self._own) or earlier._run_id == self._own._run_id:  # it may be a replay
+        if not (earlier and self._own) or earlier._run_id == self._own._run_id:  # it may be a replay
+            return ""
+        if isinstance(outcome.error, KeyboardInterrupt) and not self._own._wholes:
+            self._runs._by_name[aside := f"{self._name} (earlier)"] = earlier
+            return f"This run has taken the name {self._name!r}. The earlier one is kept as {aside!r}."
+        if not outcome.has_failed:
             return ""
         aside = f"{self._name} (failed)"
         self._runs._by_name |= {self._name: earlier, aside: self._own}

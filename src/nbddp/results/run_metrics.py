@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nbddp.charts import series
-from nbddp.charts.data import BadValue, Curves, Gathering
+from nbddp.charts.data import Curves, Gathering, first_bad
 from nbddp.charts.series import Steps, Trace, Values
+from nbddp.protocol.client import RunOutcome
 from nbddp.protocol.rank import Charted, Gathered, Mark, Points, Redrawn, Trained, mean_of
 from nbddp.results.metrics import Metric
 from nbddp.results.traces import GrowingTrace, Rate
@@ -29,10 +30,11 @@ class Origin:
     world_size: int
     own_values: dict[str, "LoggedMetric"] = field(default_factory=dict)
     """The ranks' parts in a job's means."""
-    ended_at: float = math.inf
+    has_ended: bool = False
 
     def now(self) -> float:
-        return min(self.ended_at, time.monotonic())
+        """A run that has ended is not stalled, and keeps the pace of its last points."""
+        return -math.inf if self.has_ended else time.monotonic()
 
 
 class LoggedMetric(Metric):
@@ -78,9 +80,9 @@ class LoggedMetric(Metric):
             for rank, (steps, values) in by_rank.items():
                 steps, own_restarts = series.counted_on(steps)
                 by_rank[rank], restarts = (steps, values), max(restarts, own_restarts)
-        first_bad = _first_bad(by_rank, mean) if self._has_bad else None
+        bad = first_bad(by_rank, mean) if self._has_bad else None
         resumes = (self._job.step,) if self._job and self._job.step else ()
-        return Curves(self.name, by_rank, mean, self._steps_per_s(), first_bad, self._marks, resumes, restarts)
+        return Curves(self.name, by_rank, mean, self._steps_per_s(), bad, self._marks, resumes, restarts)
 
     def _replay(self) -> Iterator[tuple[int, Points | Mark]]:
         afresh = {self.name: self._job} if self._job else {}
@@ -90,15 +92,6 @@ class LoggedMetric(Metric):
             yield rank, Points({self.name: len(steps)}, *arrays, math.nan, afresh, numbered)
             afresh = {}
         yield from ((0, Mark(self.name, step)) for step in self._marks)
-
-
-def _first_bad(by_rank: Mapping[int, Trace], mean: Trace | None) -> BadValue | None:
-    traces: list[tuple[int | None, Trace | None]] = [*by_rank.items(), (None, mean)]
-    found = []
-    for rank, trace in traces:
-        if trace and not math.isfinite(trace[1][at := np.isfinite(trace[1]).argmin()]):
-            found.append(BadValue(int(trace[0][at]), rank, float(trace[1][at])))
-    return min(found, key=lambda bad: bad.step, default=None)
 
 
 class RunMetrics:
@@ -114,7 +107,7 @@ class RunMetrics:
         self._busiest: dict[int, Rate] = {}
         self.on_news: Callable[[RunMetrics, LoggedMetric | None], None] = lambda *_: None
         """Of a metric, or with ``None`` of a model."""
-        self.on_end: Callable[[bool], str] = lambda _: ""
+        self.on_end: Callable[[RunOutcome], str] = lambda _: ""
         self.whole: Callable[[LoggedMetric], Metric] = lambda metric: metric
         """A metric of this run, after what it continues."""
 
@@ -156,10 +149,10 @@ class RunMetrics:
     def _note_change(self, key: Key) -> None:
         self._versions[key] = self._versions.get(key, 0) + 1
 
-    def end(self, has_failed: bool) -> str:
+    def end(self, outcome: RunOutcome) -> str:
         """Returns what the user should know of where its metrics are kept."""
-        self.origin.ended_at = time.monotonic()
-        return self.on_end(has_failed)
+        self.origin.has_ended = True
+        return self.on_end(outcome)
 
     def replay(self) -> Iterator[tuple[int, Charted]]:
         """Events that give an empty one all that this holds."""

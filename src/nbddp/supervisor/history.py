@@ -56,7 +56,7 @@ class RunHistory:
             if run.metrics:
                 run.metrics.add(rank, event)
         if progress.outcome and run.metrics:
-            run.metrics.end(progress.outcome.has_failed)
+            run.metrics.end(progress.outcome)
         if run.outcome and not run.header.label:
             del self.by_id[progress.run]
 

@@ -1,7 +1,7 @@
 """Telling which model a run trains, so that its chart can continue that of earlier runs."""
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from nbddp.rank.boundary import Backward
 from nbddp.rank.checks.optimizers import leaves_of
 from nbddp.rank.models.registry import Models, parameters_of
 
+_MOST_MEMBERS = 100
 _MOST_A_RUN = 64
 """Optimizers and wrappers. A loop may make a new one in each step."""
 
@@ -59,7 +60,7 @@ class Identities:
 
     def _layers_of(self, parameters: Iterable[torch.Tensor]) -> list[object]:
         wanted = set(map(id, parameters))
-        candidates = [*(model.ref() for model in self._models.all()), *list(self._namespace.values())]
+        candidates = [*(model.ref() for model in self._models.all()), *_with_members(list(self._namespace.values()))]
         roots = {id(value): value for value in candidates if _is_module(value)}
         layers = (layer for root in roots.values() for layer in nn.Module.modules(root))
         return [layer for layer in layers if not wanted.isdisjoint(map(id, nn.Module.parameters(layer, False)))]
@@ -70,6 +71,16 @@ class Identities:
             for part in parts:
                 self._known[part] = name
             self._report(Trained(name))
+
+
+def _with_members(values: list[Any]) -> Iterator[object]:
+    """A model may be in a list or a dict, or be an attribute of one of the user's own objects."""
+    for value in values:
+        yield value
+        is_users = type(value).__module__ == "__main__" and type(value).__dictoffset__
+        members: Any = object.__getattribute__(value, "__dict__") if is_users else value
+        if type(members) in (dict, list, tuple) and len(members) <= _MOST_MEMBERS:
+            yield from list(members.values() if type(members) is dict else members)
 
 
 def _is_module(value: object) -> bool:

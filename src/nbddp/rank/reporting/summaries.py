@@ -94,4 +94,4 @@ class _Brief(reprlib.Repr):
 
 
 def _nested(values: Any) -> str:
-    return f"[{', '.join(map(_nested, values))}]" if isinstance(values, list) else numeral(values)
+    return f"[{', '.join(map(_nested, values))}]" if isinstance(values, list) else numeral(values, 6)

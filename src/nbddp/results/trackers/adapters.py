@@ -27,7 +27,7 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    """A folder of events for each rank, which TensorBoard overlays."""
+    """A folder of events for each rank, which TensorBoard overlays. It has a resumed job's past already."""
 
     where = ""
 
@@ -41,7 +41,7 @@ class TensorBoard:
 
     def write(self, rows: Sequence[Row]) -> None:
         for row in rows:
-            for rank, value in () if row.is_part else row.by_rank.items():
+            for rank, value in () if row.is_part or row.is_past else row.by_rank.items():
                 if rank not in self._writers:
                     self._writers[rank] = self._open(os.path.join(self._folder, f"rank{rank}"), 10_000)
                 summary = self._summary(value=[self._summary.Value(tag=row.name, simple_value=value)])

@@ -72,8 +72,10 @@ class _Sender:
         os.killpg(0, signal.SIGKILL)
 
     def send(self) -> None:
+        while not (self._has_ended.wait(0.05) or self._batches):
+            pass
         pause_s = _PAUSE_S
-        while True:
+        while self._points_in:  # a cell with a typo makes no tracked run
             is_last = self._has_ended.is_set()
             try:
                 tracker = self._catch_up(is_last)

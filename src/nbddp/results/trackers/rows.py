@@ -1,5 +1,6 @@
 """Putting together what the ranks have logged for the same step, since a tracked run is one for all of them."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ class Row:
     """By the wall clock."""
     is_part: bool
     """They are the ranks' own values of a mean that a ``Job`` logs under this name."""
+    is_past: bool
+    """A resumed job logs it again."""
     by_rank: dict[int, float] = field(default_factory=dict)
 
     def values(self) -> dict[str, float]:
@@ -45,16 +48,18 @@ class RowMerger:
         """By name and step, then by rank: the rows that it has yet to fill, as a step may be logged many times."""
         self._open: dict[tuple[str, int], deque[Row]] = defaultdict(deque)
         self._loggers: dict[str, set[int]] = defaultdict(set)
+        self._resumed_after: dict[str, int] = {}
 
     def add(self, rank: int, points: Points, time_s: float) -> None:
+        self._resumed_after |= {name: job.step for name, job in points.afresh.items()}
         for name, part in points.parts():
             self._loggers[name].add(rank)
-            shown = mean_of(name)
+            shown, past = mean_of(name), self._resumed_after.get(name, -math.inf)
             for step, value in zip(points.steps[part], points.values[part], strict=True):
                 rows, by_rank = self._open[name, step], self._lacking[name, step]
                 lacking = by_rank[rank] if rank in by_rank else by_rank.setdefault(rank, rows.copy())
                 if not lacking:
-                    row = Row(shown or name, step, time_s, shown is not None)
+                    row = Row(shown or name, step, time_s, shown is not None, step <= past)
                     for queue in (rows, self._waiting[name], *by_rank.values()):
                         queue.append(row)
                 lacking.popleft().by_rank[rank] = value
