@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 import jobs
 import nbddp
 from nbddp.train import randomness
-from nbddp.train.world import own_rank, world_size
+from nbddp.train.world import own_device, own_rank, world_size
 
 X = jobs.Noisy(59).x
 DATA = TensorDataset(X, X.sum(1, keepdim=True))
@@ -52,6 +52,7 @@ LOADERS = {
     "shuffled": lambda: stateful(jobs.Noisy(19), 4, shuffle=True),
     "uneven": lambda: stateful(Stream([6, 30, 0]), 2),
     "streamed": streamed,
+    "streams": lambda: DataLoader(Stream([4, 14]), 2),
 }
 
 
@@ -66,7 +67,11 @@ def make(folder, loader="own", seed=0, stop_at=None, **options):
     model[0].requires_grad_(False)
     randomness.seed(f"{seed} {own_rank()}")
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    state = {"ema": AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9)), "losses": [], "epochs": 0}
+    state = {
+        "ema": AveragedModel(model, own_device(), multi_avg_fn=get_ema_multi_avg_fn(0.9)),
+        "losses": [],
+        "epochs": 0,
+    }
 
     def on_step(job):
         state["ema"].update_parameters(job.model)

@@ -172,7 +172,7 @@ def _beyond_view(name: str, wholes: Sequence[Values], shown: Sequence[Values], l
 
 def _warning(curves: Curves, ranks: Sequence[int], look: Look) -> str:
     """In a range of steps, of the first that is in it."""
-    if curves.warning() and look.steps != curves.extent():
+    if look.steps != curves.extent():
         shown = {rank: _within(_own(curves, rank), look) for rank in ranks}
         return str(first_bad(shown, None) or curves.warning())
     return curves.warning()

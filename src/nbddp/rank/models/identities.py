@@ -61,7 +61,7 @@ class Identities:
     def _layers_of(self, parameters: Iterable[torch.Tensor]) -> list[object]:
         wanted = set(map(id, parameters))
         candidates = [*(model.ref() for model in self._models.all()), *_with_members(list(self._namespace.values()))]
-        roots = {id(value): value for value in candidates if _is_module(value)}
+        roots: dict[int, Any] = {id(value): value for value in candidates if _is_module(value)}
         layers = (layer for root in roots.values() for layer in nn.Module.modules(root))
         return [layer for layer in layers if not wanted.isdisjoint(map(id, nn.Module.parameters(layer, False)))]
 

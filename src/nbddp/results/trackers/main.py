@@ -80,7 +80,8 @@ class _Sender:
             try:
                 tracker = self._catch_up(is_last)
                 if is_last:
-                    return tracker.close(self._ending)
+                    tracker.close(self._ending)
+                    return
                 if pause_s > _PAUSE_S:
                     self.say("It works again, and has caught up.")
                 pause_s = _PAUSE_S
@@ -88,7 +89,8 @@ class _Sender:
                 why = f"{type(error).__name__}: {' '.join(str(error).split())[:_LONGEST_MESSAGE]}"
                 why += "" if self._tracker else _ADVICE.get(self._opening.tracking.tracker, "")
                 if is_last:
-                    return self.say(f"Not all points could be sent. They are in the cluster's metrics. {why}")
+                    self.say(f"Not all points could be sent. They are in the cluster's metrics. {why}")
+                    return
                 if pause_s == _PAUSE_S:
                     self.say(f"The points wait, and the run goes on. {why}")
                 pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)

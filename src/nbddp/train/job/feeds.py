@@ -162,6 +162,9 @@ class ForeignFeed:
         with randomness.preserved():  # the run that was saved has drawn these numbers already
             self._batches.load_state_dict(saved)
             self._iterator = iter(self._batches)
+        # torchdata 0.11 counts the batches that it skips a second time, so the next resume would skip twice as many.
+        if isinstance(saved, dict) and "_num_yielded" in saved.keys() & getattr(self._iterator, "__dict__", ()):
+            vars(self._iterator)["_num_yielded"] = saved["_num_yielded"]
 
     def _take(self) -> list[Any]:
         assert self._iterator is not None
