@@ -17,6 +17,7 @@ from nbddp.rank.checks.traffic import Traffic
 from nbddp.rank.models.registry import Models
 from nbddp.rank.reporting.evidence import EvidenceBuffer
 from nbddp.train.checkpoint.values import is_sharded
+from nbddp.train.job import feeds
 from nbddp.train.snapshots import Snapshot
 
 _DEEPEST = 5
@@ -62,6 +63,8 @@ class BatchCheck:
             gradients = digests.Digests([])
             if self._reroutings != self._traffic.reroutings:  # ranks that split a sequence are each given all of it
                 inputs = []
+        if feeds.is_lending:
+            inputs, gradients = [], digests.Digests([])
         self._exchanges = self._traffic.exchanges
         value, training, has_updated = Snapshot(loss), self._pace.training, self._pace.has_updated
         weights = digests.of_some(leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and not has_updated)

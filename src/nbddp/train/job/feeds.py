@@ -16,6 +16,9 @@ from nbddp.train.data import Place, TrainingLoader
 from nbddp.train.world import own_rank, world_size
 from nbddp.wording import name_ranks
 
+is_lending = False
+"""Whether ranks run the same batch in this step on purpose, for the check of ``same-data``."""
+
 
 @dataclass(frozen=True)
 class Portion:
@@ -139,7 +142,8 @@ class ForeignFeed:
             self._tell_of_idle_ranks(sizes, epoch)
             self._steps += 1
             done = min(1, self._steps / whole) if whole else None
-            yield Portion(iter(batches), sizes[own_rank()][: len(batches)], sum(map(sum, sizes)), done)
+            with _lending(not all(all(own[: len(batches)]) for own in sizes)):
+                yield Portion(iter(batches), sizes[own_rank()][: len(batches)], sum(map(sum, sizes)), done)
         if not self._steps:
             raise UsageError(f"Job(train=): the loader gave no batch in epoch {epoch + 1}. Can it be read only once?")
 
@@ -197,6 +201,16 @@ Feed = OwnFeed | ForeignFeed
 
 def feed_for(batches: Any, accumulate: int) -> Feed:
     return (OwnFeed if isinstance(batches, TrainingLoader) else ForeignFeed)(batches, accumulate)
+
+
+@contextlib.contextmanager
+def _lending(lends: bool) -> Iterator[None]:
+    global is_lending
+    is_lending = lends
+    try:
+        yield
+    finally:
+        is_lending = False
 
 
 def with_company(own: list[Any], most: int) -> tuple[list[Any], list[list[int]]]:
