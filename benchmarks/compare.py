@@ -160,7 +160,10 @@ class Bench:
                 contender.run(SMALL + "\nfor _ in range(100): log(loss=step())")
             samples = self._by_turns(contenders, cost_ms, 2)
         report("A logged DDP step on each of 2 ranks and 2 cores (CPU ms)", samples, {"torchrun": 1.05})
-        report("The notebook's share of that (%)", {Nbddp.name: shares})
+        if Torchrun.name in samples:
+            ratios = [own / peer for own, peer in zip(samples[Nbddp.name], samples[Torchrun.name], strict=True)]
+            report("The same, as the ratio to torchrun within each turn", {Nbddp.name: ratios}, most=1.05)
+        report("Of nbddp's, the notebook's share (%)", {Nbddp.name: shares})
 
     def collective(self) -> None:
         swap = "[work.wait() for work in (dist.isend(x, 1 - rank), dist.irecv(y, 1 - rank))]"
