@@ -93,9 +93,7 @@ def reloading(kernel: Kernel) -> None:
             browser.cell(page, 1).wait_for()
             shown_s = time.perf_counter() - began
             browser.cell(page, 1).get_by_role("button", name="Stop").wait_for()
-            print(
-                f"after {how}: the cells at {shown_s:.1f} s, the dashboard and Stop at {time.perf_counter() - began:.1f} s"
-            )
+            print(f"after {how}: cells at {shown_s:.1f} s, Stop at {time.perf_counter() - began:.1f} s")
 
 
 def memory(kernel: Kernel) -> None:

@@ -408,6 +408,24 @@ def test_what_is_of_another_kind_or_shape_is_refused_and_nothing_changes(tmp_pat
     assert repr([part.state_dict() for part in state.values()]) == before
 
 
+def test_a_model_whose_extra_state_fails_is_put_back_and_an_empty_object_loads(tmp_path):
+    class Extra(torch.nn.Linear):
+        get_extra_state = lambda self: self.version  # noqa: E731
+
+        def set_extra_state(self, version):
+            if version != self.version:
+                raise ValueError("another version")
+
+    saved, other, empty = Extra(1, 1), Extra(1, 1), Fussy(1)
+    saved.version, other.version, before = 1, 2, other.weight.item()
+    nbddp.save(tmp_path / "a.pt", {"model": saved, "extra": Fussy(5)})
+    with pytest.raises(nbddp.CheckpointError, match="another version"):
+        nbddp.load(tmp_path / "a.pt", {"model": other})
+    empty.state_dict = lambda: 1 / 0
+    nbddp.load(tmp_path / "a.pt", {"extra": empty})
+    assert (other.weight.item(), empty.value) == (before, 5)
+
+
 def test_a_link_is_written_through_and_a_place_that_cannot_be_read_is_not_missing(tmp_path):
     (link := tmp_path / "last.pt").symlink_to("scratch/real.pt")
     assert nbddp.load(link, {}, missing_ok=True) == {}

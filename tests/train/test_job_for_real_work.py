@@ -3,6 +3,7 @@
 import collections
 import itertools
 
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -88,6 +89,58 @@ def test_with_a_plain_shuffling_loader_it_is_the_loop_that_one_would_write(tmp_p
             jobs.step(reference, batch).backward()
             optimizer.step()
     assert jobs.weights(model) == jobs.weights(reference)
+
+
+def test_a_job_that_is_made_again_takes_back_a_callbacks_unfreezing_and_restores_tensors_in_place(tmp_path):
+    model = jobs.network()
+    model[0].requires_grad_(False)
+    optimizer, total = torch.optim.SGD(model.parameters(), 0.1), torch.zeros(())
+
+    def on_epoch(job):
+        total.add_(job.epoch)
+        model[0].requires_grad_(job.epoch >= 2 or model[0].weight.requires_grad)
+
+    def make(train):
+        parts = {"model": model, "optimizer": optimizer, "step": jobs.step, "train": train}
+        return nbddp.Job(tmp_path, on_epoch=on_epoch, state={"nested": {"totals": [total]}}, **parts)
+
+    make(DataLoader(fine_tuning.DATA, 8)).start(3)
+    unbroken = jobs.weights(model)
+    make(DataLoader(fine_tuning.DATA, 8)).resume(1, epochs=3)
+    assert jobs.weights(model) == unbroken and total == 6
+    make(nbddp.loader(fine_tuning.DATA, 8)).resume(epochs=4)
+
+
+def test_a_stream_that_was_resumed_is_whole_in_the_next_run(tmp_path):
+    job, _ = fine_tuning.make(tmp_path, "streamed", stop_at=3)
+    job.start(1)
+    job.resume(epochs=1)
+    steps = job.step
+    job.start(1, overwrite=True)
+    assert job.step == 3 and job.resume(epochs=1) is None and job.step == steps == 15
+
+
+def test_another_loaders_workers_outlast_a_signal_and_not_the_job(tmp_path):
+    def send():
+        for process in [psutil.Process(), *(set(psutil.Process().children()) - before)]:
+            process.terminate()
+
+    before, train = set(psutil.Process().children()), fine_tuning.stateful(fine_tuning.DATA, 4, num_workers=1)
+    job, _ = jobs.make(tmp_path, train=train, step=jobs.step_that(send, 3))
+    with pytest.raises(SystemExit, match="143"):
+        job.start(1)
+    job.resume(epochs=1)
+    assert job.step == 15 and set(psutil.Process().children()) == before
+
+
+def test_a_step_that_gathers_is_validated_on_uneven_shares(ranks):
+    ranks.run("""
+def step(model, batch):
+    nbddp.all_gather(batch[0], uneven=True)
+    return jobs.step(model, batch)
+job, model = jobs.make(folder, step=step, val=nbddp.loader(jobs.Noisy(13), 4, train=False)); job.start(1)
+assert abs(job.evaluate()["loss"] - jobs.make(folder)[0].evaluate(1)["loss"]) < 1e-5
+""")
 
 
 def test_unfreezing_by_hand_with_a_new_group_trains_one_model_as_one_process_does(ranks, tmp_path):

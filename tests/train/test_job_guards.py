@@ -11,6 +11,8 @@ from torch.optim import lr_scheduler as schedules
 
 import jobs
 import nbddp
+from nbddp.train.job.history import HistoryRow
+from nbddp.train.job.policy import Policy
 
 
 def names(folder):
@@ -82,8 +84,18 @@ def test_a_score_that_rises_as_the_loss_falls_is_warned_of_and_its_highest_kept(
     job, _ = jobs.make(tmp_path, metrics=metrics, best="fit", keep=1, on_epoch=lambda job: job.epoch == 3 and job.model[6].bias.data.add_(50))  # fmt: skip
     job.start(4)
     assert capsys.readouterr().err.count('best_mode="max"') == 1 and "epoch-0003.pt" in names(tmp_path)
-    jobs.make(tmp_path / "error", best="error")[0].start(3)
+    jobs.make(tmp_path / "same", metrics={"mse": jobs.step}, best="mse")[0].start(3)
     assert "best_mode" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("best", "losses", "scores"), [("m", [1, 2, 3], [9, 8, 7]), ("val_acc", [0.3, 0.4, 0.5], [0.85, 0.91, 0.87])]
+)
+def test_so_is_one_that_falls_as_the_loss_rises_or_is_named_like_a_score(best, losses, scores):
+    rows = [
+        HistoryRow(0, 1, {"val/loss": loss, f"val/{best}": score}) for loss, score in zip(losses, scores, strict=True)
+    ]
+    assert [Policy(1, None, None, 1, best, mode).seems_upside_down(rows) for mode in (None, "min")] == [True, False]
 
 
 SCHEDULES = {
@@ -141,6 +153,39 @@ def test_a_changed_rate_is_named_with_both_values_and_the_advice_applies_it(tmp_
     assert rates[-1] == pytest.approx([1e-5, 5e-6])
 
 
+def test_a_warm_up_from_nothing_takes_a_new_peak_and_a_changed_function_is_named(tmp_path, capsys):
+    def warm_up(steps):
+        return lambda optimizer: schedules.LambdaLR(optimizer, lambda at: min(1, at / steps))
+
+    job, _, rates = scheduled(tmp_path, warm_up(2))
+    job.resume(epochs=3, lr=0.5)
+    assert [first for first, _ in rates] == [0, 0.25, 0.5]
+    for epochs in (4, 5):
+        scheduled(tmp_path, warm_up(20))[0].resume(epochs=epochs)
+    assert capsys.readouterr().err.count("steps has gone from 2 to 20") == 1
+
+
+@pytest.mark.parametrize("is_new_scheduler", [False, True])
+def test_what_is_unfrozen_but_not_in_the_optimizer_is_named_and_can_join_the_schedule(
+    tmp_path, capsys, is_new_scheduler
+):
+    model = jobs.network()
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.SGD(model[1:].parameters(), 0.1)
+    parts = {"model": model, "optimizer": optimizer, "step": jobs.step, "train": nbddp.loader(jobs.Noisy(4), 4)}
+    job = nbddp.Job(tmp_path, scheduler=SCHEDULES["lambda"](optimizer), **parts)
+    job.start(1)
+    model.requires_grad_(True)
+    job.resume(epochs=2)
+    assert "The optimizer lacks 0.weight" in capsys.readouterr().err
+    optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.4})
+    if is_new_scheduler:
+        optimizer.param_groups[0]["lr"] = 0.1
+        job = nbddp.Job(tmp_path, scheduler=SCHEDULES["lambda"](optimizer), **parts)
+    job.resume(epochs=3)
+    assert [group["lr"] for group in optimizer.param_groups] == [0.025, 0.1] and "lacks" not in capsys.readouterr().err
+
+
 def test_a_changed_or_missing_schedule_is_named(tmp_path, capsys):
     scheduled(tmp_path, lambda optimizer: schedules.CosineAnnealingLR(optimizer, 2))[0].start(2)
     longer = scheduled(tmp_path, lambda optimizer: schedules.CosineAnnealingLR(optimizer, 60))[0]
@@ -176,7 +221,15 @@ def test_a_new_model_is_not_given_an_earlier_attempts_beginning(tmp_path):
     assert weights[0] == weights[1]
 
 
-@pytest.mark.parametrize("fault", [{"step": spoilt([1])}, {"on_step": lambda job: 1 / 0}, {"state": {"a": print}}])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"step": spoilt([1])},
+        {"step": spoilt(range(99)), "on_nan": "skip"},
+        {"on_step": lambda job: 1 / 0},
+        {"state": {"a": print}},
+    ],
+)
 def test_overwrite_deletes_nothing_until_a_step_has_worked(tmp_path, fault):
     jobs.make(tmp_path)[0].start(1)
     before = {name: (tmp_path / name).read_bytes() for name in ("epoch-0001.pt", "history.jsonl")}

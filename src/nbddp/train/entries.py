@@ -46,7 +46,7 @@ def entry_for(name: str, value: Any) -> "Entry | None":
     if isinstance(value, SWALR):
         return _AveragingRateEntry(value)
     if isinstance(value, LRScheduler):
-        return _SchedulerEntry(value)
+        return SchedulerEntry(value)
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return Entry(value)
     if isinstance(value, DataLoader):
@@ -87,7 +87,10 @@ class Entry:
 
     def undoing(self) -> Callable[[], None] | None:
         """What takes a ``restore`` back, since not all that may fail can be foreseen. ``None`` if that is too dear."""
-        before = copy.deepcopy(self.state())
+        try:
+            before = copy.deepcopy(self.state())
+        except Exception:  # it may have no state until it is loaded, or one that cannot be copied
+            return lambda: None
         return lambda: self.restore(before)
 
     def live_state(self) -> Any:
@@ -112,8 +115,9 @@ class ModelEntry(Entry):
     def layouts(self, name: str) -> dict[str, torch.Tensor]:
         return {f"{name}.{key}": value for key, value in self.state().items()}
 
-    def undoing(self) -> None:
-        return None
+    def undoing(self) -> Callable[[], None] | None:
+        """Tensors that fit always load. Only extra state runs the model's own code."""
+        return super().undoing() if any(key.endswith("_extra_state") for key in self.state()) else None
 
     def misfit(self, saved: Any) -> str | None:
         live = self.state()
@@ -251,7 +255,7 @@ class _ZeroEntry(Entry):
         return None
 
 
-class _SchedulerEntry(Entry):
+class SchedulerEntry(Entry):
     """The entry for a scheduler, which by itself would load any dict at all."""
 
     def misfit(self, saved: Any) -> str | None:
@@ -261,7 +265,7 @@ class _SchedulerEntry(Entry):
         return torchs_kind(self.target)
 
 
-class _AveragingRateEntry(_SchedulerEntry):
+class _AveragingRateEntry(SchedulerEntry):
     """The entry for an ``SWALR`` scheduler."""
 
     def state(self) -> Any:

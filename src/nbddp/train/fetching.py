@@ -85,6 +85,19 @@ class _WorkerStart:
             self.users(worker)
 
 
+@contextlib.contextmanager
+def workers_shielded(batches: Any) -> Iterator[None]:
+    """Those that any other ``DataLoader`` starts within this."""
+    if not (isinstance(batches, DataLoader) and batches.num_workers):
+        yield
+        return
+    users, batches.worker_init_fn = batches.worker_init_fn, _WorkerStart(batches.worker_init_fn, shielded=True)
+    try:
+        yield
+    finally:
+        batches.worker_init_fn = users
+
+
 class _Batches(Dataset[Any]):
     """Workers find this as ``get_worker_info().dataset``, so it passes attributes on to the user's."""
 

@@ -15,6 +15,9 @@ from nbddp.train import sink
 from nbddp.train.world import collective_device, own_device, own_rank, world_size
 from nbddp.wording import name_ranks, plain
 
+calls = 0
+"""So that a job's validation can tell that its ranks must keep each other company."""
+
 
 @_torch.outside_graph
 def all_gather(value: Any, *, name: str | None = None, uneven: bool = False, grad: bool = False) -> Any:
@@ -28,6 +31,8 @@ def all_gather(value: Any, *, name: str | None = None, uneven: bool = False, gra
     With ``grad``, tensors are not detached: each rank's gets the sum of all ranks' gradients for it. Under DDP, that
     trains on the mean of the ranks' losses. All ranks must then run backward through the result.
     """
+    global calls
+    calls += 1
     leaves = dict(_leaves(value, ""))
     layout = {path: _describe(leaf, uneven, grad) for path, leaf in sorted(leaves.items())}
     layouts = _layouts_if_different(layout)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from nbddp.errors import UsageError
-from nbddp.train import coordination, randomness, reduce
+from nbddp.train import coordination, gather, randomness, reduce
 from nbddp.train.checkpoint.values import has_shards, is_sharded
 from nbddp.train.data import EvaluationLoader
 from nbddp.train.entries import wrappers
@@ -27,7 +27,8 @@ def evaluate(
     sums: dict[str, list[tuple[torch.Tensor, int]]] = defaultdict(list)
     is_own = isinstance(batches, EvaluationLoader)
     with _averaged(model), _untouched(model), torch.no_grad():
-        for batch, size in _own(batches, has_shards(model), is_called_off) if is_own else _foreign(batches):
+        sized = _own(batches, has_shards(model), is_called_off) if is_own else _foreign(batches, is_called_off)
+        for batch, size in sized:
             values = measure(batch)
             for name, value in values.items() if size else ():
                 sums[name].append((torch.as_tensor(value, dtype=torch.float64).mean() * size, size))
@@ -44,18 +45,18 @@ def evaluate(
 
 def _own(batches: EvaluationLoader, has_shards: bool, is_called_off: Callable[[], bool]) -> Iterator[tuple[Any, int]]:
     """Each batch, and how many samples it counts for."""
-    sizes = batches.sizes(own_rank())
+    sizes, gathered = batches.sizes(own_rank()), gather.calls
     for number, batch in enumerate(batches):
         yield batch, sizes[number]
-        if is_called_off() and not has_shards:
+        if is_called_off() and not has_shards and gather.calls == gathered:
             return
-    if has_shards and len(sizes) < len(batches.sizes(0)):
-        yield batches.first_sample(), 0  # the others' forward pass needs this rank's shards
+    if (has_shards or gather.calls != gathered) and len(sizes) < len(batches.sizes(0)):
+        yield batches.first_sample(), 0  # the others' last step needs this rank's shards, or its part of a gather
 
 
-def _foreign(batches: Iterable[Any]) -> Iterator[tuple[Any, int]]:
+def _foreign(batches: Iterable[Any], is_called_off: Callable[[], bool]) -> Iterator[tuple[Any, int]]:
     iterator = iter(batches)
-    while True:
+    while not any(flag for (flag,) in coordination.numbers_from_each([is_called_off()])):
         step, sizes = with_company(list(itertools.islice(iterator, 1)), 1)
         if not step:
             return

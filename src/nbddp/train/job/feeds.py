@@ -41,7 +41,6 @@ class OwnFeed:
         self.state = self._batches = batches
         """What checkpoints save."""
         self._accumulate = accumulate
-        batches.fetcher.shield_workers()
 
     def steps_per_epoch(self) -> int | None:
         return -(-len(self._batches) // self._accumulate)
@@ -82,7 +81,9 @@ class ForeignFeed:
     def __init__(self, batches: Any, accumulate: int) -> None:
         self.state, self._batches, self._accumulate = self, batches, accumulate
         self._is_stateful = hasattr(batches, "state_dict") and hasattr(batches, "load_state_dict")
-        self._has_told = False
+        self._is_stateful &= bool(getattr(batches, "use_stateful_dataloader", True))  # Accelerate's has them either way
+        self._has_told = self._has_loaded = False
+        self._epoch = 0
         self.begin()
 
     def steps_per_epoch(self) -> int | None:
@@ -100,13 +101,14 @@ class ForeignFeed:
         return self._restarts
 
     def before_save(self, epoch: int, is_within: bool, has_no_batch_left: bool) -> None:
-        self._has_run_out |= has_no_batch_left
+        self._epoch, self._has_run_out = epoch, self._has_run_out or has_no_batch_left
         if self._is_stateful and not is_within:
             self._open(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         own = self._saved if self._iterator is None else self._is_stateful and self._batches.state_dict()
-        return {
+        as_own_loaders = {} if self._steps else dataclasses.asdict(Place(self._epoch))  # so that one can take over
+        return as_own_loaders | {
             "ranks": world_size(),
             "steps": self._steps,
             "has_run_out": self._has_run_out,
@@ -134,7 +136,8 @@ class ForeignFeed:
         while True:
             own = self._take()
             if not own and is_resumed_at_start and not self._steps:  # its state was that of the last epoch's end
-                self._iterator, self._has_run_out = iter(self._batches), False
+                with randomness.preserved():
+                    self._iterator, self._has_run_out = iter(self._batches), False
                 own = self._take()
             batches, sizes = with_company(own, self._accumulate)
             if not batches:
@@ -151,7 +154,13 @@ class ForeignFeed:
         self.begin()
 
     def close(self) -> None:
+        """Leave the loader ready for any epoch, with no worker."""
         self._iterator = None
+        if type(self._batches).__module__.startswith("torchdata."):
+            self._batches.load_state_dict({})
+        # A Hugging Face stream would go back to the state that it was given, whenever that epoch came again.
+        if self._has_loaded and hasattr(dataset := getattr(self._batches, "dataset", None), "_starting_state_dict"):
+            vars(dataset)["_starting_state_dict"] = None
 
     def _open(self, epoch: int) -> None:
         if self._iterator is not None:
@@ -163,6 +172,7 @@ class ForeignFeed:
         if saved is None:
             self._iterator = iter(self._batches)
             return
+        self._has_loaded = True
         with randomness.preserved():  # the run that was saved has drawn these numbers already
             self._batches.load_state_dict(saved)
             self._iterator = iter(self._batches)

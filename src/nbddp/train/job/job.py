@@ -19,8 +19,9 @@ from nbddp.train.arguments import check_choice, check_positive
 from nbddp.train.checkpoint import hosts
 from nbddp.train.checkpoint.checkpoint import Checkpoint, PathLike
 from nbddp.train.checkpoint.values import has_shards, is_sharded
-from nbddp.train.data import EvaluationLoader
+from nbddp.train.data import EvaluationLoader, TrainingLoader
 from nbddp.train.entries import ModelEntry
+from nbddp.train.fetching import workers_shielded
 from nbddp.train.job import checks, evaluation, history, nans, restoring, signals, stepping
 from nbddp.train.job.folder import Folder, Saved
 from nbddp.train.job.loop import Loop
@@ -181,8 +182,11 @@ class Job:
 
             coordination.on_first(take_folder)
             held.enter_context(self._plan.running())
-            if isinstance(self._val, EvaluationLoader):
-                self._val.fetcher.shield_workers()
+            for batches in (self._plan.train, self._val):
+                if isinstance(batches, TrainingLoader | EvaluationLoader):
+                    batches.fetcher.shield_workers()
+                else:
+                    held.enter_context(workers_shielded(batches))
             if has_shards(self.model):  # now, and not an epoch later
                 coordination.on_first(hosts.new_shared_folder(self._folder.path / Saved(0).name).rmdir)
             yield request

@@ -59,13 +59,17 @@ class Loop:
         self._save_is_due = self._stops = self._has_doubted_best = False
         self._signal = self._bad_in_a_row = self._skipped = 0
         self._history: History | None = None
+        self._early_rows: list[HistoryRow] | None = []
+        """Until the history is open, which for a new run is only once a step has worked."""
+        self._groups = self._count_groups()
         self._start = Redrawn(plan.folder.absolute, plan.position.step)
         self._progress = ProgressLine(epochs, visible=own_rank() == 0)
 
     def run(self) -> None:
         try:
+            self._plan.check_optimizer()
             if self._at.step:
-                coordination.on_first(self._open_history)
+                self._open_history()
             self._plan.wrapping.model.train()
             while self._at.epoch < self._epochs and not self._stops:
                 self._train_epoch()
@@ -91,9 +95,8 @@ class Loop:
                     at.samples += portion.samples
                     at.loss_sum += portion.samples * values["loss"]
                 self._call(self._on_step)
-                if at.step == 1:  # only now that a step has worked does an earlier run make way
-                    coordination.on_first(lambda: plan.folder.delete(plan.folder.checkpoints()))
-                    coordination.on_first(self._open_history)
+                if not self._bad_in_a_row:
+                    self._take_over_folder()
                 self._record(HistoryRow(at.step, None, values))
                 if own_loss is not None:
                     sink.current.own_point("loss", self._start, at.step, own_loss)
@@ -180,6 +183,17 @@ class Loop:
             has_changed = self._plan.wrapping.has_changed()
             if any(ballot.has_other_parameters for ballot in self._vote(has_other_parameters=has_changed)):
                 self._plan.wrapping.follow_callback()
+                self._plan.check_optimizer()
+        if self._groups != (groups := self._count_groups()):
+            self._groups = groups
+            self._plan.rates.schedule_new_groups()
+            coordination.warn(
+                "A callback has added a group to the optimizer, which a resume can neither add nor take away. So that "
+                "it can go back to any checkpoint, give the optimizer all groups at the start: it skips frozen ones."
+            )
+
+    def _count_groups(self) -> int:
+        return len(getattr(self._plan.stepper.optimizer, "param_groups", ()))
 
     def _vote(self, outcome: Outcome | None = None, has_other_parameters: bool = False) -> list[_Ballot]:
         plan, outcome = self._plan, outcome or Outcome(0.0, {})
@@ -215,13 +229,16 @@ class Loop:
         if self._history and not self._has_doubted_best and policy.seems_upside_down(self._history.epochs):
             self._has_doubted_best = True
             coordination.warn(
-                f"val/{policy.best} has risen as the loss fell, but the lowest counts as the best. If higher is "
-                'better, make the job with best_mode="max". Until you give one, keep= spares the highest too.'
+                f"val/{policy.best} seems to be better when it is higher, but the lowest counts as the best. "
+                'If so, make the job with best_mode="max". Until you give one, keep= spares the highest too.'
             )
 
     def _save(self, within_epoch: bool, has_no_batch_left: bool = False) -> str:
         plan, at = self._plan, self._at
         path = plan.folder.path / (Saved(at.epoch + 1, at.step) if within_epoch else Saved(at.epoch)).name
+        if self._early_rows is not None and coordination.on_first(plan.folder.checkpoints):
+            raise NbddpError(f"No step has been finite, so the checkpoints in {plan.folder.path} were not overwritten.")
+        self._take_over_folder()
         coordination.on_first(lambda: self._history.flush() if self._history else None)
         plan.feed.before_save(at.epoch, within_epoch, has_no_batch_left)
         plan.save(path)
@@ -236,11 +253,24 @@ class Loop:
         plan.folder.delete_beginning()
         plan.folder.delete(plan.policy.surplus(plan.folder, self._history.epochs, "val/loss" in plan.latest_values))
 
+    def _take_over_folder(self) -> None:
+        if self._early_rows is not None:
+            coordination.on_first(lambda: self._plan.folder.delete(self._plan.folder.checkpoints()))
+            self._open_history()
+
     def _open_history(self) -> None:
-        self._history = History(self._plan.folder.path, self._start, self._at.epoch, self._plan.tensorboard)
+        def on_first() -> None:
+            self._history = History(self._plan.folder.path, self._start, self._at.epoch, self._plan.tensorboard)
+
+        coordination.on_first(on_first)
+        rows, self._early_rows = self._early_rows, None
+        for row in rows or ():
+            self._record(row)
 
     def _record(self, row: HistoryRow) -> None:
-        if self._history:
+        if self._early_rows is not None:
+            self._early_rows.append(row)
+        elif self._history:
             self._history.add(row)
 
 

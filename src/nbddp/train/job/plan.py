@@ -69,6 +69,18 @@ class Plan:
         self.wrapping.renew(trains)
         self.stepper.renew()
 
+    def check_optimizer(self) -> None:
+        """After the user has had the chance to unfreeze parameters, or to add groups of them."""
+        if (optimizer := self.stepper.optimizer) is None:
+            return
+        self.rates.schedule_new_groups()
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if lacking := [name for name, parameter in self.wrapping.unfrozen().items() if id(parameter) not in held]:
+            coordination.warn(
+                f"The optimizer lacks {lacking[0]}, which has been unfrozen, so that does not train. Add it with "
+                "optimizer.add_param_group, or make the optimizer from all of model.parameters(), frozen or not."
+            )
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         self.renew()
@@ -147,8 +159,10 @@ class Plan:
             rate = self.rates.rate_to_ask_for(yours)
             is_of_rate = any("learning rate" in text for text in undone)
             advice = f"To go on at your rate: job.resume(epochs={epochs}, lr={rate})" if is_of_rate else ""
-            advice = advice or "resume(lr=) changes the rate. For other settings, start a job in a new folder."
+            advice = advice or "To train with your settings, start a job in a new folder."
             coordination.warn(f"As in {where}, {'; '.join(undone)}. {advice}")
+        if changed := self.rates.changed_functions(yours, self._settings_at_start or {}):
+            coordination.warn(f"Since {where}, {'; '.join(changed)}. No function is saved, so yours applies from here.")
         self.rates.leave()
         if reason := self.feed.restarts_epoch():
             self.position.loss_sum, self.position.samples = 0.0, 0

@@ -2,17 +2,21 @@
 
 import functools
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from nbddp.train.arguments import check_choice, check_positive
 from nbddp.train.job.folder import Folder, Saved
 from nbddp.train.job.history import HistoryRow
 from nbddp.train.job.nans import are_finite
+
+_SCORE = re.compile(r"acc|f1|auc|score|precision|recall|iou|dice|bleu|rouge|reward|psnr|ssim|top_?\d$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -50,13 +54,13 @@ class Policy:
         return next((saved for saved in reversed(folder.checkpoints()) if _facts(folder, saved).is_finite), None)
 
     def seems_upside_down(self, rows: Sequence[HistoryRow]) -> bool:
-        """Whether the metric has risen as the loss fell, and nobody has said which way is better."""
-        if self.best_mode or not rows:
+        """Whether nobody has said which way is better, and it is named like a score or has moved against the loss."""
+        if self.best_mode or self.best == "loss" or not rows:
             return False
-        first, latest = (
-            [row.values.get(f"val/{n}", math.nan) for n in ("loss", self.best)] for row in (rows[0], rows[-1])
-        )
-        return latest[0] < first[0] and latest[1] > first[1]
+        pairs = np.array([[row.values.get(f"val/{name}", math.nan) for name in ("loss", self.best)] for row in rows])
+        losses, scores = pairs[np.isfinite(pairs).all(1)].T
+        moves_against = np.cumsum((losses - losses[:1]) * (scores - scores[:1])) < 0
+        return bool(moves_against.any() or (_SCORE.search(self.best) and "err" not in self.best.lower()))
 
     def surplus(self, folder: Folder, rows: Sequence[HistoryRow], has_scores: bool) -> list[Saved]:
         """Never the best, the last finite one, or one that for all we know is the best."""
@@ -64,7 +68,7 @@ class Policy:
             return []
         scores = self._scores(folder, rows)
         kept = {_best(scores, self.best_mode or "min"), self.last_finite(folder)}
-        if any(self.seems_upside_down([rows[0], row]) for row in rows):
+        if self.seems_upside_down(rows):
             kept.add(_best(scores, "max"))
         kept |= {saved for saved in older if has_scores and saved.step == math.inf and saved not in scores}
         return [saved for saved in older if saved not in kept]

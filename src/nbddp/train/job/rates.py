@@ -1,8 +1,10 @@
 """A job's learning rate and schedule: noticing that a resume undoes a change to them, and making one that lasts."""
 
+import functools
+import inspect
 import math
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ _RATES_IN_SCHEDULER = ("base_lrs", "max_lrs", "min_lrs")
 _MOVING = {"last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i", "base_lrs", "verbose"}
 _OPTIMIZERS_OWN = ("weight_decay", "eps", "momentum", "betas")
 _RUN_DOWN = 1e-6
+_FUNCTION = "schedule function's"
 
 _left: WeakIdKeyDictionary = WeakIdKeyDictionary()
 """By optimizer: the settings with which a job last left it. Any others are then the user's doing."""
@@ -39,7 +42,24 @@ class Rates:
         for label, scheduler in _with_parts("scheduler", self._scheduler):
             own = _torch.scheduler_settings(scheduler)
             found |= {f"{label}'s {k}": text for k, v in own.items() if k not in _MOVING and (text := _text(v))}
+            for function in getattr(scheduler, "lr_lambdas", ())[:1]:
+                found |= {f"{_FUNCTION} {k}": text for k, v in _arguments_of(function).items() if (text := _text(v))}
         return found
+
+    def changed_functions(self, yours: Settings, at_start: MutableMapping[str, str]) -> list[str]:
+        """A ``LambdaLR``'s arguments that are not as they were. Each is told once."""
+        keys = [key for key in yours if key.startswith(_FUNCTION) and at_start.get(key, yours[key]) != yours[key]]
+        changed = [f"the {key} has gone from {at_start[key]} to {yours[key]}" for key in keys]
+        at_start.update({key: yours[key] for key in keys})
+        return changed
+
+    def schedule_new_groups(self) -> None:
+        """A scheduler has lists with an item for each group that there was when it was made."""
+        for _, part in _with_parts("", self._scheduler):
+            for group in self._optimizer.param_groups[len(getattr(part, "base_lrs", self._optimizer.param_groups)) :]:
+                part.base_lrs = [*part.base_lrs, group.setdefault("initial_lr", group["lr"])]
+                if hasattr(part, "lr_lambdas"):
+                    part.lr_lambdas = [*part.lr_lambdas, part.lr_lambdas[-1]]
 
     def now(self) -> float:
         return float(self._optimizer.param_groups[0]["lr"])
@@ -87,6 +107,12 @@ class Rates:
         """A single rate is the first group's, and the others keep their ratio to it."""
         groups = self._optimizer.param_groups
         now = [float(group["lr"]) for group in groups[: len(rates)]]
+        if not now[0] and getattr(self._scheduler, "last_epoch", None) == 0:  # a warm-up, which is to end at this rate
+            peaks = [float(group["initial_lr"]) or 1.0 for group in groups]
+            factors = [rate / peak for rate, peak in zip(rates, peaks, strict=False)]
+            for optimizer, scheduler in self._pairs:
+                _scale(optimizer, scheduler, factors * len(groups))
+            return
         needs_ratio = self._scheduler is not None or len(rates) < len(groups)
         for rate, group in zip(now, groups, strict=False):
             if needs_ratio and rate <= _RUN_DOWN * float(group.get("initial_lr", 0)):
@@ -113,6 +139,13 @@ def _scale(optimizer: Optimizer, scheduler: Any, factors: Sequence[float]) -> No
             setattr(part, name, [rate * factor for rate, factor in zip(getattr(part, name), factors, strict=False)])
         if hasattr(part, "eta_min"):
             part.eta_min *= factors[0]
+
+
+def _arguments_of(function: Any) -> Mapping[str, Any]:
+    """Of a ``partial``, as Transformers' schedules are, or those that it closes over."""
+    if isinstance(function, functools.partial):
+        return function.keywords
+    return inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
 
 
 def _with_parts(label: str, scheduler: Any) -> Iterator[tuple[str, Any]]:

@@ -5,13 +5,15 @@ import weakref
 from collections.abc import Callable, Collection, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from nbddp import _torch
 from nbddp.train import coordination
 from nbddp.train.checkpoint.checkpoint import Checkpoint
-from nbddp.train.entries import Entry, OptimizerEntry, entry_for
+from nbddp.train.entries import Entry, OptimizerEntry, SchedulerEntry, entry_for
 
 OWN_NAMES = ("model", "optimizer", "scheduler", "scaler", "train", "position", "job", "nbddp")
 _PARTS = ("optimizer", "scheduler")
@@ -28,7 +30,9 @@ def restore(
     checkpoint.resume({name: entry for name, entry in entries.items() if entry and name not in left_alone})
     for name in [name for name in users if name not in left_alone]:
         if name in plain:
-            _put_back(users, name, plain[name])
+            value = _put_back(users[name], plain[name])
+            if isinstance(users, MutableMapping):
+                users[name] = value
         elif name not in saved:
             coordination.warn(f"{where} has no {name}, so that stays as it is.")
 
@@ -41,7 +45,28 @@ def warn_of_unused(checkpoint: Checkpoint, given: Mapping[str, Any], where: str)
 
 def _entry(name: str, value: Any) -> Entry | None:
     entry = entry_for(name, value)
+    if type(entry) is SchedulerEntry:
+        return _GrowingScheduler(value)
     return _GrowingOptimizer(value) if type(entry) is OptimizerEntry else entry
+
+
+class _GrowingScheduler(SchedulerEntry):
+    """It keeps what it has for groups that were added since the save."""
+
+    def misfit(self, saved: Any) -> str | None:
+        return super().misfit(_padded(saved, self.state()))
+
+    def restore(self, saved: Any) -> None:
+        super().restore(_padded(saved, self.state()))
+
+
+def _padded(saved: Any, live: dict[str, Any]) -> Any:
+    if isinstance(saved, dict):
+        for name in saved.keys() & live.keys() & {"base_lrs", "max_lrs", "min_lrs"}:
+            saved[name] = [*saved[name], *live[name][len(saved[name]) :]]
+        for pair in zip(*map(_torch.inner_scheduler_states, (saved, live)), strict=False):
+            _padded(*pair)
+    return saved
 
 
 class _GrowingOptimizer(OptimizerEntry):
@@ -60,19 +85,27 @@ class _GrowingOptimizer(OptimizerEntry):
         return saved | {"param_groups": [*saved["param_groups"], *new]}
 
 
-def _put_back(holder: Mapping[str, Any], name: str, saved: Any) -> None:
-    """In place where that can be, since the user's code holds the object itself."""
-    live = holder[name]
-    if isinstance(live, MutableMapping | set) and isinstance(saved, Mapping | set):
+def _put_back(live: Any, saved: Any) -> Any:
+    """In place where that can be, since the user's code holds the object itself. Returns what is to be held now."""
+    if isinstance(live, MutableMapping) and isinstance(saved, Mapping):
+        items = {key: _put_back(live.get(key), item) for key, item in saved.items()}
         live.clear()
-        live.update(saved)
+        for key, item in items.items():
+            live[key] = item
     elif isinstance(live, list) and isinstance(saved, list):
-        live[:] = saved
-    elif hasattr(live, "__setitem__") and getattr(live, "shape", None) == getattr(saved, "shape", False):
-        with torch.no_grad():
-            live[...] = saved.to(live.device) if torch.is_tensor(saved) else saved
-    elif isinstance(holder, MutableMapping):
-        holder[name] = saved
+        live[:] = [_put_back(live[at] if at < len(live) else None, item) for at, item in enumerate(saved)]
+    elif isinstance(live, set) and isinstance(saved, set):
+        live.intersection_update(saved)
+        live.update(saved)
+    elif torch.is_tensor(live) and torch.is_tensor(saved):
+        if (live.shape, live.dtype) != (saved.shape, saved.dtype) or 0 in live.stride():
+            return saved.to(live.device)
+        live.detach().copy_(saved)
+    elif isinstance(live, np.ndarray) and getattr(saved, "shape", None) == live.shape:
+        live[...] = saved
+    else:
+        return saved
+    return live
 
 
 def note_attempt(model: nn.Module, folder: str, parts: Mapping[str, Any]) -> None:

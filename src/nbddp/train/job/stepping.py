@@ -85,7 +85,9 @@ class Stepper:
 
     def train(self, portion: Portion, checks_gradients: bool, may_update: Callable[[Outcome], bool]) -> None:
         """Take one step on all ranks' batches, as if they were one."""
-        (self.optimizer or self._model).zero_grad()
+        if self.optimizer is not None:
+            self.optimizer.zero_grad()
+        self._model.zero_grad()  # the optimizer may lack some of its parameters, whose gradients are clipped too
         total = torch.zeros((), dtype=torch.float64, device=self._device)
         others: dict[str, list[tuple[Any, int]]] = defaultdict(list)
         for number, size in enumerate(portion.sizes, 1):

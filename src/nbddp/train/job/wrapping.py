@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from nbddp import _torch
 from nbddp.errors import UsageError
@@ -14,6 +15,9 @@ from nbddp.train.entries import wrappers
 from nbddp.train.parallel import parallelize
 from nbddp.train.self_stepping import self_stepping
 from nbddp.train.world import own_device, world_size
+
+_by_callbacks = WeakIdKeyDictionary()
+"""By model, since its job may be made again: the places of the parameters that a callback has frozen or unfrozen."""
 
 
 class Wrapping:
@@ -27,9 +31,7 @@ class Wrapping:
             _check_wrapped(given, sync_batchnorm)
         self._unreduced = _unreduced(given)
         self._wrapped_for: tuple[object, list[bool]]
-        self._last_seen = self._trains()
-        self._by_callbacks: set[int] = set()
-        """The parameters that a callback has frozen or unfrozen."""
+        self._last_seen = self._at_first = self._trains()
         self._wrap()
 
     def renew(self, trains: bool = True) -> None:
@@ -52,6 +54,11 @@ class Wrapping:
             self.model = self.model.to(own_device())
         self._wrapped_for = (world_size(), own_device()), self._trains()
 
+    def unfrozen(self) -> dict[str, nn.Parameter]:
+        """Since the job was made."""
+        named = zip(self.given.named_parameters(), self._at_first, strict=False)
+        return {name: parameter for (name, parameter), trained in named if parameter.requires_grad and not trained}
+
     def settle(self) -> None:
         """What is frozen now is as the user wants it."""
         self._last_seen = self._trains()
@@ -61,21 +68,22 @@ class Wrapping:
 
     def follow_callback(self) -> None:
         now = self._trains()
-        self._by_callbacks |= {at for at, (a, b) in enumerate(zip(now, self._last_seen, strict=False)) if a != b}
+        changed = {at for at, (a, b) in enumerate(zip(now, self._last_seen, strict=False)) if a != b}
+        _by_callbacks[self.given] = _by_callbacks.get(self.given, set()) | changed
         self._last_seen = now
         self.renew()
 
     def state(self) -> dict[str, Any]:
-        return {"trains": self._trains(), "by_callbacks": sorted(self._by_callbacks)}
+        return {"trains": self._trains(), "by_callbacks": sorted(_by_callbacks.get(self.given, ()))}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Callbacks are not called again for the past, so what they did is. What the user has changed since stands."""
         parameters = list(self.model.parameters())
         if len(saved["trains"]) == len(parameters) == len(self._last_seen):
-            for at in self._by_callbacks | set(saved["by_callbacks"]):
+            for at in {*_by_callbacks.get(self.given, ()), *saved["by_callbacks"]}:
                 if parameters[at].requires_grad == self._last_seen[at]:
                     parameters[at].requires_grad_(saved["trains"][at])
-            self._by_callbacks = set(saved["by_callbacks"])
+            _by_callbacks[self.given] = set(saved["by_callbacks"])
 
     def _trains(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self.model.parameters()]
