@@ -3,6 +3,7 @@
 import re
 
 import ipykernel
+import pytest
 from playwright.sync_api import expect
 
 import browser
@@ -103,6 +104,7 @@ def test_chart_and_bars_move_go_on_in_the_next_run_and_can_be_explored(tmp_path)
         expect(explorer.get_by_text("model not found")).to_be_hidden()
 
 
+@pytest.mark.timeout(480)  # it loads JupyterLab five times
 def test_a_reload_in_the_middle_of_a_run_brings_back_progress_stop_and_the_outcome(tmp_path):
     crashing = "%%ddp\nimport os, time\nwhile not os.path.exists('crash'): print('at work'); time.sleep(0.3)\n1 / 0"
     cells = [INIT, MODEL, "%%ddp" + TRAIN, "%ddp_status", crashing, "%%ddp --background" + TRAIN]

@@ -56,6 +56,6 @@ def test_four_ranks_match_one_process_on_the_whole_batch(kernel):
     assert all(gathered.tolist() == values[-1].tolist() for gathered in losses)
 
     picture, _ = cell.displays
-    assert picture.keys() == {"image/png", "text/plain"}
+    assert picture.keys() == {"image/png", "text/html", "text/plain"}
     assert "loss: " in picture["text/plain"] and "all losses: [" in picture["text/plain"]
     assert Image.open(io.BytesIO(base64.b64decode(picture["image/png"]))).size == (1320, 405)

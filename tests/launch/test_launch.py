@@ -33,7 +33,8 @@ def test_init_methods_work_and_listen_on_loopback_only(method, tmp_path):
         cluster.run(SUM)
         assert cluster.gather("total") == [2, 2]
         assert listeners() and all(map(is_loopback, listeners()))
-        assert (port in [address.port for address in listeners()]) == method.startswith("tcp")
+        if method.startswith("tcp"):  # with any other, the system may give that free port to gloo
+            assert port in [address.port for address in listeners()]
         assert bool(os.listdir(tmp_path)) == method.startswith("file")
         with pytest.raises(nbddp.RankDiedError):  # the store is no rank's, so it outlives rank 0
             cluster.run("import os; os._exit(1)", ranks=0)
