@@ -143,27 +143,31 @@ class Bench:
                 compare(contenders, SMALL, f"{ranks} of 2 cores taken: {title}", target)
 
     def step_cpu(self) -> None:
-        """The CPU time of all processes over a whole cell, its first and last pictures included, with no core spare."""
+        """The CPU time of a logged step with no core spare, in two parts, since the machine drifts within seconds.
 
-        def cost_ms(contender: Contender, steps: int = 1000) -> float:
+        The ranks are compared in many short turns. All other processes are set against the ranks over whole cells.
+        """
+        steps = "import time\nbegan = time.process_time()\nfor _ in range({}): log(loss=step())\n"
+        steps += "total = torch.tensor(time.process_time() - began); dist.all_reduce(total); result = total.item()"
+
+        def with_others(contender: Contender, length: int) -> float:
             processes = contender.processes()
-            before_s, notebook_s = cpu_s(processes), cpu_s(processes[:1])
-            contender.run(f"for _ in range({steps}): log(loss=step())")
-            all_s = cpu_s(processes) - before_s
-            if contender.name == Nbddp.name:
-                shares.append(100 * (cpu_s(processes[:1]) - notebook_s) / all_s)
-            return all_s / steps / contender.ranks * 1e3
+            before_s = cpu_s(processes)
+            ranks_s = contender.value(steps.format(length))
+            return (cpu_s(processes) - before_s) / ranks_s
 
-        shares: list[float] = []
-        with _two_cores(), self._up([Nbddp, EarlierNbddp, Torchrun], 2) as contenders:
+        with _two_cores(), self._up([Nbddp, Torchrun], 2) as contenders:
             for contender in contenders:
                 contender.run(SMALL + "\nfor _ in range(100): log(loss=step())")
-            samples = self._by_turns(contenders, cost_ms, 2)
-        report("A logged DDP step on each of 2 ranks and 2 cores (CPU ms)", samples, {"torchrun": 1.05})
-        if Torchrun.name in samples:
-            ratios = [own / peer for own, peer in zip(samples[Nbddp.name], samples[Torchrun.name], strict=True)]
-            report("The same, as the ratio to torchrun within each turn", {Nbddp.name: ratios}, most=1.05)
-        report("Of nbddp's, the notebook's share (%)", {Nbddp.name: shares})
+            ranks = self._by_turns(contenders, lambda contender: contender.value(steps.format(100)) * 5, 12)
+            others = {n: {c.name: with_others(c, n) for c in contenders} for n in (1000, 3000)}
+        report("A logged DDP step on each of 2 ranks and 2 cores: the rank alone (CPU ms)", ranks)
+        ratios = [own / peer for own, peer in zip(ranks[Nbddp.name], ranks[Torchrun.name], strict=True)]
+        report("The same, as the ratio to torchrun within each turn", {Nbddp.name: ratios})
+        for length, factors in others.items():
+            whole = statistics.median(ratios) * factors[Nbddp.name] / factors[Torchrun.name]
+            print(f"\nIn a cell of {length:,} steps, the other processes add {factors[Nbddp.name] - 1:.1%}")
+            print(f"  nbddp is {whole:.3f}x torchrun in all{_verdict(whole, 1.05)}")
 
     def collective(self) -> None:
         swap = "[work.wait() for work in (dist.isend(x, 1 - rank), dist.irecv(y, 1 - rank))]"
@@ -321,7 +325,7 @@ def main() -> None:
     parser.add_argument("--gpus", type=int, default=0, help="how many to use; by default the ranks are on the CPU")
     parser.add_argument("--without", action="append", default=[], choices=peers)
     parser.add_argument(
-        "--earlier", metavar="SRC", help="another checkout's src, for the rows start, step_cpu, cell and transfer"
+        "--earlier", metavar="SRC", help="another checkout's src, for the rows start, cell and transfer"
     )
     options = parse_rows(parser, rows)
     if options.earlier:
