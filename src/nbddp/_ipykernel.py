@@ -17,8 +17,10 @@ from nbddp import _python
 _ours: set[str] = set()
 _listening = False
 _has_said_idle = threading.Event()
+_AGAIN_S = 1.0
+_WIDGETS_COMM = "jupyter.widget"
 _PAGES_COMM = "jupyter.widget.control"
-_ANSWERED = ("kernel_info_request", "comm_open", "comm_msg", "comm_close")
+_ANSWERED = ("kernel_info_request", "comm_info_request", "comm_open", "comm_msg", "comm_close")
 
 
 def _kernel() -> Any:
@@ -106,25 +108,49 @@ def _receive(kernel: Any, frames: list[Any]) -> Any:
     try:
         answer()
     finally:
-        _say(kernel, "idle", message)
-        _has_said_idle.set()
+        _say_idle(kernel, message)
+    if message["msg_type"] == "kernel_info_request":  # a new page may not be listening yet, and would wait for ever
+        kernel.shell_stream.io_loop.call_later(_AGAIN_S, lambda: _ours and _say_idle(kernel, message))
     return None
 
 
+def _say_idle(kernel: Any, request: dict[str, Any]) -> None:
+    _say(kernel, "idle", request)
+    _has_said_idle.set()
+
+
 def _answer_to(kernel: Any, sender: list[bytes], message: dict[str, Any]) -> Callable[[], object] | None:
-    """A page that has been loaded asks what the kernel is, and then for its widgets, over a comm of its own."""
+    """A page that has been loaded asks what the kernel is, and then for its widgets, over a comm of its own.
+
+    If it has not heard within 4 s, as on a slow machine, it asks for a list of them, and then for each.
+    """
     kind, comms = message.get("msg_type"), kernel.comm_manager
     if kind == "kernel_info_request":
         reply = {"status": "ok", **kernel.kernel_info}
         return lambda: kernel.session.send(kernel.shell_stream, "kernel_info_reply", reply, message, sender)
+    if kind == "comm_info_request" and message["content"].get("target_name") == _WIDGETS_COMM:
+        own = [key for key, comm in comms.comms.copy().items() if comm.target_name == _WIDGETS_COMM]
+        listed = {"status": "ok", "comms": {key: {"target_name": _WIDGETS_COMM} for key in own}}
+        return lambda: kernel.session.send(kernel.shell_stream, "comm_info_reply", listed, message, sender)
     if kind == "comm_open" and message["content"]["target_name"] == _PAGES_COMM:
         return lambda: comms.comm_open(None, sender, message)
     comm = comms.comms.get(message["content"]["comm_id"]) if kind in ("comm_msg", "comm_close") else None
+    if comm and comm.target_name == _WIDGETS_COMM and message["content"]["data"].get("method") == "request_state":
+        return lambda: _send_state(kernel, comm, message)
     if comm is None or not (comm.comm_id in _ours or comm.target_name == _PAGES_COMM):
         return None
     if kind == "comm_close":
         return lambda: comms.comm_close(None, sender, message)
     return lambda: comm._msg_callback(message)  # not handle_msg, which would fire the running cell's pre_execute events
+
+
+def _send_state(kernel: Any, comm: Any, request: dict[str, Any]) -> None:
+    """The widget's own answer would name the running cell as its cause, and the page would not take it."""
+    from ipywidgets.widgets.widget import _remove_buffers
+
+    state, paths, buffers = _remove_buffers(comm._msg_callback.__self__.get_state())
+    content = {"comm_id": comm.comm_id, "data": {"method": "update", "state": state, "buffer_paths": paths}}
+    kernel.session.send(kernel.iopub_socket, "comm_msg", content, request, buffers=buffers)
 
 
 def _say(kernel: Any, state: str, request: dict[str, Any]) -> None:

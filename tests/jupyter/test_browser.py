@@ -106,8 +106,12 @@ def test_chart_and_bars_move_go_on_in_the_next_run_and_can_be_explored(tmp_path)
 
 @pytest.mark.timeout(480)  # it loads JupyterLab five times
 def test_a_reload_in_the_middle_of_a_run_brings_back_progress_stop_and_the_outcome(tmp_path):
+    # From here on a page's request for all widgets gets no answer, as if that had come too late.
+    status_then_deaf = (
+        "%ddp_status\nimport ipywidgets; ipywidgets.Widget._handle_control_comm_msg = lambda message: None"
+    )
     crashing = "%%ddp\nimport os, time\nwhile not os.path.exists('crash'): print('at work'); time.sleep(0.3)\n1 / 0"
-    cells = [INIT, MODEL, "%%ddp" + TRAIN, "%ddp_status", crashing, "%%ddp --background" + TRAIN]
+    cells = [INIT, MODEL, "%%ddp" + TRAIN, status_then_deaf, crashing, "%%ddp --background" + TRAIN]
     path = tmp_path / "train.ipynb"
     with browser.jupyterlab(tmp_path, cells) as page:
         start(page)
