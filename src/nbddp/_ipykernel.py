@@ -110,7 +110,7 @@ def _receive(kernel: Any, frames: list[Any]) -> Any:
     finally:
         _say_idle(kernel, message)
     if message["msg_type"] == "kernel_info_request":  # a new page may not be listening yet, and would wait for ever
-        kernel.shell_stream.io_loop.call_later(_AGAIN_S, lambda: _ours and _say_idle(kernel, message))
+        kernel.shell_stream.io_loop.call_later(_AGAIN_S, lambda: _say_idle(kernel, message) if _ours else None)
     return None
 
 
