@@ -13,6 +13,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from contenders import Contender, EarlierNbddp, Ipyparallel, JupyterDistributed, Nbddp, NbddpRunningAhead, Torchrun
@@ -51,6 +52,19 @@ heavy_optimizer = torch.optim.SGD(heavy.parameters(), lr=0)
 HEAVY_STEP = """
 heavy(batch.new_ones(1, 1024) * rank).sum().backward(); heavy_optimizer.step(); heavy_optimizer.zero_grad(False)
 time.sleep(0.3); ended_s = time.process_time()
+"""
+
+IN_TURNS = """
+for _ in range(100): log(loss=step())
+for _ in range({turns}):
+    if rank == 0:
+        with open("turn") as pipe: pipe.read()
+    dist.barrier(); log(loss=step())
+    began = time.process_time()
+    for _ in range(20): log(loss=step())
+    total = torch.tensor(time.process_time() - began); dist.all_reduce(total)
+    if rank == 0:
+        with open("answer", "w") as pipe: pipe.write(repr(total.item() / 40 * 1e3))
 """
 
 Samples = Mapping[str, Sequence[float]]
@@ -145,7 +159,8 @@ class Bench:
     def step_cpu(self) -> None:
         """The CPU time of a logged step with no core spare, in two parts, since the machine drifts within seconds.
 
-        The ranks are compared in many short turns. All other processes are set against the ranks over whole cells.
+        The ranks are compared in turns of 20 steps, within one cell. All other processes are set against the ranks
+        over whole cells. Each round has fresh processes, since two that run the same code differ by a few percent.
         """
         steps = "import time\nbegan = time.process_time()\nfor _ in range({}): log(loss=step())\n"
         steps += "total = torch.tensor(time.process_time() - began); dist.all_reduce(total); result = total.item()"
@@ -156,11 +171,15 @@ class Bench:
             ranks_s = contender.value(steps.format(length))
             return (cpu_s(processes) - before_s) / ranks_s
 
-        with _two_cores(), self._up([Nbddp, Torchrun], 2) as contenders:
-            for contender in contenders:
-                contender.run(SMALL + "\nfor _ in range(100): log(loss=step())")
-            ranks = self._by_turns(contenders, lambda contender: contender.value(steps.format(100)) * 5, 12)
-            others = {n: {c.name: with_others(c, n) for c in contenders} for n in (1000, 3000)}
+        ranks = defaultdict(list)
+        for round_left in reversed(range(self._rounds)):
+            with _two_cores(), self._up([Nbddp, Torchrun], 2) as contenders:
+                for contender in contenders:
+                    contender.run(SMALL)
+                for name, samples in _steps_by_turns(contenders, turns=40).items():
+                    ranks[name] += samples
+                if not round_left:
+                    others = {n: {c.name: with_others(c, n) for c in contenders} for n in (1000, 3000)}
         report("A logged DDP step on each of 2 ranks and 2 cores: the rank alone (CPU ms)", ranks)
         ratios = [own / peer for own, peer in zip(ranks[Nbddp.name], ranks[Torchrun.name], strict=True)]
         report("The same, as the ratio to torchrun within each turn", {Nbddp.name: ratios})
@@ -295,6 +314,24 @@ def _two_cores() -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, cores)
+
+
+def _steps_by_turns(contenders: list[Contender], turns: int) -> Samples:
+    """A rank's CPU milliseconds a step, with all its threads."""
+
+    def take_turn(contender: Contender) -> float:
+        (contender.folder / "turn").write_text("")
+        return float((contender.folder / "answer").read_text())
+
+    with ThreadPoolExecutor(len(contenders)) as pool:
+        for contender in contenders:
+            os.mkfifo(contender.folder / "turn")
+            os.mkfifo(contender.folder / "answer")
+        cells = [pool.submit(contender.run, IN_TURNS.format(turns=turns + 1), 600) for contender in contenders]
+        samples = by_turns({c.name: functools.partial(take_turn, c) for c in contenders}, turns + 1)
+        for cell in cells:
+            cell.result()
+    return {name: values[1:] for name, values in samples.items()}  # the first overlaps the other's warm-up
 
 
 def _idle_percent(contenders: list[Contender], meter: Callable[[list], float]) -> Samples:

@@ -97,6 +97,13 @@ def hidden_from_dynamo(function: F) -> F:
     return cast(F, torch.compiler.disable(function))
 
 
+def hidden_in_eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``hidden_from_dynamo`` at a fifth of the cost, for a function that Dynamo's tracing never reaches."""
+    if Feature.HIDING_FROM_DYNAMO in without:
+        return hidden_from_dynamo(function)
+    return nothing_compiled_below(lambda *args: function(*args))
+
+
 def is_module_call(code: CodeType) -> bool:
     """Whether ``code`` is the entrance to a module, or to a function that ``torch.compile`` made."""
     return code.co_name in ("_wrapped_call_impl", "compile_wrapper")
@@ -127,7 +134,7 @@ def intercept_collectives(make_kernel: Callable[[str, list[str], Callable[..., A
         arguments = [argument.name for argument in op._schema.arguments]
         if "process_group" in arguments:
             kernel = make_kernel(name, arguments, functools.partial(proceed, op))
-            library.impl(name, hidden_from_dynamo(kernel), "BackendSelect", with_keyset=True)
+            library.impl(name, hidden_in_eager(kernel), "BackendSelect", with_keyset=True)
     return library
 
 
@@ -171,6 +178,12 @@ def boxed_reduce_op_number(boxed: Any) -> int | None:
     return None if Feature.REDUCE_OPS in without else int(boxed.op())
 
 
+@functools.cache
+def number_of_sum() -> int | None:
+    return reduce_op_number(dist.AllreduceOptions())
+
+
+@functools.cache
 def reduce_op_name(number: int) -> str:
     return str(dist.ReduceOp.RedOpType(number).name)
 
@@ -302,6 +315,10 @@ def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
 
 def nccl_backend(group: dist.ProcessGroup) -> Any:
     return group._get_backend(torch.device("cuda"))
+
+
+def cpu_backend(group: dist.ProcessGroup) -> Any:
+    return group._get_backend(torch.device("cpu"))
 
 
 def set_nccl_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:

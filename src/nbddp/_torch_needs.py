@@ -72,7 +72,7 @@ _GROUPS = [
 _DISPATCHER = [
     *_under("torch:_C.", "_dispatch_keyset_full_after _dispatch_get_all_op_names DispatchKey.BackendSelect"),
     *_under("torch:ops.c10d.allreduce_.default.", "_schema redispatch"),
-    *_under(_DIST, "ProcessGroup.boxed ProcessGroup.unbox Work.unbox"),
+    *_under(_DIST, "ProcessGroup.boxed ProcessGroup.unbox ProcessGroup._get_backend Work.boxed Work.unbox"),
 ]
 _DDP_PARAMETERS = _under(_DDP + "~", "parameters_to_ignore _delay_all_reduce_params")
 _DDP_DETACHING: list[Need] = [_DDP + "~reducer", _DDP + "._remove_autograd_hooks"]
@@ -104,7 +104,7 @@ _HOOKS = _under(_MODULE + "~", "_forward_hooks _forward_pre_hooks")
 NEEDS: dict[Feature, list[Need]] = {
     Feature.RECOVERY: _RECOVERY,
     Feature.NCCL_RECOVERY: [
-        *_under(_DIST + "ProcessGroup.", "_get_backend _start_coalescing _end_coalescing"),
+        *_under(_DIST + "ProcessGroup.", "_start_coalescing _end_coalescing"),
         *_under(_DIST + "ProcessGroupNCCL.", "_set_default_timeout _group_end"),
         _C10D + "_coalescing_manager",
         _first_nccl_backend,

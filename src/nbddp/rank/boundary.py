@@ -81,7 +81,7 @@ class StepBoundary:
         """From now on. With ``--no-recovery`` only ``--watch`` and the charts' history need them."""
         if self._is_hooked:
             return
-        before, after = _torch.hidden_from_dynamo(self._before_step), _torch.hidden_from_dynamo(self._after_step)
+        before, after = _torch.hidden_in_eager(self._before_step), _torch.hidden_in_eager(self._after_step)
 
         @_torch.never_compiled
         def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
@@ -162,7 +162,8 @@ class StepBoundary:
         if captured := self._graphs.capturing():
             captured.optimizers.append(weakref.ref(optimizer))
             return None
-        self._wait(optimizer)
+        if self._backlog.is_on_gpu:
+            self._wait(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         self._tell_before(optimizer, has_closure=closure is not None)
         if not self._waits or not callable(closure):
@@ -180,7 +181,8 @@ class StepBoundary:
 
     def _after_step(self, optimizer: Optimizer) -> None:
         if not self._graphs.capturing() and not self._is_suspended:
-            self._wait(optimizer)  # one that is sharded has collectives of its own, and if they fail it is torn
+            if self._backlog.is_on_gpu:
+                self._wait(optimizer)  # one that is sharded has collectives of its own, and if they fail it is torn
             self._tell_after(optimizer)
 
     def _tell_before(self, optimizer: Optimizer, has_closure: bool) -> None:

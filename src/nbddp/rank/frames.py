@@ -27,6 +27,7 @@ _MACHINERY = folders_of(nbddp, IPython, ipykernel)
 _LIBRARIES = (*_MACHINERY, *folders_of(torch, os), sysconfig.get_path("purelib"), "<frozen", "<string>")
 _PLUMBING = (
     *folders_of(rank),
+    _torch.__file__,
     os.path.join(os.path.dirname(os.__file__), "contextlib"),
     *(
         os.path.join(os.path.dirname(torch.__file__), part)

@@ -58,6 +58,8 @@ class Group:
     boxed: Any = field(init=False)
     nccl: Any = field(init=False)
     """Its NCCL backend, if it has one."""
+    gloo: Any = field(init=False)
+    """Its backend, if that is gloo alone."""
     channel: Channel = field(init=False)
     gpu_channel: Channel = field(init=False)
     """A group with two backends keeps two sequences."""
@@ -67,6 +69,7 @@ class Group:
         self.channel = Channel("collective", self.spec.name, self.spec.members)
         self.gpu_channel = self.channel._replace(tag=int(self.spec.backend != "nccl"))
         self.nccl = _torch.nccl_backend(self.working) if "nccl" in self.spec.backend else None
+        self.gloo = _torch.cpu_backend(self.working) if self.spec.backend == "gloo" else None
 
 
 class Groups:

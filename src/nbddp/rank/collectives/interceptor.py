@@ -14,12 +14,15 @@ from nbddp.protocol.rank import ANY_SOURCE, Channel, OnStream, Op
 from nbddp.rank import frames
 from nbddp.rank.collectives.groups import Group, Groups
 from nbddp.rank.collectives.ledger import Ledger
-from nbddp.rank.collectives.signatures import Reader
+from nbddp.rank.collectives.signatures import Reader, plain_signature
 from nbddp.rank.collectives.waits import Waits
 from nbddp.rank.nccl.launches import Launches
 from nbddp.rank.reporting.failures import Released
 from nbddp.rank.stop import Stopper
 from nbddp.train.world import own_device
+
+_FROM_AUTOGRAD = ("", _torch.BACKWARD_FUNCTION)
+"""The caller of a collective that C++ issues in a backward pass: on a GPU's thread, and on the main one."""
 
 
 class Interceptor:
@@ -41,8 +44,13 @@ class Interceptor:
     def make_kernel(self, op_name: str, arguments: list[str], proceed: Callable[..., Any]) -> Callable[..., Any]:
         reader = Reader(op_name, arguments)
         at = reader.group_at
+        may_be_bucket = reader.name == "all_reduce"
 
         def kernel(keys: Any, *args: Any) -> Any:
+            caller = _caller()
+            is_bucket = may_be_bucket and caller in _FROM_AUTOGRAD and _torch.current_backward() != -1
+            if is_bucket and (result := self._reduce_bucket_on_gloo(args[0], args[at])):
+                return result
             if (twins := self._groups.twins) and self._groups.is_diverted():
                 own = self._groups.by_name.get(dist.ProcessGroup.unbox(args[at]).group_name)
                 return (
@@ -56,17 +64,17 @@ class Interceptor:
             group = self._groups.by_name.get(dist.ProcessGroup.unbox(args[at]).group_name)
             if group is None or getattr(self._comparing, "active", False):
                 return proceed(keys, args)
-            on_nccl, caller = group.nccl is not None and reader.on_gpu(args), _caller()
+            on_nccl = group.nccl is not None and reader.on_gpu(args)
             captured = self._nccl.graphs.capturing() if on_nccl else None
             if self._stopper.gating and not self._nccl.batches.open.batches and not captured:
                 self._stopper.at_collective()
             self._groups.refuse_if_cut(group.spec.name)
             args = (*args[:at], group.boxed, *args[at + 1 :])
-            op = self._describe(reader, group, args, on_nccl, caller)
+            described = self._describe(reader, group, args, on_nccl, caller, is_bucket)
             if captured:  # it is issued at each replay
-                captured.ops.append(op)
+                captured.ops.append(Op(described[0], 0, *described[1:]))
                 return proceed(keys, args)
-            op = self._ledger.issue(op.channel, op.name, op.signature, op.root, op.site, op.on_stream)
+            op = self._ledger.issue(*described)
             if self.check_collectives and not reader.is_message:
                 self._compare(op, group, on_nccl)
             if on_nccl:
@@ -84,29 +92,53 @@ class Interceptor:
 
         return kernel
 
-    def _describe(self, reader: Reader, group: Group, args: Sequence[Any], on_nccl: bool, caller: str) -> Op:
+    def _reduce_bucket_on_gloo(self, tensors: list[torch.Tensor], boxed: Any) -> Any:
+        """The operator's result, or ``None`` if this needs the usual way, whose second dispatch costs 0.1 ms."""
+        group, bucket = self._groups.by_name.get(dist.ProcessGroup.unbox(boxed).group_name), tensors[0]
+        is_plain = bucket.is_cpu and bucket.dtype is not torch.int32  # see _is_usage_map
+        if not (group and group.gloo and is_plain) or self.has_more_to_do() or _torch.is_dispatch_observed():
+            return None
+        self.on_issue()
+        self._groups.refuse_if_cut(group.spec.name)
+        site = frames.issuing_site(sys._getframe(2))
+        op = self._ledger.issue(group.channel, "all_reduce", _bucket_signature(bucket), None, site)
+        try:
+            work = group.gloo.allreduce(tensors)
+        except BaseException:
+            self._ledger.failed_groups.add(group.spec.name)
+            raise
+        self._ledger.track(op, work)
+        return tensors, work.boxed()
+
+    def _describe(
+        self, reader: Reader, group: Group, args: Sequence[Any], on_nccl: bool, caller: str, is_bucket: bool
+    ) -> tuple[Channel, str, str, int | None, str, OnStream]:
+        """The arguments of ``Ledger.issue``."""
         channel, members = group.gpu_channel if on_nccl else group.channel, group.spec.members
         if reader.is_message:
             peer = _global_rank(members, reader.peer(args))
             peer = ANY_SOURCE if peer is None else peer
             ends = (self._groups.rank, peer) if reader.name == "send" else (peer, self._groups.rank)
             channel = Channel("message", channel.group, ends, 0 if on_nccl else reader.tag(args))
-        root = _global_rank(members, reader.root(args))
-        site = frames.issuing_site(sys._getframe())
-        signature = reader.signature(args, root, strictly=self.check_collectives)
+        site = frames.issuing_site(sys._getframe(2))
+        if is_bucket and not self.check_collectives:
+            root, signature = None, _bucket_signature(args[0][0])
+        else:
+            root = _global_rank(members, reader.root(args))
+            signature = reader.signature(args, root, strictly=self.check_collectives)
         on_stream: OnStream = ""
         if on_nccl:
             # These are issued as asynchronous, but waited for at once, or, DDP's buckets, before backward returns.
             awaited = caller in _torch.WAITING_FUNCTIONS or (_torch.current_backward() != -1 and not caller)
             on_stream = "blocks" if awaited or not reader.is_async(args) else "starts"
-        return Op(channel, 0, reader.name, signature, root, site, on_stream)
+        return channel, reader.name, signature, root, site, on_stream
 
     def _track(self, op: Op, work: Any, caller: str) -> None:
         """A cut cannot end DDP's waits in C++, so ours comes just before each. For its buckets, see ``Groups.cut``."""
         self._ledger.track(op, work)
         if caller in _torch.WAITING_FUNCTIONS:
             work.wait()
-        elif caller in ("", _torch.BACKWARD_FUNCTION) and _torch.current_backward() != -1 and _is_usage_map(op):
+        elif caller in _FROM_AUTOGRAD and _is_usage_map(op) and _torch.current_backward() != -1:
             _torch.when_backward_has_computed(work.wait)
 
     def _compare(self, op: Op, group: Group, on_nccl: bool) -> None:
@@ -132,6 +164,11 @@ class Interceptor:
         return len(set(torch.cat(everyone).tolist())) == 1
 
 
+def _bucket_signature(bucket: torch.Tensor) -> str:
+    """DDP always sums, and to ask the dispatcher's argument for that is slow."""
+    return plain_signature("all_reduce", bucket.dtype, bucket.numel(), _torch.number_of_sum())
+
+
 def _is_usage_map(op: Op) -> bool:
     """With ``find_unused_parameters``, DDP ends a backward pass by adding up who used which."""
     return op.signature.startswith("all_reduce(int32")
@@ -142,6 +179,6 @@ def _global_rank(members: Sequence[int], place: int | None) -> int | None:
 
 
 def _caller() -> str:
-    """The Python function that called into C++, which called the kernel through Dynamo's wrapper."""
+    """The Python function that called into C++, which called the kernel through a wrapper."""
     frame = sys._getframe(2).f_back
     return frame.f_code.co_name if frame else ""

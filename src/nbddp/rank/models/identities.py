@@ -1,6 +1,7 @@
 """Telling which model a run trains, so that its chart can continue that of earlier runs."""
 
 import secrets
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -32,8 +33,12 @@ class Identities:
 
     def begin(self) -> None:
         self._seen, self._left, self._passes = WeakIdKeyDictionary(), _MOST_A_RUN, 0
+        self._latest: Callable[[], Optimizer | None] = lambda: None
 
     def after_update(self, optimizer: Optimizer) -> None:
+        if self._latest() is optimizer:
+            return
+        self._latest = weakref.ref(optimizer)
         if self._is_new(optimizer):
             self._note([optimizer, *self._layers_of(parameters_of(optimizer))])
 

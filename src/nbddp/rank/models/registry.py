@@ -78,6 +78,8 @@ class Model:
     is_unfilled: bool = False
     """A replaced rank has built it alone, and it has yet to get the other ranks' weights."""
     sampler: Sampler | None = None
+    replicated: Sequence[torch.Tensor] = ()
+    """A DDP model's parameters, for the length of a run: finding them takes a walk through all its modules."""
 
     @property
     def adapter(self) -> Adapter:
@@ -121,7 +123,7 @@ class Models:
 
     def end(self) -> None:
         for model in self.all():
-            model.sampler = None  # it would keep the memory of parameters that the next cell replaces
+            model.sampler, model.replicated = None, ()  # they would keep parameters that the next cell replaces
 
     def hold(self) -> None:
         """Keep things alive for their repair: a wrapper that is local to a function goes, but its weights stay."""
@@ -219,7 +221,9 @@ class Models:
             activity.samples.append(model.sampler.take())
             del activity.samples[1:-2]
         if activity.steps and not model.mid_step:
-            activity.versions = sum(map(_torch.version, model.parameters()))
+            if not model.replicated and model.adapter.kind == "replicated":
+                model.replicated = model.parameters()
+            activity.versions = sum(map(_torch.version, model.replicated or model.parameters()))
         activity.trained = model.mid_step = True
         model.is_last_synced = getattr(module, "require_backward_grad_sync", True)
         model.synced = model.synced or model.is_last_synced

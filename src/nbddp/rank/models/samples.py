@@ -28,12 +28,12 @@ class Sampler:
         if not self._is_possible:
             return None
         # After `p.data = other` a slice shows the old memory, and after offloading it shows memory that is gone.
-        addresses = [tensor.data_ptr() for tensor in self._tensors]
+        addresses = list(map(torch.Tensor.data_ptr, self._tensors))
         if addresses != self._addresses:
             self._addresses, groups = addresses, _slices(self._tensors)
             self._slices = [list(group.values()) for group in groups]
             self.layout = [[(place, len(own)) for place, own in group.items()] for group in groups]
-        return [torch.cat(alike) for alike in self._slices]
+        return list(map(torch.cat, self._slices))
 
 
 def digest(sample: Sample) -> int | None:

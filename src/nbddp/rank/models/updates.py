@@ -129,7 +129,9 @@ class Updates:
         self.on_update(optimizer, tracked)
 
     def after_update(self, optimizer: Optimizer) -> None:
-        tracked = self.of(optimizer)
+        tracked = self._tracked.get(optimizer)
+        if tracked is None or not tracked.record.is_updating:  # else no code of the user's has run since `of`
+            tracked = self.of(optimizer)
         record = tracked.record
         record.is_updating, record.after, record.versions = False, sample(tracked), versions_of(tracked)
         if record.is_counted:
@@ -137,7 +139,7 @@ class Updates:
         record.is_counted, record.updates, record.last_turn = True, record.updates + 1, next(self._turns)
         record.first_turn = record.first_turn or record.last_turn
         self._models.on_update([part.model for part in tracked.parts if part.model])
-        for scheduler in schedulers_of(tracked):
+        for scheduler in schedulers_of(tracked) if tracked.schedulers else ():
             place = place_of(scheduler)
             lockstep = tracked.locksteps.setdefault(scheduler, Lockstep(place, leads=place == 1))
             lockstep.place, lockstep.holds = place, place == lockstep.place + 1

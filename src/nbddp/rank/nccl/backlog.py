@@ -22,6 +22,7 @@ class Backlog:
 
     def __init__(self, device: str) -> None:
         self._device, self._waiter_threads = device, WaiterThreads()
+        self.is_on_gpu = device != "cpu"
         self.queued = 0
         """Goes up whenever a collective is queued or awaited on a stream."""
         self._waited = self._marked = 0

@@ -73,7 +73,7 @@ def after(cls: type, name: str, note: Callable[..., object]) -> None:
 
 def eager_only(note: Callable[..., object]) -> Callable[..., None]:
     """Where Dynamo traces through this, it finds nothing to compile and no reason to break the graph."""
-    hidden = _torch.hidden_from_dynamo(note)
+    hidden = _torch.hidden_in_eager(note)
 
     @_torch.never_compiled
     def noted(*args: Any) -> None:

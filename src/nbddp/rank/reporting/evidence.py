@@ -35,6 +35,9 @@ class EvidenceBuffer:
         if self._trusts_gpu:
             self._queue.append((awaited, make))
 
+    def is_empty(self) -> bool:
+        return not self._queue
+
     def take(self) -> list[Evidence]:
         found = []
         with self._reading:

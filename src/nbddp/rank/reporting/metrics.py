@@ -14,6 +14,7 @@ from nbddp.rank.reporting.summaries import Summary, summarize
 from nbddp.train.snapshots import Snapshot
 
 _MOST_UNSORTED = 10_000
+_MOST_HELD = 1000
 
 
 class MetricBuffer:
@@ -34,6 +35,7 @@ class MetricBuffer:
         self._next_step: dict[str, int] = {}
         self._calls: dict[str, int] = {}
         self._trusts_gpu = True
+        self._unsorted_at_tick = 0
         self.passes = 0
         """The backward passes that the run has begun, which put a NaN here in order with one in the loss."""
         self.on_not_finite: Callable[[str, int, float, int], None] = lambda *_: None
@@ -64,11 +66,17 @@ class MetricBuffer:
         calls = self._calls[name] = self._calls.get(name, 0) + 1
         self._gathered[name] = calls, summarize(value)
 
+    def is_flowing(self) -> bool:
+        """Asked once a tick: whether points have come since the last, and none are left over from a full batch."""
+        before, self._unsorted_at_tick = self._unsorted_at_tick, len(self._points)
+        return before < self._unsorted_at_tick < _MOST_HELD and not self._series
+
     def take(self, most_names: int | None = None) -> list[Points | Gathered]:
         """What has come so far, but for values that a GPU has yet to compute. Further names wait their turn."""
         events: list[Points | Gathered] = []
         with self._sorting:
             self._sort()
+            self._unsorted_at_tick = len(self._points)
             if self._series:
                 events.append(self._take_points(most_names))
             for name in list(self._gathered)[:most_names]:

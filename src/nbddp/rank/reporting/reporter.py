@@ -1,6 +1,7 @@
 """The one way up: events, batched, in order."""
 
 import contextlib
+import math
 import os
 import random
 import threading
@@ -19,15 +20,18 @@ TICK_S = 0.1
 MOST_NAMES_PER_TICK = 200
 """The notebook pays for each name in a batch, however few its points, and must never fall behind."""
 _IDLE_TICK_S = 5.0
+_POINTS_EVERY_S = 0.5
+"""While points flow and nothing else does. Each batch wakes three more processes, on cores that ranks may need."""
 
 
 class Reporter:
-    """Sends a batch every tick while a task runs, and sleeps between tasks."""
+    """Sends a batch at each tick of a task that has news, and sleeps between tasks."""
 
     def __init__(self, spec: RankSpec, send: Callable[[Batch], None], after_write: Callable[[], None]) -> None:
         self._spec, self._send, self._pid = spec, send, os.getpid()
         self._task, self._is_aside = 0, False
         self._outbox: list[Event] = []
+        self._sent_at = -math.inf
         self._sending = threading.Lock()
         self._busy = threading.Event()
         self.metrics, self.evidence = MetricBuffer(), EvidenceBuffer()
@@ -37,7 +41,7 @@ class Reporter:
         threading.Thread(target=self._tick, args=(on_tick,), name="nbddp-reporter", daemon=True).start()
 
     def begin(self, task: int) -> None:
-        self._task = task
+        self._task, self._sent_at = task, -math.inf
         self._capture.renew_allowance()
         self.metrics.restart_steps()
         self.evidence.begin()
@@ -93,14 +97,14 @@ class Reporter:
         with self._sending:
             self._send(Batch(self._spec.rank, self._spec.incarnation, self._task, events))
 
-    def flush(self, last: Event | None = None, most_names: int | None = None) -> None:
+    def flush(self, *last: Event, most_names: int | None = None) -> None:
         with self._sending:
             self._capture.drain()
             events = self._outbox[:]
             del self._outbox[: len(events)]
-            events = [*_still_visible(events), *self.metrics.take(most_names), *self.evidence.take()]
-            events += filter(None, [last])
+            events = [*_still_visible(events), *self.metrics.take(most_names), *self.evidence.take(), *last]
             if events:
+                self._sent_at = time.monotonic()
                 self._send(Batch(self._spec.rank, self._spec.incarnation, self._task, tuple(events)))
 
     def _tick(self, on_tick: Callable[[], Iterable[Event | None]]) -> None:
@@ -110,9 +114,16 @@ class Reporter:
                 self._capture.trim()  # a thread or a child may print on between cells
             time.sleep(TICK_S * jitter.uniform(0.8, 1.2))
             if self._busy.is_set():
-                self.flush(most_names=MOST_NAMES_PER_TICK)
-                if not self._is_aside and (events := list(filter(None, on_tick()))):
-                    self.send_alone(*events)
+                events = [] if self._is_aside else list(filter(None, on_tick()))
+                if events or not self._can_wait():
+                    self.flush(*events, most_names=MOST_NAMES_PER_TICK)
+
+    def _can_wait(self) -> bool:
+        if not self.metrics.is_flowing() or time.monotonic() > self._sent_at + _POINTS_EVERY_S - TICK_S / 2:
+            return False
+        with self._sending:
+            self._capture.drain()
+            return not self._outbox and self.evidence.is_empty()
 
 
 def _still_visible(outputs: list[Event]) -> list[Event]:
