@@ -65,8 +65,10 @@ bench:
 	PATH="$(abspath $(BENCH_VENV))/bin:$$PATH" python benchmarks/compare.py $(ROWS)
 
 # One stamp for each extra in pyproject.toml. torch comes first, so that the package's range does not pick another.
+# The tests need none of fastai's vision, and a torchvision that does not match torch's build would break Transformers.
 $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==$(TORCH)
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[$*]'
+	$(if $(filter test test-gpu,$*),$(BIN)/pip install --quiet $(PIP_FLAGS) --no-deps fastai)
 	touch $@

@@ -253,7 +253,7 @@ class Kernel:
         return cell
 
     def value(self, expression):
-        return ast.literal_eval(self.ok(f"print(repr(({expression})))").lines[-1])
+        return ast.literal_eval(self.ok(f"%%local\nprint(repr(({expression})))").lines[-1])
 
     def gather(self, expression):
         self.ok(f"%ddp _value = {expression}")

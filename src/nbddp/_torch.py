@@ -97,11 +97,14 @@ def hidden_from_dynamo(function: F) -> F:
     return cast(F, torch.compiler.disable(function))
 
 
-def hidden_in_eager(function: Callable[..., Any]) -> Callable[..., Any]:
-    """``hidden_from_dynamo`` at a fifth of the cost, for a function that Dynamo's tracing never reaches."""
+def hidden_in_eager(function: F) -> F:
+    """``hidden_from_dynamo`` at a fifth of the cost, for a function that Dynamo's tracing never reaches.
+
+    It takes no keyword arguments.
+    """
     if Feature.HIDING_FROM_DYNAMO in without:
         return hidden_from_dynamo(function)
-    return nothing_compiled_below(lambda *args: function(*args))
+    return cast(F, nothing_compiled_below(lambda *args: function(*args)))
 
 
 def is_module_call(code: CodeType) -> bool:

@@ -1,6 +1,7 @@
 """The exceptions that nbddp raises."""
 
 from collections.abc import Iterable
+from typing import Any
 
 
 class NbddpError(Exception):
@@ -69,6 +70,7 @@ class RankError(_ErrorOnRanks):
     """Your code raised on the ranks listed in ``ranks``."""
 
     _missing_names: Iterable[str] = ()
+    _missing: Iterable[Any] = ()
 
 
 class DeadlockError(_ErrorOnRanks):

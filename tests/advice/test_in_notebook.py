@@ -51,12 +51,10 @@ def test_each_code_has_a_wrong_example_that_gets_it_and_a_right_one_that_does_no
         "wrapper()",
         "thing.size()",
         "%time wrapper()",
-        "%run main.py",
     ],
 )
 def test_an_edited_module_is_noticed_however_the_cell_reaches_it(notebook, use):
     write_module(notebook, "inner", "def one(): return 1")
-    write_module(notebook, "main", "import outer; outer.twice()")
     write_module(
         notebook,
         "outer",

@@ -157,3 +157,23 @@ def test_an_unreadable_notebook_says_why(tmp_path, capsys, contents, words):
     (tmp_path / "a.ipynb").write_bytes(contents)
     assert main(["export", str(tmp_path / "a.ipynb")]) == 2
     assert words in capsys.readouterr().err
+
+
+def test_a_script_gets_what_a_rank_gets(tmp_path):
+    cells = [
+        "%load_ext nbddp\n%ddp_init -n 2\n%ddp_auto on",
+        "%%writefile helper.py\nNAME = '''é\\n'''",
+        "%%writefile -a helper.py\nNAME += '!'",
+        "from accelerate import Accelerator, notebook_launcher\nimport helper",
+        "def main():\n    own = Accelerator()\n    model = own.prepare(torch.nn.SyncBatchNorm(1))\n"
+        "    for step in range(50): nbddp.log(spanned=own.num_processes + step)\n    own.end_training()",
+        "notebook_launcher(main, num_processes=2)\ndist.init_process_group('gloo')\ndist.destroy_process_group()",
+        "%%time\n%ddp_pull helper.NAME * (rank + 1) as names --all",
+        "%%local\nprint(ascii(names))",
+    ]
+    assert "TODO" not in exported(tmp_path, *cells)
+    (clean := tmp_path / "clean").mkdir()
+    lines = torchrun(tmp_path / "a.py", 2, clean).splitlines()
+    assert ascii(["é\n!", "é\n!é\n!"]) in lines
+    assert {"[0] spanned=2 at step 0", "[1] spanned=51 at step 49"} <= set(lines) and len(lines) < 10
+    assert main(["export", str(tmp_path / "a.ipynb"), "-o", str(tmp_path / "helper.py")]) == 2

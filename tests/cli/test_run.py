@@ -1,6 +1,7 @@
 import signal
 import subprocess
 
+import jupytext
 import nbformat
 import psutil
 import pytest
@@ -126,3 +127,29 @@ def test_bad_arguments_say_why(tmp_path, monkeypatch, capsys, arguments, words):
     write_notebook(tmp_path / "a.ipynb", "1")
     assert main(arguments.split()) == 2
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["mine.py", "notes.txt"])
+def test_a_notebook_is_not_saved_over_another_kind_of_file(tmp_path, capsys, name):
+    write_notebook(tmp_path / "a.ipynb", "1")
+    (tmp_path / name).write_text("precious = 1")
+    assert main(["run", str(tmp_path / "a.ipynb"), "-o", str(tmp_path / name)]) == 2
+    assert (tmp_path / name).read_text() == "precious = 1" and ".ipynb" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", ["py:percent", "py:light", "py:nomarker", "py:hydrogen", "md", "md:myst"])
+def test_a_jupytext_file_is_refused_by_name(tmp_path, capsys, form):
+    write_notebook(tmp_path / "source.ipynb", "%load_ext nbddp\n%ddp_init -n 1 --device cpu", "%ddp open('ran', 'w')")
+    jupytext.write(jupytext.read(tmp_path / "source.ipynb"), text := tmp_path / f"my run.{form[:2]}", fmt=form)
+    assert main(["run", str(text)]) == 2
+    advice = capsys.readouterr().err.splitlines()[-1]
+    assert advice.startswith("jupytext --to")
+    if form == "py:percent":
+        subprocess.run(advice, shell=True, check=True, capture_output=True)
+        assert (tmp_path / "ran").exists()
+
+
+def test_a_script_is_alone_once_it_has_destroyed_its_group(tmp_path):
+    source = "# %%\n# In a notebook:\n# %ddp %run a.py\nimport torch.distributed as d\nd.destroy_process_group()\nprint(d.is_initialized())"
+    (tmp_path / "a.py").write_text(source)
+    assert command(tmp_path, "run", "a.py", "-n", "2", "--device", "cpu").stdout == "[0-1] False\n"

@@ -2,14 +2,13 @@
 
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
+from pasting import SCRIPTS, paste, results
 from support import patches_in_docs, torchrun, wait_until
 
-SCRIPTS = Path(__file__).parent / "scripts"
 FRAMEWORKS = ["with_fabric", "with_lightning", "with_accelerate", "with_transformers"]
 PLANTING = """
 def plant(step):
@@ -26,18 +25,6 @@ def kernel(notebook):
     notebook.ok("%ddp import os, pathlib, sys, time, common; os.environ['RESULT'] = 'ours'")
     assert notebook.gather("{'lightning', 'accelerate', 'transformers'} & set(sys.modules)") == [set(), set()]
     return notebook
-
-
-def results(kernel, name):
-    paths = [kernel.folder / f"{name}{rank}.pt" for rank in range(2)]
-    loaded = list(map(torch.load, paths))
-    for path in paths:
-        path.unlink()
-    return loaded
-
-
-def paste(kernel, script):
-    return kernel.start("%%ddp\n" + (SCRIPTS / f"{script}.py").read_text())
 
 
 def metric(kernel, name):
@@ -165,7 +152,7 @@ def test_an_accelerator_does_not_inherit_an_earlier_cells_settings(kernel):
 
 def test_the_docs_list_every_patch(kernel):
     kernel.ok(
-        "%%ddp --watch x --stop-on-nan\nimport lightning, accelerate, transformers.trainer, nbddp.rank.patches.wrapping as w"
+        "%%ddp --watch x --stop-on-nan\nimport lightning, accelerate, fastai.distributed, transformers.trainer, nbddp.rank.patches.wrapping as w"
     )
     kernel.ok("%ddp --background while True: torch.ones(1, requires_grad=True).backward()")
     kernel.ok("%ddp --live pass\n%ddp_stop")
@@ -180,7 +167,3 @@ def test_a_loader_is_not_shared_out_twice(kernel):
 def test_a_model_in_accelerates_mixed_precision_can_be_pulled(kernel):
     kernel.ok("%ddp from accelerate import Accelerator; m = Accelerator(mixed_precision='bf16').prepare(common.net())")
     kernel.ok("%ddp_pull m\nimport torch\nassert m(torch.ones(2, 8)).dtype == torch.float32")
-
-
-def test_spawning_on_every_rank_gets_a_warning(kernel):
-    assert "call your function directly" in kernel.ok("%ddp torch.multiprocessing.spawn(print, nprocs=0)").text

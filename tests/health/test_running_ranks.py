@@ -128,8 +128,9 @@ def test_a_burn_in_repeats_until_stop_and_says_what_it_had_found(ranks):
 def test_in_auto_mode_the_report_stays_in_the_notebook(ranks):
     ranks.ok("%ddp_auto on")
     cell = ranks.ok("found = %ddp_check --test-kind simple-forward --json")
+    shown = ranks.ok("%ddp_check --test-kind simple-forward").shown
     ranks.ok("%ddp_auto off")
-    assert "3 ok" in cell.shown
+    assert shown.count("3 ok") == 1
     assert json.loads(cell.text)["devices"] == ranks.value("found.devices")
 
 

@@ -1,5 +1,9 @@
 import pytest
 
+from nbddp.jupyter import segments
+from nbddp.rank.shell.habits import NOTEBOOK_MAGICS
+from support import READS_SHELL_ASSIGNMENTS
+
 
 @pytest.fixture
 def auto(notebook):
@@ -21,7 +25,7 @@ def auto(notebook):
         ("# a comment\n%%local\nprint(where)", ["notebook"]),
         ("%%writefile once.txt\ntext", ["Writing once.txt"]),
         ("%%local\n%time print(where)", ["notebook"]),
-        ("%load_ext nbddp\n%ddp_auto", ["Plain cells run on the ranks; %%local keeps one here."]),
+        ("%ddp_auto", ["Plain cells run on the ranks; %%local keeps one here."]),
     ],
 )
 def test_where_each_kind_of_cell_runs(auto, cell, lines):
@@ -64,3 +68,94 @@ def test_also_local_defines_things_on_both_sides(notebook):
     notebook.ok("%%ddp --also-local\nimport inspect\ndef double(x): return 2 * x")
     assert (notebook.value("double(2)"), notebook.gather("double(rank)")) == (4, [0, 2])
     assert notebook.value("inspect.getsource(double)") == "def double(x): return 2 * x\n"
+
+
+@pytest.mark.parametrize(
+    "first", ["%load_ext nbddp", "%reload_ext nbddp", "%ddp_init -n 2 --device cpu", "%%local\n%load_ext nbddp"]
+)
+def test_a_second_run_all_uses_the_edited_values(notebook, first):
+    for scale in (2, 10):
+        said = notebook.ok(f"{first}\nbase = {scale}" if "local" in first else f"base = {scale}\n{first}").text
+        assert ("Auto mode is off again" in said) == (scale == 10)
+        for cell in ("scale = base", "%ddp_push scale", "%ddp_auto on"):
+            notebook.ok(cell)
+        assert notebook.ok("print(scale)").lines == [f"[0-1] {scale}"]
+    notebook.ok("%ddp_auto off")
+
+
+@pytest.mark.parametrize(
+    ("cell", "rows"),
+    [
+        ("!echo a >> rows", ["a"]),
+        ("word = 'b'\n!sleep 0.2; \\\n  echo {word} >> rows\nassert open('rows').read() == 'b\\n'", ["b"]),
+        ("%%bash\necho c >> rows", ["c"]),
+        ("%%time\n!echo d$WORLD_SIZE $(printenv | grep -c ^RAN[K]=) >> rows", ["d2", "0"]),
+        ("!echo {rank} >> rows", ["0", "1"]),
+        ("!echo $LOCAL_RANK >> rows", ["0", "1"]),
+        ("if True:\n    !echo e >> rows", ["e", "e"]),
+        ("%%ddp\n!echo f >> rows", ["f", "f"]),
+    ],
+)
+def test_a_shell_command_runs_once_unless_it_differs_by_rank(auto, cell, rows):
+    (auto.folder / "rows").unlink(missing_ok=True)
+    said = auto.ok(cell).text
+    assert sorted((auto.folder / "rows").read_text().split()) == sorted(rows)
+    assert ("run once, on rank 0" in said) == (rows[0][0] in "abcd")
+    assert auto.gather("__import__('os').environ['RANK']") == ["0", "1"]
+
+
+@pytest.mark.skipif(not READS_SHELL_ASSIGNMENTS, reason="this IPython cannot read `a = !b`")
+def test_every_rank_gets_the_output_of_a_command_that_ran_once(auto):
+    auto.ok("lines = !echo x >> counted; cat counted")
+    assert auto.gather("list(lines)") == [["x"], ["x"]]
+
+
+def test_the_ways_of_a_plain_notebook_hold(auto):
+    auto.ok("rank + 20")
+    assert auto.ok("_ + 1").lines == ["[0] 21", "[1] 22"]
+    assert "rank + 20\n_ + 1" in auto.ok("%history -l 2").text
+    (auto.folder / "deeper").mkdir()
+    try:
+        assert "still work in" not in auto.ok("%cd deeper").text
+        auto.ok("%%writefile here.py\nloaded = 5")
+        assert (auto.folder / "deeper/here.py").exists() and auto.ok("import here").text == ""
+        (payload,) = auto.reply(auto.client.execute("%load here.py"))["payload"]
+        assert payload["text"] == "# %load here.py\nloaded = 5\n" and payload["replace"]
+    finally:
+        auto.ok(f"%cd {auto.folder}")
+
+
+def test_a_timed_or_captured_cell_may_hold_lines_for_the_notebook(auto):
+    cell = auto.ok("%%time\n%pip --version\nmade = where\n%ddp_pull made")
+    assert [line[:4] for line in cell.lines if "pip " in line] == ["pip "] and cell.text.count("Wall time") == 1
+    assert auto.ok("%%capture\n!pip --version\nprint(made)").text == ""
+    assert "line 3\n    1 / 0" in auto.run("%%time\n%ddp_status\n1 / 0").traceback
+
+
+@pytest.mark.parametrize(
+    ("cell", "places"),
+    [
+        ("text = '''\n%ddp_pull x\n!ls\n'''\n%ddp_pull text", "RN"),
+        ('text = f"""{1}\n%pip install x\n"""', "R"),
+        ("same = (1\n!= 2)\n!ls", "RH"),
+        ("rest = 5 \\\n%ddp_size\n", "R"),
+        ("if a:\n    !echo don't\n%pip list\nb = 1", "RNR"),
+        ("# it's\n%ddp_status\n# the end", "N"),
+        ("%%html\n%ddp_pull x", "R"),
+        ("%%time\ntext = '''\n%pip\n'''", "R"),
+        ("value = %ddp_pull a.b\n%load_ext autoreload\n%debug f()", "NR"),
+        ("pip install x", "N"),
+    ],
+)
+def test_cells_are_split_by_their_statements(cell, places):
+    assert "".join(part.place.name[0] for part in segments.split(cell)) == places
+
+
+def test_a_magic_that_reaches_a_rank_says_where_it_belongs(auto):
+    names = auto.ok(
+        "%%local\nm = get_ipython().magics_manager.registry['DDPMagics'].magics\nprint(*m['line'], *m['cell'])"
+    )
+    assert set(names.text.split()) == set(NOTEBOOK_MAGICS)
+    for cell in ("%%ddp\n%ddp_pull where", "if True:\n    %ddp_pull where", "%%ddp\n%load_ext nbddp\n%ddp_init"):
+        assert "belongs in the notebook" in auto.run(cell).traceback
+    auto.ok("%%local\nif True:\n    %ddp_pull rank")

@@ -1,5 +1,7 @@
 import sys
 
+import pytest
+
 TO_NEXT_LINE = ["n"] * (sys.version_info >= (3, 13))  # there pdb stops on the breakpoint's own line
 
 
@@ -68,3 +70,33 @@ def test_next_steps_through_the_top_level_of_a_cell(notebook):
     for command in ("n", "n", "p x", "c"):
         notebook.answer(command)
     assert "[0] 10" in notebook.finish(cell).lines and "[0] -> x = 20" in cell.lines
+
+
+@pytest.mark.parametrize("mode", ["on", "off"])
+def test_debug_and_pdb_on_open_the_rank_that_raised(notebook, mode):
+    failing = "%%ddp\ndef f(secret):\n    return 1 / (1 - rank)\nf(rank * 99)"
+    notebook.ok(f"%ddp_auto {mode}")
+    try:
+        notebook.run(failing)
+        for before, code in [("%pdb off", "%debug"), ("%pdb on", failing)]:
+            notebook.ok(before)
+            cell = notebook.start(code)
+            assert [notebook.answer(command) for command in ("p secret", "q")] == ["[1] (Pdb) "] * 2
+            assert "[1] 99" in notebook.finish(cell).lines
+        assert cell.error == "RankError" and notebook.run("%ddp_push nothing").error == "UsageError"
+        cell = notebook.start("%%local\n1 / 0")
+        assert notebook.answer("q") == "ipdb> " and notebook.finish(cell).error == "ZeroDivisionError"
+    finally:
+        notebook.ok("%pdb off\n%ddp_auto off")
+
+
+@pytest.mark.parametrize("stop", ["breakpoint()", "import pdb; pdb.set_trace()"])
+def test_where_lists_the_users_frames_alone(notebook, stop):
+    cell = notebook.start(
+        f"%%ddp --ranks 0\nclass Net(torch.nn.Module):\n    def forward(self):\n        {stop}\n        pass\nNet()()"
+    )
+    for command in ("where", "c"):
+        notebook.answer(command)
+    text = notebook.finish(cell).text
+    assert "<module>()" in text and "forward()" in text and "_call_impl" in text
+    assert not any(word in text for word in ("nbddp", "IPython", "ipykernel", "<string>"))

@@ -64,3 +64,14 @@ def test_a_name_error_suggests_the_push_or_the_pull(kernel):
     assert "%ddp_push only_local" in kernel.run("%ddp only_local").traceback
     assert "%ddp_pull only_on_ranks" in kernel.run("only_on_ranks").text
     assert "%ddp_p" not in kernel.run("%ddp nowhere").traceback + kernel.run("nowhere").text
+
+
+def test_tab_offers_keyword_arguments(notebook):
+    notebook.ok("%ddp layer = torch.nn.Linear(1, 1)")
+    assert notebook.complete("%%ddp\ntorch.nn.Linear(in_f") == ["torch.nn.Linear(in_features="]
+    assert notebook.complete("%%ddp\ntorch.nn.Linear(max(1, 2), # (\n  ')', bia") == ["  ')', bias="]
+    assert "torch.zeros(3, requires_grad=" in notebook.complete("%%ddp\ntorch.zeros(3, requ")
+    assert notebook.complete("%%ddp\nlayer(")[0] == "layer(input="
+    assert not notebook.complete("%%ddp\ntorch.nn.Linear(bias=in_f") + notebook.complete(
+        "%%ddp\ntorch.nn.Linear(bias=1, bia"
+    )

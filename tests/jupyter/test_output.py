@@ -81,3 +81,18 @@ def test_autoreload_works_on_ranks(notebook):
     (notebook.folder / "reloaded.py").write_text("def f(): return 22")
     assert notebook.gather("reloaded.f()") == [22, 22]
     notebook.ok("%ddp %autoreload 0")
+
+
+@pytest.mark.parametrize(
+    "showing",
+    [
+        "display(pandas.DataFrame({'a': [value]}).style.highlight_max())",
+        "plt.plot([0, value]); plt.show()",
+        "plt.scatter([0, 1], [0, value]); plt.savefig(file := io.StringIO(), format='svg'); plt.close(); display(SVG(file.getvalue()))",
+    ],
+)
+def test_figures_and_styled_tables_that_are_alike_are_shown_once(notebook, showing):
+    notebook.ok("%ddp import io, time, pandas, matplotlib.pyplot as plt; from IPython.display import SVG")
+    for before, expected in [("value = 1", 1), ("value = 1; time.sleep(2 * rank)", 1), ("value = rank + 1", 2)]:
+        displays = notebook.ok(f"%%ddp\n{before}\n{showing}").displays
+        assert sum(bool(data.keys() & {"text/html", "image/png", "image/svg+xml"}) for data in displays) == expected

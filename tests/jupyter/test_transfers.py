@@ -115,3 +115,20 @@ def test_a_function_refreshes_constants_but_never_what_the_ranks_may_have_change
     notebook.ok("limit, seen = 1, []\ndef look(): return limit, seen\n%ddp_push look limit\n%ddp seen.append(rank)")
     notebook.ok("limit = 2\n%ddp_push look")
     assert notebook.gather("look()") == [(2, [0]), (2, [1])]
+
+
+def test_a_pull_takes_an_expression_and_another_name(notebook):
+    notebook.ok("%ddp rows = {'a #--all': [rank, 5, 7]}; wrapped = nbddp.parallelize(torch.nn.Linear(1, 1))")
+    notebook.ok(
+        "rows, last = 'mine', 1\n%ddp_pull rows as theirs\n%ddp_pull rows['a #--all'][:2] as head --all  # both"
+    )
+    notebook.ok(
+        "%ddp_pull --rank $last (rank, -rank) as pair, world_size, [wrapped][0] as net\nsize = %ddp_pull len(rows)"
+    )
+    assert notebook.value("rows, theirs, head") == ("mine", {"a #--all": [0, 5, 7]}, [[0, 5], [1, 5]])
+    assert notebook.value("pair, world_size, type(net).__name__, size") == ((1, -1), 2, "Linear", 1)
+    assert notebook.ok("%ddp_pull rank + 1 --all").shown == "[1, 2]"
+    assert "KeyError: 'b'" in notebook.run("%ddp_pull rows['b'] as b").traceback
+    assert "did you mean --all" in notebook.run("%ddp_pull rows --al").traceback
+    for line in ("rows as", "rows[ as b", "rows as b.c"):
+        assert "Try: %ddp_pull" in notebook.run(f"%ddp_pull {line}").traceback

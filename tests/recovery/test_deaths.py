@@ -22,12 +22,12 @@ CUDA_ERROR_IN_CPP = r"b'what(): CUDA error\n' + 64 * (b'frame #7: ' + 200 * b'f'
     ],
 )
 def test_a_death_is_explained_and_the_rank_replaced(trio, code, words):
-    trio.run("import ctypes, os; kept = rank")
+    trio.run("import ctypes, os, sys; kept = rank; print('older'); print('older', file=sys.stderr)")
     with pytest.raises(nbddp.RankDiedError) as caught:
         trio.run(f"if rank == 0: print('last words'); {code}\ndist.barrier()")
     assert caught.value.ranks == [0]
     assert all(word in str(caught.value) for word in ["Rank 0", "last words", "empty", "%ddp_copy", *words])
-    assert "Traceback" not in str(caught.value)
+    assert "Traceback" not in str(caught.value) and "older" not in str(caught.value)
     trio.run(CLEAN + "; dist.barrier(dist.new_group())")
     assert trio.call(lambda: globals().get("kept")) == [None, 1, 2]
 

@@ -1,23 +1,31 @@
 """What a script from ``nbddp export`` imports. Users keep those scripts, so these names and arguments stay."""
 
 import contextlib
+import importlib
 import os
+import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from nbddp.cli.printed_metrics import PrintingSink
 from nbddp.protocol.rank import Payload
+from nbddp.rank.patches import batchnorm
+from nbddp.rank.patches.launchers import Launchers
+from nbddp.rank.patches.scripts import AdoptedGroup
 from nbddp.rank.shell.unwrapping import NeedsAllRanks, Unwrapper
 from nbddp.rank.shell.variables import weights_of
-from nbddp.train import coordination, randomness
+from nbddp.train import coordination, randomness, sink
 from nbddp.train.entries import ModelEntry
 from nbddp.train.world import ensure_group, own_device, own_rank, world_size
 from nbddp.transfer.pickling import pack, unpack
 from nbddp.transfer.scattering import shares
 
 _Packed = tuple[bytes, list[bytearray]]
+_adopted: AdoptedGroup | None = None
 
 
 def join(device: str = "auto", threads: int | None = None) -> tuple[int, int, int, torch.device]:
@@ -27,7 +35,39 @@ def join(device: str = "auto", threads: int | None = None) -> tuple[int, int, in
     if threads is not None:
         torch.set_num_threads(threads)
     ensure_group()
+    if type(sink.current) is sink.LoggerSink:  # else this is one of nbddp's own ranks
+        _equip_like_a_rank()
     return own_rank(), int(os.environ.get("LOCAL_RANK", 0)), world_size(), own_device()
+
+
+def leave() -> None:
+    """The end of the script."""
+    if _adopted:
+        _adopted.destroy_for_good()
+
+
+def write_file(path: str, text: str, append: bool = False) -> None:
+    """``%%writefile``: once, and then on each other host that does not share the file."""
+    file = Path(path).expanduser()
+    if own_rank() == 0:
+        with open(file, "a" if append else "w", encoding="utf-8") as opened:
+            opened.write(text)
+    whole = coordination.from_each(file.read_bytes() if own_rank() == 0 else b"")[0]
+    if int(os.environ.get("LOCAL_RANK", 0)) == 0 and not (file.exists() and file.read_bytes() == whole):
+        file.write_bytes(whole)
+    dist.barrier()
+    importlib.invalidate_caches()
+
+
+def _equip_like_a_rank() -> None:
+    global _adopted
+    sink.current, _adopted = PrintingSink(own_rank()), AdoptedGroup()
+    Launchers(_adopted, resizing="run torchrun with --nproc-per-node")
+    if "" not in sys.path:  # the notebook's helpers are where it works, and the script may be elsewhere
+        sys.path.append("")
+    if own_device().type == "cpu":
+        os.environ["ACCELERATE_USE_CPU"] = "true"  # or each rank's Accelerator() believes that it is alone
+        batchnorm.allow_on_cpu()
 
 
 class Notebook:
@@ -69,8 +109,11 @@ class Notebook:
         elif received[0] is not None:
             self._receive(*_unpacked(received[0]))
 
-    def pull(self, *names: str, rank: int | None = 0) -> None:
-        """``%ddp_pull``: copy one rank's variables to the notebook, or with ``rank=None`` all ranks', as lists."""
+    def pull(self, *names: str, rank: int | None = 0, into: Sequence[str] | None = None) -> None:
+        """``%ddp_pull``: copy one rank's variables to the notebook, or with ``rank=None`` all ranks', as lists.
+
+        They may be expressions, if ``into`` has a name for each.
+        """
         sends, payload, has_shards = rank in (None, own_rank()), None, False
         try:
             payload = _packed(self._own(names), reducer=Unwrapper(together=False)) if sends else None
@@ -80,11 +123,11 @@ class Notebook:
             payload = _packed(self._own(names), reducer=Unwrapper(together=True, keep=sends))
         payloads = coordination.to_first(payload if sends else None)
         by_rank = [_unpacked(payload)[0] for payload in payloads if payload is not None]
-        for name in names if own_rank() == 0 else ():
-            self._variables[name] = [values[name] for values in by_rank] if rank is None else by_rank[0][name]
+        for name, target in zip(names, into or names, strict=True) if own_rank() == 0 else ():
+            self._variables[target] = [values[name] for values in by_rank] if rank is None else by_rank[0][name]
 
     def _own(self, names: Sequence[str]) -> dict[str, Any]:
-        return {name: self._script[name] for name in names}
+        return {name: self._script[name] if name.isidentifier() else eval(name, self._script) for name in names}
 
     def _receive(self, values: dict[str, Any], used: dict[str, Any]) -> None:
         """What a pushed function uses comes along, unless the rank has made its own of that name."""

@@ -8,9 +8,11 @@ from typing import Any
 
 from nbddp.cli import check, kept
 from nbddp.cli.export import export
+from nbddp.cli.notebook_file import NotebookFile
 from nbddp.cli.run import attempts, detach
 from nbddp.cli.run.notebook_run import NotebookRun, merged
 from nbddp.cli.run.script_run import run_script
+from nbddp.cli.run.text_notebooks import refuse_text_notebook
 from nbddp.errors import NbddpError, UsageError
 from nbddp.jupyter.arguments import cluster_parser, pass_to_sbatch, with_sbatch_glued
 from nbddp.launch import choosing
@@ -78,8 +80,12 @@ def _run(file: Path, output: Path | None, arguments: list[str], options: dict[st
     is_notebook = file.suffix.lower() == ".ipynb"
     if is_notebook and arguments:
         raise UsageError(f"A notebook takes no arguments, and got {arguments[0]}. Use environment variables.")
+    if not is_notebook:
+        refuse_text_notebook(file)
     if not is_notebook and output is not None:
         raise UsageError(f"--output is where a notebook is saved, and {file} is a script. Leave it out.")
+    if output is not None:
+        _refuse_other_file(output)
     if hosts := Options(hostfile=options.pop("hostfile", None)).hosts or Options(hosts=options.get("hosts")).hosts:
         options["hosts"] = hosts  # a notebook runs in its own folder, where a host file's path would mean another
     needs_own = is_notebook and (detached or dry_run or not options.keys().isdisjoint((*SLURM_ONLY, *REMOTE_ONLY)))
@@ -105,7 +111,7 @@ def _export(file: Path, output: Path | None, arguments: list[str], options: dict
     _check_paths(file, output)
     if output is not None and (output.suffix.lower() == ".ipynb" or (output.exists() and output.samefile(file))):
         raise UsageError(f"-o {output} would put a script in a notebook's place. Try -o {output.with_suffix('.py')}")
-    script, left_out = export.export(file)
+    script, left_out = export.export(file, output)
     if output is None:
         sys.stdout.buffer.write(script.encode())
     else:
@@ -113,6 +119,21 @@ def _export(file: Path, output: Path | None, arguments: list[str], options: dict
     for note in left_out:
         print(note, file=sys.stderr)
     return 0
+
+
+def _refuse_other_file(output: Path) -> None:
+    """Only a notebook may be replaced by one."""
+    is_other = output.suffix.lower() == ".py"
+    if output.suffix.lower() != ".ipynb" and output.is_file() and output.stat().st_size:
+        try:
+            NotebookFile(output)
+        except UsageError:
+            is_other = True
+    if is_other:
+        raise UsageError(
+            f"-o {output} is where the notebook would be saved, with its outputs. Nothing was run. "
+            f"Try -o {output.with_suffix('.ipynb')}, or for a script, nbddp export."
+        )
 
 
 def _check_paths(file: Path, output: Path | None) -> None:

@@ -218,7 +218,7 @@ class Attachment:
 
     def _make(self, header: c.RunHeader, metrics: RunMetrics) -> FollowedRun:
         run = FollowedRun(header, metrics, self.connection)
-        run.advice_on_name = self._frontend.advice_on_name
+        run.advice_on = self._frontend.advice_on
         if self._kept_as:
             run.interrupt_delay_s = RESTART_FOLLOWS_S if self._unhook else 0
             run.on_shown = lambda: self.connection.tell(c.Seen(header.id))

@@ -1,12 +1,13 @@
 """The ``Cluster``: what a notebook or a script holds. Each method checks its arguments and asks the supervisor."""
 
+import ast
 import contextlib
 import dataclasses
 import inspect as introspection
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from nbddp.client import finding, inspection
 from nbddp.client.attachment import Attachment
@@ -115,7 +116,8 @@ class Cluster:
             raise UsageError(f"run takes source code, not a {type(code).__name__}. For a function, use cluster.call.")
         watched = _checked_names([watch] if isinstance(watch, str) else watch)
         outdated = frozenset[str]() if "stale-value" in self._options.ignored else self._frontend.pushed.changed()
-        cell = p.Execute(plain(code), self._frontend.cell_number(), first_line, watched, bool(stop_on_nan), outdated)
+        number, habits = self._frontend.cell_number(), self._frontend.habits()
+        cell = p.Execute(plain(code), number, first_line, watched, bool(stop_on_nan), outdated, habits)
         chosen, shown = self._choose(ranks), self._choose(show, "--show")
         shown = [rank for rank in chosen if rank in shown]
         if live:
@@ -204,7 +206,7 @@ class Cluster:
             self._frontend.pushed.note(variables)
 
     def pull(self, name: str, rank: int = 0) -> Any:
-        """A copy of one rank's variable. Tensors arrive on the CPU, and a wrapped model as its plain module."""
+        """A copy of one rank's variable or expression. Tensors arrive on the CPU, and a wrapped model unwrapped."""
         return self.fetch([name], rank)[0][name]
 
     def gather(self, name: str) -> list[Any]:
@@ -213,7 +215,7 @@ class Cluster:
 
     def fetch(self, names: Collection[str], ranks: RankList = None) -> list[dict[str, Any]]:
         """Several variables at once, a dict for each rank. What they share on the rank they share here."""
-        order, chosen = c.PullValues(_checked_names(names)), self._choose(ranks, "--rank")
+        order, chosen = c.PullValues(tuple(map(_checked_expression, names))), self._choose(ranks, "--rank")
         return [unpack(payload)[0] for payload in self._now(order, chosen, only_reads=True)]
 
     def memory(self) -> Memory:
@@ -237,9 +239,7 @@ class Cluster:
         status.note = note
         return status
 
-    def look_up(
-        self, kind: Literal["complete", "inspect", "exists"], code: str, cursor: int = 0, detail: int = 0
-    ) -> Any:
+    def look_up(self, kind: p.LookUpKind, code: str, cursor: int = 0, detail: int = 0) -> Any:
         """Ask a rank's namespace, as an editor does. ``None`` if it does not answer at once."""
         connection = self._attachment.connection
         try:
@@ -383,6 +383,13 @@ def _checked_names(names: Iterable[str]) -> tuple[str, ...]:
         if not (isinstance(name, str) and name.isidentifier()):
             raise UsageError(f"{name!r} is not the name of a variable. Assign it to one first, and use that name.")
     return tuple(map(plain, names))
+
+
+def _checked_expression(text: str) -> str:
+    with contextlib.suppress(SyntaxError, ValueError):
+        if isinstance(text, str) and ast.parse(text, mode="eval"):
+            return plain(text)
+    raise UsageError(f"{text!r} is neither the name of a variable nor an expression, such as 'losses[-1]'.")
 
 
 def _signature() -> introspection.Signature:

@@ -5,6 +5,8 @@ import sys
 from nbddp.client.pushed import PushedValues
 from nbddp.client.run import FollowedRun, View
 from nbddp.client.textview import TextView
+from nbddp.errors import RankError
+from nbddp.protocol.rank import Habits
 from nbddp.results.results import Results
 
 
@@ -35,9 +37,12 @@ class Frontend:
         self._cells += 1
         return self._cells
 
-    def advice_on_name(self, name: str) -> str:
-        """What to tell a user whose code on the ranks does not find this name."""
-        return ""
+    def habits(self) -> Habits:
+        return Habits()
+
+    def advice_on(self, error: RankError) -> list[str]:
+        """What to tell a user whose code on the ranks does not find something that is here."""
+        return []
 
     def report_earlier(self, text: str, has_unseen_work: bool) -> None:
         """What became of a kept cluster. ``has_unseen_work``: a run is in progress, or has ended with nobody there."""

@@ -58,7 +58,7 @@ class FollowedRun:
         self.stop_times: list[float] = []
         self.interrupt_delay_s = 0.0
         """How long an interrupt waits before it is a Stop."""
-        self.advice_on_name: Callable[[str], str] = lambda _: ""
+        self.advice_on: Callable[[RankError], list[str]] = lambda _: []
         self.on_shown: Callable[[], None] = lambda: None
         self._outputs: deque[Output] = deque()
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -88,9 +88,7 @@ class FollowedRun:
             if self.is_done():
                 return
             if isinstance(error := outcome.error, RankError):
-                error.args = (
-                    "\n".join(filter(None, [error.args[0], *map(self.advice_on_name, error._missing_names)])),
-                )
+                error.args = ("\n".join([error.args[0], *self.advice_on(error)]),)
             self.error, self._value, self.has_failed = error, outcome.value, outcome.has_failed
             self.ending = f"{type(error).__name__}: {error}" if error else ""
             if remark := self.metrics.end(outcome):

@@ -147,6 +147,12 @@ def cell_parser() -> Parser:
     return parser
 
 
+def auto_parser() -> Parser:
+    parser = Parser("%ddp_auto")
+    parser.add_argument("state", nargs="?", type=str.lower, choices=["on", "off"], default=None)
+    return parser
+
+
 def names_parser(prog: str) -> Parser:
     parser = Parser(prog)
     parser.add_argument("names", nargs="+", metavar="NAME")

@@ -2,35 +2,14 @@
 
 import re
 import sys
-from collections.abc import Iterator
-from itertools import groupby
 
 from nbddp import _ipykernel
+from nbddp.jupyter import segments
 from nbddp.jupyter.session import Session
 
-_OWN_MAGIC = re.compile(
-    r"\?{0,2}(%%?ddp\w*|\w+\s*=\s*%ddp_check|%%local|%(load|reload|unload)_ext\s+nbddp|%config\s+DDPMagics)\b"
-)
-_ONCE_ONLY = re.compile(r"([%!](pip|conda|mamba|uv))\b")  # ranks would race each other
 
-
-def stays_local(line: str) -> bool:
-    return bool(_OWN_MAGIC.match(line) or _ONCE_ONLY.match(line)) or line.strip() in ("exit", "quit")
-
-
-def segments(cell: str) -> Iterator[tuple[bool, int, str]]:
-    """Runs of lines: whether they stay in the notebook, the first one's number, and their text."""
-    numbered = enumerate(cell.splitlines(keepends=True), 1)
-    for local, group in groupby(numbered, lambda pair: stays_local(pair[1])):
-        numbers, lines = zip(*group, strict=True)
-        code = [place for place, line in enumerate(lines) if line.strip() and not line.lstrip().startswith("#")]
-        if code:
-            yield local, numbers[code[0]], "".join(lines[code[0] :])
-
-
-def first_code(lines: list[str]) -> int | None:
-    """Comments may stand above a cell magic."""
-    return next((place for place, line in enumerate(lines) if line.strip()[:1] not in ("", "#")), None)
+def routing_call(code: str, first_line: int = 1) -> str:
+    return f"get_ipython().magics_manager.registry['DDPMagics'].route({code!r}, {first_line})\n"
 
 
 class Router:
@@ -42,21 +21,19 @@ class Router:
         self._session = session
 
     def __call__(self, lines: list[str]) -> list[str]:
-        at = first_code(lines)
+        at = segments.first_code(lines)
         if at is None:
             return lines
+        is_routed = self._session.auto and self._is_users_own_cell()
+        if is_routed and segments.begins_notebook("".join(lines)):
+            self._session.end_auto()
+            is_routed = False
         if re.fullmatch(r"%%local\s*(#.*)?\s*", lines[at]):
             rest = lines[at + 1 :]
             return rest if "".join(rest).startswith("%%") else ["\n"] * (at + 1) + rest  # blanks keep line numbers
         if re.match(r"\s*%%ddp\b", lines[at]):
             return [lines[at].strip() + "\n", *["\n"] * at, *lines[at + 1 :]]
-        if not self._session.auto or not self._is_users_own_cell():
-            return lines
-        if lines[at].startswith("%%writefile"):
-            return lines[at:]
-        if "".join(lines).strip() == "%debug":
-            return ["%ddp_debug\n"]
-        return [f"get_ipython().magics_manager.registry['DDPMagics'].route({''.join(lines)!r})\n"]
+        return [routing_call("".join(lines))] if is_routed else lines
 
     def _is_users_own_cell(self) -> bool:
         """Not code that a magic is running, nor a front end's own hidden request."""

@@ -1,7 +1,6 @@
 """The magic that looks for a bad device."""
 
 from IPython.core.magic import line_magic, no_var_expand
-from IPython.display import display
 
 from nbddp.health.check import check
 from nbddp.health.report import Report
@@ -42,6 +41,4 @@ class CheckMagic(Session):
         report = check(self._cluster(), **options)
         if as_json:
             print(report.to_json())
-        if self.auto:  # which shows no cell's value in the notebook
-            display(report)
         return report

@@ -39,6 +39,7 @@ class ClusterMagics(Session):
         if dry_run:
             print(choosing.dry_run(options), end="")
             return
+        self.end_auto()
         if "keep" in given and options.keep is None:
             print("--keep auto and --keep none mean that the cluster is not kept. To keep it, give another name.")
         cluster, frontend = self.live_cluster(), NotebookFrontend(self)

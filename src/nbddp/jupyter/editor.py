@@ -8,7 +8,7 @@ from IPython.core.completer import Completion
 from IPython.core.interactiveshell import ExecutionResult
 
 from nbddp import _ipykernel
-from nbddp.jupyter.auto import stays_local
+from nbddp.jupyter.segments import Place, place_of
 from nbddp.jupyter.session import Session
 
 
@@ -38,7 +38,8 @@ class Editor:
             return cell[start + magic.end() :], cursor - start - magic.end()
         if header := re.match(r"(\s*#.*\n)*\s*%%ddp\b.*\n", cell):
             return (cell[header.end() :], cursor - header.end()) if cursor >= header.end() else None
-        in_auto = self._session.auto and not stays_local(cell[start:]) and not re.match(r"(\s*#.*\n)*\s*%%local", cell)
+        is_local = place_of(cell[start:]) is Place.NOTEBOOK or re.match(r"(\s*#.*\n)*\s*%%local", cell)
+        in_auto = self._session.auto and not is_local
         return (cell, cursor) if in_auto and not cell[start:cursor].startswith("%d") else None
 
     def _completions(self, code: str, cursor: int) -> tuple[int, list[str]] | None:

@@ -2,18 +2,17 @@
 
 import re
 
-from IPython.core.magic import cell_magic, line_cell_magic, line_magic, no_var_expand
+from IPython.core.magic import line_cell_magic, line_magic, no_var_expand
 from IPython.display import display
 
 from nbddp.charts.look import Look
 from nbddp.errors import UsageError
-from nbddp.jupyter import auto
 from nbddp.jupyter.arguments import Parser, cell_parser, split_names, split_statement
 from nbddp.jupyter.session import Session
 
 
 class RunMagics(Session):
-    """``%%ddp``, auto mode, the background run, the debugger, ``%ddp_plot``, ``%ddp_profile`` and ``%ddp_memory``."""
+    """``%%ddp``, the background run, the debugger, ``%ddp_plot``, ``%ddp_profile`` and ``%ddp_memory``."""
 
     @no_var_expand
     @line_cell_magic
@@ -46,42 +45,8 @@ class RunMagics(Session):
             self.show_background_run()  # this may be its own cell, run again, which is about to be refused
         if options.pop("also_local", False):
             with self.pushed.changing_on_both_sides():
-                self._run_locally(code, first_line)
+                self.run_locally(code, first_line)
         cluster.run(code, watch=watch, first_line=first_line, **options)
-
-    @no_var_expand
-    @line_magic
-    def ddp_auto(self, line: str) -> None:
-        """Have plain cells run on the ranks. %%local cells and nbddp's own magics stay in the notebook.
-
-        %ddp_auto on
-        %ddp_auto off
-        """
-        parser = Parser("%ddp_auto")
-        parser.add_argument("state", nargs="?", type=str.lower, choices=["on", "off"], default=None)
-        if state := self._parse(parser, line)["state"]:
-            self.auto = state == "on" and bool(self._cluster())
-        print(
-            "Plain cells run on the ranks; %%local keeps one here." if self.auto else "Plain cells run in the notebook."
-        )
-
-    @cell_magic
-    def local(self, line: str, cell: str) -> None:
-        """Run this cell in the notebook, even after %ddp_auto on.
-
-        %%local
-        print("only once")
-        """
-        Parser("%%local").parse(line, {})  # the router has dealt with every %%local that has nothing after it
-        self._run_locally(cell, first_line=2)
-
-    def route(self, cell: str) -> None:
-        """Run a plain cell in auto mode."""
-        for local, first_line, code in auto.segments(cell):
-            if local or not self.auto:
-                self._run_locally(code, first_line)
-            else:
-                self._cluster().run(code, first_line=first_line)
 
     @no_var_expand
     @line_magic
@@ -168,8 +133,3 @@ class RunMagics(Session):
         """
         self._parse(Parser("%ddp_memory"), line)
         display(self._cluster().memory())
-
-    def _run_locally(self, code: str, first_line: int) -> None:
-        dropped = code[: len(code) - len(code.lstrip())].count("\n")  # by IPython
-        source = "\n" * (first_line - 1 + dropped) + self.shell.transform_cell(code)
-        exec(compile(source, self.shell.compile.cache(source, self.cell_number()), "exec"), self.shell.user_ns)

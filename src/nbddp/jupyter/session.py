@@ -1,6 +1,8 @@
 """What the magics of one shell share."""
 
+import ast
 import functools
+import itertools
 import os
 import sys
 from typing import Any
@@ -10,14 +12,17 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics
 from traitlets import Bool, default
 
+from nbddp import _ipython
 from nbddp.client.cluster import Cluster
 from nbddp.client.frontend import Frontend
 from nbddp.client.pushed import PushedValues
 from nbddp.client.run import FollowedRun, View
-from nbddp.errors import UsageError
+from nbddp.errors import RankError, UsageError
+from nbddp.jupyter import drift
 from nbddp.jupyter.arguments import Parser
 from nbddp.jupyter.view import BackgroundView, NotebookView, notice_stream
 from nbddp.launch import kept
+from nbddp.protocol.rank import Habits
 from nbddp.results.results import Results
 
 
@@ -49,14 +54,19 @@ class NotebookFrontend(Frontend):
             self._session.last_run = run
 
     def notify(self, text: str) -> None:
-        print(text, file=getattr(sys, notice_stream()))
+        self._session.notify(text)
+
+    def habits(self) -> Habits:
+        session = self._session
+        return Habits(_ipython.autoreload_of(session.shell), session.auto, session.is_running_command)
 
     def cell_number(self) -> int:
         return self._session.cell_number()
 
-    def advice_on_name(self, name: str) -> str:
-        is_here = name in self._session.shell.user_ns
-        return f"The notebook has a variable {name}. To copy it: %ddp_push {name}" if is_here else ""
+    def advice_on(self, error: RankError) -> list[str]:
+        here = [name for name in error._missing_names if name in self._session.shell.user_ns]
+        pushes = [f"The notebook has a variable {name}. To copy it: %ddp_push {name}" for name in here]
+        return [*pushes, *itertools.islice(filter(None, map(drift.advice_on, error._missing)), 1)]
 
     def report_earlier(self, text: str, has_unseen_work: bool) -> None:
         super().report_earlier(text, has_unseen_work)
@@ -71,6 +81,10 @@ class Session(Magics):
     shell: InteractiveShell
     cluster: Cluster | None = None
     auto = False
+    is_running_command = False
+    """A shell command of auto mode, on one rank of each host."""
+    has_cells_above = False
+    """Some ran before the one that loaded nbddp."""
     last_run: FollowedRun | None = None
     """Of the user's code."""
     eventful_run: FollowedRun | None = None
@@ -97,6 +111,29 @@ class Session(Magics):
             self.background_view.place()
             return True
         return False
+
+    def notify(self, text: str) -> None:
+        print(text, file=getattr(sys, notice_stream()))
+
+    def end_auto(self) -> None:
+        """The notebook is being run from the top, and its first cells were written to run here."""
+        if self.auto:
+            self.auto = False
+            text = "Auto mode is off again: plain cells run in the notebook, until %ddp_auto on."
+            above = " Any that you have just run above this one ran on the ranks, so run those again."
+            self.notify(text + above if self.has_cells_above else text)
+
+    def run_locally(self, code: str, first_line: int) -> object:
+        """Returns the value of its last line."""
+        dropped = code[: len(code) - len(code.lstrip())].count("\n")  # by IPython
+        source = "\n" * (first_line - 1 + dropped) + self.shell.transform_cell(code)
+        filename = self.shell.compile.cache(source, self.cell_number())
+        tree = ast.parse(source, filename)
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        exec(compile(tree, filename, "exec"), self.shell.user_ns)
+        if not isinstance(last, ast.Expr):
+            return None
+        return eval(compile(ast.Expression(last.value), filename, "eval"), self.shell.user_ns)
 
     def cell_number(self) -> int:
         """What the notebook shows beside the cell that is running."""

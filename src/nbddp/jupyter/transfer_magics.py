@@ -4,6 +4,7 @@ from IPython.core.magic import line_magic, no_var_expand
 
 from nbddp.errors import UsageError
 from nbddp.jupyter.arguments import Parser, names_parser, split_names
+from nbddp.jupyter.pull_arguments import parse_pull
 from nbddp.jupyter.session import Session
 
 
@@ -36,27 +37,28 @@ class TransferMagics(Session):
 
     @no_var_expand
     @line_magic
-    def ddp_pull(self, line: str) -> None:
+    def ddp_pull(self, line: str) -> object:
         """Copy variables from a rank to the notebook. A wrapped model arrives as its plain module, on the CPU.
 
             %ddp_pull model accuracy
+            %ddp_pull losses[-100:] as tail
+            %ddp_pull model.module.fc.weight.norm()      only shows it
 
         --rank R   from this rank (0)
         --all      from every rank, as a list by rank
 
         During a background run, it copies between two steps.
         """
-        parser = names_parser("%ddp_pull")
-        choice = parser.add_mutually_exclusive_group()
-        choice.add_argument("--rank", "-r", type=int)
-        choice.add_argument("--all", action="store_true")
-        parser.add_argument("--live", action="store_true")  # which it is anyway
-        options, cluster = self._parse(parser, line), self._cluster()
-        names = split_names(options["names"])
-        by_rank = cluster.fetch(names, None if "all" in options else options.get("rank", 0))
-        for name in names:
-            self.shell.user_ns[name] = [values[name] for values in by_rank] if "all" in options else by_rank[0][name]
-        self.pushed.forget(names)
+        wanted = parse_pull(line, self.shell.user_ns)
+        by_rank = self._cluster().fetch(wanted.expressions.values(), wanted.rank)
+        pulled = {
+            name: [values[expression] for values in by_rank] if wanted.rank is None else by_rank[0][expression]
+            for name, expression in wanted.expressions.items()
+        }
+        shown = pulled.pop("", None)
+        self.shell.user_ns.update(pulled)
+        self.pushed.forget(name for name, expression in wanted.expressions.items() if name == expression)
+        return shown
 
     @no_var_expand
     @line_magic

@@ -211,7 +211,7 @@ class GetFirstToRaise:
 class LookUpName:
     """For the editor. The reply is ``None`` if no rank answers within ``timeout_s``."""
 
-    kind: Literal["complete", "inspect", "exists"]
+    kind: p.LookUpKind
     code: str
     cursor: int
     detail: int

@@ -6,6 +6,7 @@ nothing here is stored, so the records need no version.
 
 import signal
 import socket
+import struct
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from nbddp.protocol.timing import StepTimes
 
 STACK_SIGNAL = getattr(signal, "SIGURG", 0)
 """Makes a rank write its stack to a file, even while C code holds the GIL. Nobody else uses this signal."""
+RUN_STARTS = struct.Struct("qq")
+"""A rank's file ``starts``: where in its stdout and its stderr the latest run began."""
 
 
 def loopback_interface() -> str:
@@ -184,6 +187,27 @@ class Payload:
 
 
 @dataclass(frozen=True)
+class Autoreload:
+    """How ``%autoreload`` and ``%aimport`` are set."""
+
+    is_on: bool
+    takes_all: bool
+    adds_names: bool
+    marked: frozenset[str]
+    skipped: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Habits:
+    """The ways of the notebook that a cell comes from."""
+
+    autoreload: Autoreload | None = None
+    is_auto: bool = False
+    is_command: bool = False
+    """The cell is a shell command, which this rank runs for its whole host."""
+
+
+@dataclass(frozen=True)
 class Execute:
     """Run a cell. ``first_line`` is the editor's number for the first line of ``code``."""
 
@@ -194,6 +218,7 @@ class Execute:
     stop_on_nan: bool = False
     outdated: frozenset[str] = frozenset()
     """Variables that the notebook has changed since it pushed them."""
+    habits: Habits = Habits()
 
 
 @dataclass(frozen=True)
@@ -233,7 +258,7 @@ class Committed:
 
 @dataclass(frozen=True)
 class Fetch:
-    """Pickle these variables. Its result is a ``Payload``."""
+    """Pickle these variables or expressions. Its result is a ``Payload``."""
 
     names: tuple[str, ...]
     for_rank: bool = False
@@ -487,12 +512,15 @@ class Answer:
     """``None`` is the end of input."""
 
 
+LookUpKind = Literal["complete", "inspect", "exists", "folder", "variable"]
+
+
 @dataclass(frozen=True)
 class LookUp:
     """Answered with ``Found``, unless an earlier one is still at work."""
 
     id: int
-    kind: Literal["complete", "inspect", "exists"]
+    kind: LookUpKind
     code: str
     cursor: int = 0
     detail: int = 0
@@ -659,6 +687,15 @@ class StateReport:
     is_answer: bool = False
 
 
+class Missing(NamedTuple):
+    """Something that an error says is not there, and that the notebook may have."""
+
+    kind: Literal["module", "file", "variable"]
+    name: str
+    folder: str
+    """Where the rank works."""
+
+
 @dataclass(frozen=True)
 class Failure:
     """How a task ended, if not well."""
@@ -672,6 +709,7 @@ class Failure:
     ruined_device: bool = False
     missing_name: str | None = None
     """Of a ``NameError``."""
+    missing: tuple[Missing, ...] = ()
     is_guess: bool = False
     """Only its words say that it comes from a group. It does so only if a group has really been broken."""
     handled: "Failure | None" = None

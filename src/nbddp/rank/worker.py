@@ -48,6 +48,7 @@ from nbddp.rank.nccl.statistics import Statistics
 from nbddp.rank.parking import Parking
 from nbddp.rank.patches import batchnorm, cells, checks, gpus, recovery, scripts, timing
 from nbddp.rank.patches.frameworks import Frameworks
+from nbddp.rank.patches.launchers import Launchers
 from nbddp.rank.patches.nans import stopping_on_nan
 from nbddp.rank.patches.prompts import Prompter, post_mortem
 from nbddp.rank.patches.watch import watching
@@ -57,6 +58,7 @@ from nbddp.rank.reporting.reporter import Reporter
 from nbddp.rank.reporting.vitals import VitalsMeter
 from nbddp.rank.safe_points import calls_users_code
 from nbddp.rank.shell.lookup import Lookups
+from nbddp.rank.shell.scripts import Scripts
 from nbddp.rank.shell.shell import RankShell
 from nbddp.rank.shell.variables import Variables
 from nbddp.rank.steps import Steps
@@ -145,6 +147,8 @@ class Worker:
         boundary.before_backward.append(own.before_backward)
         boundary.after_backward.append(own.after_backward)
         checks.watch_imports(names)
+        self._shell.scripts = Scripts(self._adopted, names.edited, self._begin_script)
+        self._shell.reloading.edited = names.edited
         checks.watch_files(own)
         if spec.recovery:
             checks.watch_shuffles(own)
@@ -168,7 +172,7 @@ class Worker:
     def _connect_live(self) -> None:
         pauser = self._pauser = Pauser(self._steps, lambda: self._reporter.flush(p.StateReport(self._state())))
         rates = self._rates = RateWatch(self._models)
-        followers = self._stopper, self._releaser, self._boundary, self._checks, self._shell
+        followers = self._stopper, self._releaser, self._boundary, self._checks, self._shell, self._adopted
         pauser.visit = Visits(
             *(self._spec, self._shell.user_ns, pauser, self._reporter, self._groups, self._models, self._variables),
             *(self._timer, rates, [follower.suspended for follower in followers], self._run_work, self._finished),
@@ -199,7 +203,7 @@ class Worker:
 
         self._models.hold()
         report = lambda: self._reporter.flush(p.StateReport(self._state()))  # noqa: E731
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), self._adopted.suspended():
             self._parking.park(report, perform, has_given_up=lambda: not self._stopper.delivered)
 
     def _patch(self) -> None:
@@ -213,10 +217,17 @@ class Worker:
             batchnorm.allow_on_cpu()
         else:
             self._patch_for_gpu()
-        scripts.adopt_running_group(self._spec, self._groups)
+        self._adopted, self._once_only = scripts.RanksGroup(self._spec, self._groups), scripts.OnceOnlyCalls()
+        self._launchers = Launchers(self._adopted, resizing="%ddp_restart --nprocs")
+        self._launchers.one_rank_may_spawn, self._launchers.on_launch = True, self._begin_script
         cells.treat_cells_as_files()
         self._prompter = Prompter(self._reporter.flush)
         self._frameworks = Frameworks(self._spec.world_size, self._models)
+
+    def _begin_script(self) -> None:
+        """A cell, a script and a launcher's function each take their process to be new."""
+        self._once_only.begin()
+        self._frameworks.begin(self._launchers.ranks_in_run)
 
     def _patch_for_gpu(self) -> None:
         gpus.warn_of_late_settings(self._spec)
@@ -324,11 +335,12 @@ class Worker:
     def _perform(self, task: p.Task) -> None:
         self._stopper.begin(task.id)
         self._vitals.begin()
-        self._reporter.begin(task.id)
+        self._reporter.begin(task.id, is_run=isinstance(task.work, p.Execute | p.Call))
         _torch.set_groups_made(max(task.groups_made, _torch.groups_made()))
         epochs.catch_up(task.epochs, task.id, is_on_all=task.ranks == self._spec.world_size)
         self._interceptor.check_collectives = task.settings.check_collectives
         value, failure, out_of_memory = self._attempt(task)
+        self._adopted.show()  # Stop may have cut a script's end short
         if out_of_memory:
             gc.collect()  # the failed cell's frames sit in reference cycles, and its tensors with them
         if failure:
@@ -364,7 +376,8 @@ class Worker:
             self._identities.begin()
             self._variables.begin()
             self._refilling.alone = task.alone
-            self._frameworks.begin(task.ranks)
+            self._launchers.ranks_in_run = task.ranks
+            self._begin_script()
             self._boundary.begin(waits=not task.settings.run_ahead and self._spec.world_size > 1)
             if isinstance(task.work, p.Execute | p.Call):
                 self._checks.begin(task.work if isinstance(task.work, p.Execute) else None, task.settings.checks)

@@ -6,10 +6,10 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from nbddp.cli.export.steps import InNotebook, LeftOut, OnRanks, Program, Pull, Push, Ranks, Step
+from nbddp.cli.export.steps import InNotebook, LeftOut, OnRanks, Program, Pull, Push, Ranks, Step, WriteFile
 from nbddp.cli.export.translation import translate
 from nbddp.cli.notebook_file import NotebookFile
-from nbddp.cli.statements import Statement, commented, indented
+from nbddp.cli.statements import Statement, commented, indented, lines_of
 from nbddp.errors import UsageError
 from nbddp.wording import parse_ranges
 
@@ -26,9 +26,12 @@ rank, local_rank, world_size, device = join({options})
 '''
 
 
-def export(path: Path) -> tuple[str, list[str]]:
+def export(path: Path, output: Path | None = None) -> tuple[str, list[str]]:
     """The script, and a line for each thing that it lacks."""
     program = translate(NotebookFile(path).cells)
+    written = [(path.parent / step.path).resolve() for step in program.steps() if isinstance(step, WriteFile)]
+    if output is not None and output.resolve() in written:
+        raise UsageError(f"-o {output}: the notebook writes that file itself, with %%writefile. Choose another name.")
     notes = [
         f"cell {number}: left out `{step.text.strip().splitlines()[0]}`: {step.why}"
         for number, steps in program.cells.items()
@@ -88,7 +91,7 @@ class _Writer:
 
     def script(self) -> str:
         cells = [f"# %% Cell {number}\n{self._cell(steps)}" for number, steps in self._program.cells.items() if steps]
-        return "\n".join([self._header(), *cells, f"{self._dist}.destroy_process_group()\n"])
+        return "\n".join([self._header(), *cells, "from nbddp.cli.exported import leave\n\nleave()\n"])
 
     def _header(self) -> str:
         given = self._program.init_options or {}
@@ -128,8 +131,15 @@ class _Writer:
             case Push(names=names, ranks=ranks, scatter=scatter, weights=weights):
                 options = {"ranks": list(ranks or ()), "scatter": scatter, "weights": weights}
                 return self._call("push", names, [f"{name}={value}" for name, value in options.items() if value])
-            case Pull(names=names, rank=rank):
-                return self._call("pull", names, [f"rank={rank}"] if rank != 0 else [])
+            case Pull(names=names, rank=rank, expressions=expressions):
+                chosen = [f"rank={rank}"] if rank != 0 else []
+                return self._call(
+                    "pull", expressions, chosen if names == expressions else [*chosen, f"into={[*names]}"]
+                )
+            case WriteFile(path=path, text=text, append=append):
+                arguments = [repr(path), "\n    ".join(map(repr, lines_of(text) or [""])), f"append={append}"]
+                call = "write_file(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")\n"
+                return f"from nbddp.cli.exported import write_file\n{call}"
             case LeftOut(text=text, why=why):
                 return commented(f"TODO: left out, as {why}.\n{text}")
 

@@ -40,6 +40,17 @@ class Pull:
 
     names: tuple[str, ...]
     rank: int | None
+    expressions: tuple[str, ...]
+    """For each name, what it gets the value of."""
+
+
+@dataclass(frozen=True)
+class WriteFile:
+    """A ``%%writefile``."""
+
+    path: str
+    text: str
+    append: bool
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,7 @@ class LeftOut:
     why: str
 
 
-Step = OnRanks | InNotebook | Push | Pull | LeftOut
+Step = OnRanks | InNotebook | Push | Pull | WriteFile | LeftOut
 
 
 @dataclass

@@ -6,17 +6,26 @@ from collections.abc import Callable
 from typing import Any
 
 from nbddp.cli import statements
-from nbddp.cli.export.steps import InNotebook, LeftOut, OnRanks, Program, Pull, Push, Ranks, Step
+from nbddp.cli.export.steps import InNotebook, LeftOut, OnRanks, Program, Pull, Push, Ranks, Step, WriteFile
 from nbddp.cli.magic_lines import Magic, as_python, magic_of
 from nbddp.cli.notebook_file import CodeCell
 from nbddp.cli.statements import Statement
 from nbddp.errors import UsageError
-from nbddp.jupyter import auto
-from nbddp.jupyter.arguments import Parser, cell_parser, cluster_parser, names_parser, split_names, split_statement
+from nbddp.jupyter import segments
+from nbddp.jupyter.arguments import (
+    Parser,
+    auto_parser,
+    cell_parser,
+    cluster_parser,
+    names_parser,
+    split_names,
+    split_statement,
+)
+from nbddp.jupyter.pull_arguments import parse_pull
 from nbddp.wording import parse_ranges
 
 _CHANGES_NOTHING = frozenset(
-    """load_ext reload_ext autoreload matplotlib config pinfo pinfo2 who whos
+    """load_ext reload_ext autoreload aimport pdb history matplotlib config pinfo pinfo2 who whos
     ddp_status ddp_profile ddp_memory ddp_wait ddp_shutdown""".split()  # noqa: SIM905
 )
 _AROUND_CODE = ("time", "capture", "prun")
@@ -29,7 +38,6 @@ _WHY = {
 }
 _NO_MOMENT = "in a script, the background cell has run to its end by now"
 _NEEDS_JUPYTER = re.compile(r"get_ipython|(nbddp\.)?current_cluster|nbddp\.Cluster")
-_GROUP_CALL = re.compile(r"((torch\.)?(dist|distributed)\.)?(init_process_group\(.*|destroy_process_group\(\))", re.S)
 _NOTEBOOK = "notebook"
 Place = Ranks | str
 """Some ranks, ``None`` for all, or ``_NOTEBOOK``."""
@@ -57,16 +65,21 @@ class _Translator:
     def add(self, cell: CodeCell) -> None:
         self._steps = self.program.cells[cell.number] = []
         lines = cell.source.splitlines(keepends=True)
-        code = "".join(lines[auto.first_code(lines) :]).lstrip()
+        code = "".join(lines[segments.first_code(lines) :]).lstrip()
+        self._auto &= not segments.begins_notebook(cell.source)
         if "raises-exception" in cell.tags:
             self._steps.append(LeftOut(cell.source, "it is tagged raises-exception, and an error would end a script"))
-        elif code.startswith("%%"):
-            self._code(code, None if self._auto and not code.startswith(("%%ddp", "%%local")) else _NOTEBOOK)
-        elif not self._auto:
-            self._code(cell.source, _NOTEBOOK)
+        elif self._auto:
+            self._route(code if code.startswith("%%") else cell.source)
         else:
-            for local, _, code in auto.segments(cell.source):
-                self._code(code, _NOTEBOOK if local or not self._auto else None)
+            self._code(code if code.startswith("%%") else cell.source, _NOTEBOOK)
+
+    def _route(self, source: str) -> None:
+        for part in segments.split(source):
+            if part.body is not None:
+                self._route(part.body)
+            else:
+                self._code(part.code, _NOTEBOOK if part.place is segments.Place.NOTEBOOK or not self._auto else None)
 
     def _code(self, source: str, place: Place) -> None:
         try:
@@ -115,6 +128,8 @@ class _Translator:
         try:
             if magic.name in ours and place == _NOTEBOOK:
                 ours[magic.name](magic)
+            elif magic.name in ("writefile", "file") and magic.body is not None:
+                self._write_file(magic)
             elif (code := _plain_equivalent(magic)) is not None:
                 self._code(code, place)
             elif magic.name not in _CHANGES_NOTHING:
@@ -151,9 +166,7 @@ class _Translator:
             self.program.init_options = cluster_parser("%ddp_init").parse(magic.line, self._literals)
 
     def _switch_auto(self, magic: Magic) -> None:
-        parser = Parser("%ddp_auto")
-        parser.add_argument("state", nargs="?", type=str.lower, choices=["on", "off"], default=None)
-        if state := parser.parse(magic.line, self._literals)["state"]:
+        if state := auto_parser().parse(magic.line, self._literals)["state"]:
             self._auto = state == "on"
 
     def _push(self, magic: Magic) -> None:
@@ -170,15 +183,20 @@ class _Translator:
             raise UsageError(why)
 
     def _pull(self, magic: Magic) -> None:
-        parser = names_parser("%ddp_pull")
-        parser.add_argument("--rank", "-r", type=int)
-        for flag in ("--all", "--live"):
-            parser.add_argument(flag, action="store_true")
+        expressions, rank = parse_pull(magic.line, self._literals)
+        if "" not in expressions:  # that one is only shown
+            self._missing -= set(expressions)
+            self._literals = {name: value for name, value in self._literals.items() if name not in expressions}
+            self._steps.append(Pull(tuple(expressions), rank, tuple(expressions.values())))
+
+    def _write_file(self, magic: Magic) -> None:
+        parser = Parser(f"%%{magic.name}")
+        parser.add_argument("path")
+        parser.add_argument("--append", "-a", action="store_true")
         options = parser.parse(magic.line, self._literals)
-        names = split_names(options["names"])
-        self._missing -= set(names)
-        self._literals = {name: value for name, value in self._literals.items() if name not in names}
-        self._steps.append(Pull(tuple(names), None if "all" in options else options.get("rank", 0)))
+        if "{" in options["path"]:
+            raise UsageError("its name is known only when the notebook runs")
+        self._steps.append(WriteFile(options["path"], magic.body or "", "append" in options))
 
 
 def _with_ranks(parser: Parser) -> Parser:
@@ -201,12 +219,10 @@ def _plain_equivalent(magic: Magic) -> str | None:
 
 
 def _without_idle_calls(statement: Statement) -> Statement:
-    """Drop magics that change nothing, and calls that on the ranks only adopted the running group."""
+    """Drop magics that change nothing."""
     for node in ast.walk(statement.tree):
         magic = magic_of(node)
-        if isinstance(node, ast.Expr) and (
-            magic.name in _CHANGES_NOTHING if magic else _GROUP_CALL.fullmatch(ast.unparse(node))
-        ):
+        if isinstance(node, ast.Expr) and magic and magic.name in _CHANGES_NOTHING:
             return _without_idle_calls(statement.replacing(node, "pass"))
     return statement
 

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from IPython.core.getipython import get_ipython
+
 from nbddp.client.cluster import Cluster
 from nbddp.errors import RankDiedError, RankError
 
@@ -29,9 +31,11 @@ def run_script(file: Path, arguments: list[str], options: dict[str, Any]) -> int
 def _as_main(path: str, arguments: list[str]) -> None:
     global _exit_code
     sys.argv[:] = [path, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    sys.path.insert(0, folder := os.path.dirname(os.path.realpath(path)))
+    shell: Any = get_ipython()
     try:
-        runpy.run_path(path, run_name="__main__")
+        with shell.scripts.running(folder, is_included=True):  # its exit handlers expect the folder that it chose
+            runpy.run_path(path, run_name="__main__")
     except SystemExit as exit:
         if exit.code:
             _exit_code = exit.code % 256 if isinstance(exit.code, int) else 1

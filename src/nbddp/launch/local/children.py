@@ -9,6 +9,7 @@ import pickle
 import re
 import shutil
 import signal
+import struct
 import sys
 import threading
 import traceback
@@ -18,6 +19,7 @@ from typing import Any, NoReturn
 import psutil
 
 from nbddp import _boot
+from nbddp.protocol.rank import RUN_STARTS
 from nbddp.wording import cell_names
 
 NOTICES = (signal.SIGTERM, signal.SIGUSR1)
@@ -106,7 +108,12 @@ class Children:
         return ended
 
     def last_output(self, name: str) -> str:
-        return "\n".join(filter(None, [*(tail(path) for _, path in self._logs(name)), self._crash_site(name)]))
+        """Of a rank, only that of its last run."""
+        starts: tuple[int, ...] = (0, 0)
+        with contextlib.suppress(OSError, struct.error), open(f"{self._folder}/{name}.starts", "rb") as file:
+            starts = RUN_STARTS.unpack(file.read())
+        tails = [tail(path, start) for (_, path), start in zip(self._logs(name), starts, strict=True)]
+        return "\n".join(filter(None, [*tails, self._crash_site(name)]))
 
     def _crash_site(self, name: str) -> str:
         """The user's part of the stack that faulthandler wrote, if the child crashed."""
@@ -123,9 +130,10 @@ class Children:
         return [(1, f"{self._folder}/{name}.stdout"), (2, f"{self._folder}/{name}.stderr")]
 
 
-def tail(file: str | int) -> str:
+def tail(file: str | int, start: int = 0) -> str:
     with contextlib.suppress(OSError), open(file, "rb", closefd=isinstance(file, str)) as log:
-        log.seek(max(0, log.seek(0, os.SEEK_END) - _READ_BYTES))
+        end = log.seek(0, os.SEEK_END)
+        log.seek(max(start if start <= end else 0, end - _READ_BYTES))  # a log that grew too long has begun again
         lines = log.read().decode(errors="replace").split("\n")
         lines = [line.rstrip("\r").rpartition("\r")[2] for line in lines]
         return "\n".join([line for line in lines if not _NOISE.match(line)][-_TAIL_LINES:])[-_TAIL_CHARACTERS:]

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from nbddp import _ipython
 from nbddp.protocol import evidence as e
 from nbddp.protocol.rank import Execute, RankSpec
 from nbddp.rank import frames
@@ -85,11 +86,16 @@ class NameCheck:
                 found[name] = f"a {type(value).__name__}"
         return found
 
+    def edited(self) -> list[str]:
+        """The user's modules whose files have changed since they were imported."""
+        return [name for name, source in list(self._sources.items()) if name in sys.modules and _is_edited(source)]
+
     def _look_at_modules(self, uses: Uses) -> None:
         if "stale-module" not in self._codes or self._reloads_by_itself():
             return
-        edited = [name for name, source in list(self._sources.items()) if name in sys.modules and _is_edited(source)]
-        if used := {name for name in edited if name in uses.modules or self._has_taken_from(name, uses.variables)}:
+        if used := {
+            name for name in self.edited() if name in uses.modules or self._has_taken_from(name, uses.variables)
+        }:
             self._buffer.add(e.StaleModules(tuple(sorted(used))))
 
     def _has_taken_from(self, module: str, variables: Collection[str]) -> bool:
@@ -100,8 +106,8 @@ class NameCheck:
 
     def _reloads_by_itself(self) -> bool:
         """``%autoreload`` may put new code into the old functions, with no import."""
-        extensions = self._shell.extension_manager
-        return any(name.endswith("autoreload") for name in (extensions.loaded if extensions else ()))
+        autoreload = _ipython.autoreload_of(self._shell)
+        return bool(autoreload and autoreload.is_on) or "autoreload" in self._cell
 
 
 def _is_tensor_of(value: object, number: int) -> bool:

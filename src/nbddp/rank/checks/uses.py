@@ -3,11 +3,9 @@
 import ast
 import contextlib
 import functools
-import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -45,8 +43,8 @@ class Uses:
             pending.extend(scope[name] for name in names)
             pending.extend(sys.modules.get(name) for name in modules_imported(code))
 
-        for code, is_script in _codes(self._source()):
-            read(code, {} if is_script else self._namespace)
+        for code in _codes(self._source()):
+            read(code, self._namespace)
         for value in pending:
             if id(value) in seen or len(seen) > _MOST_OBJECTS:
                 continue
@@ -63,17 +61,15 @@ class Uses:
         return variables, modules
 
 
-def _codes(source: str) -> Iterator[tuple[CodeType, bool]]:
-    """The cell's, that which it gives to magics such as ``%time``, and that of scripts which it runs."""
-    with contextlib.suppress(SyntaxError, ValueError, OSError), warnings.catch_warnings(action="ignore"):
-        yield compile(source, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), False
+def _codes(source: str) -> Iterator[CodeType]:
+    """The cell's, and that which it gives to magics such as ``%time``. A script under ``%run`` imports afresh."""
+    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        yield compile(source, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
         for call in ast.walk(ast.parse(source)) if "_magic(" in source else ():
             if isinstance(call, ast.Call) and getattr(call.func, "attr", "") in ("run_line_magic", "run_cell_magic"):
                 name, *_, text = (str(getattr(argument, "value", "")) for argument in call.args)
                 if name in _MAGICS_WITH_CODE:
                     yield from _codes(text)
-                for script in re.findall(r"\S+\.py\b", text)[:1] if name == "run" else ():
-                    yield compile(Path(script).read_bytes(), script, "exec"), True
 
 
 def _home(value: Any) -> str:

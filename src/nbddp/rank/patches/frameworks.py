@@ -1,4 +1,4 @@
-"""Lightning, Accelerate and Transformers: charts of their logs, a second run, and a warning if ranks train alone."""
+"""Lightning, fastai, Accelerate and Transformers: charts of logs, a second run, and ranks that train alone."""
 
 import contextlib
 import os
@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
 
 from nbddp.errors import UsageError
 from nbddp.rank import frames
@@ -20,7 +22,7 @@ _NOT_CHARTED_ENDINGS = ("_runtime", "_per_second", "_preparation_time")
 
 
 class Frameworks:
-    """Patches Lightning, Accelerate, Transformers and tqdm on a rank, each when the user imports it."""
+    """Patches Lightning, fastai, Accelerate, Transformers and tqdm on a rank, each when the user imports it."""
 
     def __init__(self, world_size: int, models: Models) -> None:
         self._world_size, self._models = world_size, models
@@ -30,6 +32,7 @@ class Frameworks:
         self._accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
         callbacks: dict[str, Callable[[ModuleType], None]] = {
             "accelerate.accelerator": self._patch_accelerate,
+            "fastai.distributed": self._patch_fastai,
             "tqdm.notebook": _use_text_bars,
             "transformers.trainer": self._patch_transformers,
         }
@@ -37,7 +40,6 @@ class Frameworks:
             callbacks[f"{fabric}.fabric"] = lambda module: after(module.Fabric, "__init__", self._check_strategy)
             callbacks[f"{lightning}.trainer.trainer"] = self._patch_lightning
         ImportWatcher(callbacks)
-        before(sys.modules["torch.multiprocessing.spawn"], "start_processes", self._on_spawn)
         models.on_broken_step = self._restart_accumulation
 
     def begin(self, ranks_in_run: int) -> None:
@@ -53,11 +55,6 @@ class Frameworks:
             if name not in _NOT_CHARTED and not name.endswith(_NOT_CHARTED_ENDINGS):
                 with contextlib.suppress(UsageError):  # they may log text too
                     log({name: value}, step=step)
-
-    def _on_spawn(self, *_: Any) -> None:
-        if self._ranks_in_run > 1:
-            advice = "The ranks are running already, so call your function directly, as main(rank, world_size)."
-            print(f"nbddp warning: every rank is starting processes of its own. {advice}", file=sys.stderr)
 
     # --- Lightning
 
@@ -100,6 +97,23 @@ class Frameworks:
         if getattr(owner.strategy, "_start_method", "popen") != "popen":
             raise UsageError(f"This {name}'s strategy starts processes of its own, but the ranks are running. {advice}")
         self._warn_if_alone(name, owner.strategy.world_size, advice)
+
+    # --- fastai
+
+    def _patch_fastai(self, module: ModuleType) -> None:
+        def fit(original: Callable[..., Any], learner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(learner, *args, **kwargs)
+            except BaseException:
+                # Only a fit that ends well gives the learner back its plain model and loaders.
+                is_distributed = any(isinstance(callback, module.DistributedTrainer) for callback in learner.cbs)
+                if is_distributed and isinstance(learner.model, DistributedDataParallel):
+                    self._models.hold()
+                    learner.model, shared_out = learner.model.module, module.DistributedDL
+                    learner.dls.loaders = [own.dl if isinstance(own, shared_out) else own for own in learner.dls]
+                raise
+
+        around(module.Learner, "fit", fit)
 
     # --- Accelerate and Transformers
 

@@ -1,5 +1,6 @@
 """``input()`` and the debugger on a rank, which has no terminal: the notebook asks the user for it."""
 
+import bdb
 import builtins
 import getpass
 import pdb
@@ -27,6 +28,7 @@ class Prompter:
         around(builtins, "input", lambda _, prompt="": self._ask(prompt, password=False))
         around(getpass, "getpass", lambda _, prompt="Password: ", stream=None: self._ask(prompt, password=True))
         around(sys, "breakpointhook", _break)
+        around(bdb.Bdb, "get_stack", _users_stack)
 
     def answer(self, answer: Answer) -> None:
         self._answers.put(answer)
@@ -44,6 +46,15 @@ class Prompter:
 
 def _callers(depth: int) -> list[Any]:
     return [frame for frame, _ in zip(frames.outwards(sys._getframe(2)), range(depth), strict=False)]
+
+
+def _users_stack(get_stack: Callable[..., Any], /, *args: Any) -> tuple[list[tuple[FrameType, int]], int]:
+    """What ``where`` lists and ``up`` climbs: from the cell inwards, without our frames and IPython's."""
+    stack, current = get_stack(*args)
+    files = [frame.f_code.co_filename for frame, _ in stack]
+    first = next((at for at, file in enumerate(files) if frames.is_users(file)), len(files))
+    kept = [at for at, file in enumerate(files) if at == current or (at >= first and not frames.is_machinery(file))]
+    return ([stack[at] for at in kept], kept.index(current)) if stack else (stack, current)
 
 
 class _Debugger(pdb.Pdb):

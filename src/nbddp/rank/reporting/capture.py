@@ -5,6 +5,7 @@ holds the GIL, and it still has the last words of a process that crashed.
 """
 
 import codecs
+import contextlib
 import errno
 import io
 import os
@@ -15,7 +16,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from nbddp import _torch
-from nbddp.protocol.rank import RankSpec, Text
+from nbddp.protocol.rank import RUN_STARTS, RankSpec, Text
 
 BURST_BYTES = 2_000_000
 BYTES_PER_S = 100_000
@@ -108,6 +109,8 @@ class Capture:
         self._emit = emit
         stdout, stderr = _Log(spec.log_path("stdout"), "stdout"), _Log(spec.log_path("stderr"), "stderr")
         self._logs = stdout, stderr  # the one that Python wrote to last comes first
+        self._by_descriptor = stdout, stderr
+        self._starts = os.open(spec.log_path("starts"), os.O_WRONLY | os.O_CREAT, 0o600)
         self._reading = threading.RLock()
         self._forked = False
         self.renew_allowance()
@@ -124,6 +127,11 @@ class Capture:
 
     def renew_allowance(self) -> None:
         self._allowance_bytes, self._allowed_at = BURST_BYTES, time.monotonic()
+
+    def note_start_of_run(self) -> None:
+        """For the keeper, which quotes this run's output if the process dies."""
+        with contextlib.suppress(OSError):
+            os.pwrite(self._starts, RUN_STARTS.pack(*(log.size() for log in self._by_descriptor)), 0)
 
     def drain(self) -> None:
         if self._forked:

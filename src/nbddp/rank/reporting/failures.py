@@ -3,6 +3,7 @@
 import bdb
 import dataclasses
 import dis
+import os
 import re
 import traceback
 from collections.abc import Iterator
@@ -12,11 +13,12 @@ import torch.distributed as dist
 from IPython.core.error import UsageError as MagicUsageError
 
 from nbddp.protocol.evidence import NanReport
-from nbddp.protocol.rank import Failure
+from nbddp.protocol.rank import Failure, Missing
 from nbddp.rank import frames
 from nbddp.wording import cell_names, plain
 
 _LONGEST_MESSAGE = 20_000
+_MOST_WORDS = 50
 _GROUP_WORDS = re.compile(
     r"gloo/transport|Connection (closed|reset) by peer|Application timeout caused pair closure"
     r"|NCCL communicator was aborted|nccl(Remote|System)Error|monitoredBarrier"
@@ -69,7 +71,30 @@ def describe(error: BaseException) -> Failure | None:
     if not ruined and any(map(_comes_from_group, chain)):
         return dataclasses.replace(failure, kind="group", is_guess=not any(map(_is_released, chain)))
     missing_name = error.name if isinstance(error, NameError) else None
-    return dataclasses.replace(failure, ruined_device=ruined, missing_name=missing_name, handled=None)
+    missing = tuple(dict.fromkeys(each for link in chain for each in _missing(link)))
+    return dataclasses.replace(failure, ruined_device=ruined, missing_name=missing_name, missing=missing, handled=None)
+
+
+def _missing(error: BaseException) -> list[Missing]:
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:
+        folder = "a folder that has been deleted"
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return [Missing("module", plain(error.name).partition(".")[0], folder)]
+    if isinstance(error, KeyError) and error.args and isinstance(error.args[0], str):
+        codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+        is_variable = codes[-1:] == [type(os.environ).__getitem__.__code__]
+        return [Missing("variable", plain(error.args[0]), folder)] if is_variable else []
+    if not isinstance(error, OSError):
+        return []
+    if isinstance(error.filename, str | os.PathLike):
+        paths = [plain(str(error.filename)), os.path.dirname(error.filename)]  # the second, if it was to be written
+    else:  # many libraries name it only in their message
+        paths = re.findall(r"[\w./-]*[\w/]", _message(error))[:_MOST_WORDS]
+    return [
+        Missing("file", path, folder) for path in paths if path and not (os.path.isabs(path) or os.path.exists(path))
+    ]
 
 
 def handled_error(error: BaseException) -> BaseException | None:

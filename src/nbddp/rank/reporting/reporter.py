@@ -40,7 +40,9 @@ class Reporter:
     def start(self, on_tick: Callable[[], Iterable[Event | None]]) -> None:
         threading.Thread(target=self._tick, args=(on_tick,), name="nbddp-reporter", daemon=True).start()
 
-    def begin(self, task: int) -> None:
+    def begin(self, task: int, is_run: bool) -> None:
+        if is_run:
+            self._capture.note_start_of_run()
         self._task, self._sent_at = task, -math.inf
         self._capture.renew_allowance()
         self.metrics.restart_steps()

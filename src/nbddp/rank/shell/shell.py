@@ -22,11 +22,13 @@ from nbddp.protocol.rank import Clear, Display, Execute
 from nbddp.rank import frames
 from nbddp.rank.reporting.failures import describe
 from nbddp.rank.safe_points import calls_users_code
+from nbddp.rank.shell import habits
+from nbddp.rank.shell.scripts import Scripts
 from nbddp.wording import plain
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _REMEMBERED_CELLS = 100
-_CELL_RUNNERS = ("run_code", "run_ast_nodes", "run_cell_async", "_run_cell", "safe_execfile")
+_CELL_RUNNERS = ("run_code", "run_ast_nodes", "run_cell_async", "_run_cell", "safe_execfile", "safe_run_module")
 
 
 class _Compiler(CachingCompiler):
@@ -70,11 +72,15 @@ class _DisplayPublisher(ZMQDisplayPublisher):
 
 
 class _DisplayHook(ZMQShellDisplayHook):
-    """Shows a cell's last value without keeping it: ``_`` and ``Out`` would pin GPU memory."""
+    """Shows a cell's last value. ``Out`` would pin GPU memory, so only auto mode keeps any: the latest, as ``_``."""
+
+    _kept: Any = ""
 
     def __call__(self, result: Any = None) -> None:
         shell: Any = self.shell
         if result is not None and not _ipython.ends_in_semicolon(shell.current_source):
+            if shell.is_auto and shell.user_ns.get("_", self._kept) is self._kept:  # the user's own `_` stands
+                shell.user_ns["_"] = self._kept = result
             data, metadata = shell.display_formatter.format(result)
             if data:
                 shell.display_pub.publish(data, metadata)
@@ -88,7 +94,10 @@ class RankShell(_ipython.Shell, ZMQInteractiveShell):
 
     emit: Callable[[Display | Clear], None]
     after_output: Callable[[], None]
+    scripts: Scripts
     current_source = ""
+    is_auto = False
+    is_rank = True
     _lines_above = 0
     _is_nested = False
     _error: BaseException | None = None
@@ -104,6 +113,11 @@ class RankShell(_ipython.Shell, ZMQInteractiveShell):
     def init_display_pub(self) -> None:
         super().init_display_pub()
         self._own_publisher = self.display_pub
+
+    def init_magics(self) -> None:
+        super().init_magics()
+        habits.refuse_notebook_magics(self)
+        self.reloading = habits.Reloading(self)
 
     def init_hooks(self) -> None:
         super().init_hooks()
@@ -129,7 +143,8 @@ class RankShell(_ipython.Shell, ZMQInteractiveShell):
             self.displayhook,
         )  # past %%capture
         try:
-            yield
+            with _ipython.autoreload_paused(self):  # it would change the code of the running loop
+                yield
         finally:
             self.execution_count, self.current_source, self._error, self.display_pub, sys.displayhook = own
             self._is_nested = False
@@ -139,7 +154,11 @@ class RankShell(_ipython.Shell, ZMQInteractiveShell):
         """Run a cell, and raise what it raised."""
         self.execution_count, self._lines_above, self._error = cell.cell_number, cell.first_line - 1, None
         warnings.filterwarnings("ignore", message="To exit: use")
-        result = self.run_cell(cell.code, store_history=False)
+        self.is_auto = cell.habits.is_auto
+        if not self._is_nested:
+            self.reloading.follow(cell.habits.autoreload)
+        with habits.outside_group(cell.code) if cell.habits.is_command else contextlib.nullcontext():
+            result = self.run_cell(cell.code, store_history=False)
         if isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
             sys.settrace(None)  # the user has stepped off the end of the cell
         error = result.error_before_exec or result.error_in_exec or self._error
@@ -152,6 +171,21 @@ class RankShell(_ipython.Shell, ZMQInteractiveShell):
                 raise error
             finally:
                 del error  # or this frame and the traceback would keep each other, and the cell's tensors, alive
+
+    def command_as_seen(self, command: str) -> tuple[str, ...]:
+        """Auto mode pulls this, to learn whether one rank of each host can run the command for all."""
+        return habits.command_as_seen(self, command)
+
+    @calls_users_code
+    def safe_execfile(self, fname: Any, *where: Any, **options: Any) -> None:
+        folder = os.path.dirname(os.path.realpath(os.path.expanduser(fname)))
+        with self.scripts.running(folder, is_included=bool(where) and where[0] is self.user_ns):
+            super().safe_execfile(fname, *where, **options)
+
+    @calls_users_code
+    def safe_run_module(self, mod_name: str, where: dict[str, Any]) -> None:
+        with self.scripts.running(os.curdir, is_included=where is self.user_ns):
+            super().safe_run_module(mod_name, where)
 
     def transform_cell(self, raw_cell: str) -> str:
         # Blank lines stand in for the magic's own and for those that IPython drops, so that numbers match the editor's.

@@ -133,7 +133,7 @@ class Variables:
 
     @calls_users_code
     def fetch(self, order: Fetch) -> Payload | None:
-        values = {name: self._look_up(name) for name in order.names}
+        values = dict(zip(order.names, map(self._look_up, order.names), strict=True))
         if not order.for_rank:
             try:
                 payload = pack(values, reducer=Unwrapper(order.together, order.keep))
@@ -143,7 +143,10 @@ class Variables:
         copier = ForRank(self._models, {name: self._namespace[name] for name in order.in_place})
         return pack({**values, _MODELS: copier}, reducer=copier.reduce, rehome=True)
 
+    @calls_users_code
     def _look_up(self, name: str) -> Any:
+        if not name.isidentifier():
+            return eval(compile(name, "<pulled>", "eval"), self._namespace)
         if name not in self._namespace:
             similar = difflib.get_close_matches(name, self._namespace, n=1)
             hint = f"Did you mean {similar[0]}?" if similar else "%ddp %who lists the ranks' variables."

@@ -332,6 +332,7 @@ class WatchedTask:
             others = {number: failure for number, failure in handled.items() if number not in errors}
             error = RankError(reports.rank_error(errors) + reports.also_handling(others), errors)
             error._missing_names = sorted({failure.missing_name or "" for failure in errors.values()} - {""})
+            error._missing = sorted({missing for failure in errors.values() for missing in failure.missing})
             return error
         if self._timeout or self._deadlock or certain_only:
             return self._timeout or self._deadlock

@@ -1,5 +1,6 @@
 """A run's output: each rank's in its own order, with what ranks print alike merged into one."""
 
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
 
@@ -20,6 +21,12 @@ _CHUNK_CHARACTERS = 16_000
 _LONGEST_VALUE = 100_000
 _MOST_LIVE_LINES = 100
 _LONGEST_LIVE_LINE = 1000
+_ENCODED = ("image/png", "image/jpeg")
+_RANDOM = re.compile(
+    r"""(?<=["#])T_[0-9a-f]{5}"""  # a pandas Styler's ids
+    r"""|(?<=["#])(image|[a-z]|C[0-9a-f]+_[0-9a-f]+_)[0-9a-f]{10}\b|<dc:date>[^<]*"""  # matplotlib's SVG
+    r"""|(?<!>)\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b(?!<)"""  # plotly's ids, but no table's text
+)
 
 
 class Transcript:
@@ -37,6 +44,8 @@ class Transcript:
         self._clearing: set[int] = set()
         self._has_cleared: set[int] = set()
         self._ready: list[Output] = []
+        self._showings: dict[int, list[list[int]]] = defaultdict(list)
+        """By its look, the ranks that each display stands for."""
         self._shown_lines = self._shown_bytes = self._shown_displays = 0
 
     def add(self, rank: int, event: Text | Display | Clear, now: float) -> None:
@@ -59,6 +68,7 @@ class Transcript:
         self._shown_bytes = max(0, self._shown_bytes - self._bytes.pop(rank, 0))
         self._shown_displays = max(0, self._shown_displays - self._displays.pop(rank, 0))
         self._tails.pop(rank, None)
+        self._showings.clear()
         for stream in ("stdout", "stderr"):
             self._screens.pop((rank, stream), None)
             self._opened_at.pop((rank, stream), None)
@@ -99,9 +109,7 @@ class Transcript:
             self._ready.append(Output((rank,), Shown(0, display)))
         elif self._displays[rank] <= MOST_DISPLAYS:
             self._displays[rank] += 1
-            # The text beside a rich form often holds an address, which differs between ranks.
-            look = {kind: data for kind, data in display.data.items() if kind != "text/plain"}
-            shown = Shown(hash(repr((look, display.display_id and rank))), display)
+            shown = Shown(hash((_look(display), display.display_id and rank)), display)
             if display.display_id:  # its updates must not overtake it
                 self._release(rank)
                 self._show((rank,), shown)
@@ -171,7 +179,9 @@ class Transcript:
         self._show_or_hold_back(rank, self._merger.release(rank))
 
     def _show(self, ranks: tuple[int, ...], item: Line | Shown) -> None:
-        if isinstance(item, Shown):
+        if isinstance(item, Shown) and (first := self._shown_before(ranks, item)):
+            self._ready.append(Output(ranks, Line("stdout", f"The same as {name_ranks(first)} showed above.")))
+        elif isinstance(item, Shown):
             self._shown_displays += 1
             if self._shown_displays <= MOST_DISPLAYS:
                 self._ready.append(Output(ranks, item))
@@ -186,6 +196,16 @@ class Transcript:
             self._shown_bytes += sent_bytes(item.text)
             self._ready.append(Output(ranks, item))
 
+    def _shown_before(self, ranks: tuple[int, ...], item: Shown) -> tuple[int, ...]:
+        """The ranks that showed this without waiting for these: a first figure takes seconds, and not equally many."""
+        for showing in self._showings[item.look]:
+            if set(ranks).isdisjoint(showing):
+                first = tuple(showing)
+                showing += ranks
+                return first
+        self._showings[item.look].append(list(ranks))
+        return ()
+
     def _show_or_hold_back(self, rank: int, items: Sequence[Line | Shown]) -> None:
         """Lines that were queued when the run's output became too much go before those in the rank's tail."""
         held = []
@@ -196,6 +216,12 @@ class Transcript:
                 self._show((rank,), item)
         if held:
             self._tails[rank] = deque([*held, *self._tails.get(rank, ())], maxlen=TAIL_LINES)
+
+
+def _look(display: Display) -> str:
+    """Without what differs each time that it is drawn, such as the address in the text beside a rich form."""
+    forms = [(kind, data) for kind, data in display.data.items() if kind != "text/plain"]
+    return repr([data if kind in _ENCODED else _RANDOM.sub("", str(data)) for kind, data in forms])
 
 
 def _last_within(lines: Sequence[Line], most_bytes: int) -> list[Line]:

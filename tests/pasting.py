@@ -1,0 +1,31 @@
+"""Pasting the scripts of ``frameworks/scripts`` into cells."""
+
+import torch
+
+from support import ROOT, wait_until
+
+SCRIPTS = ROOT / "tests/frameworks/scripts"
+
+
+def results(kernel, name):
+    paths = [kernel.folder / f"{name}{rank}.pt" for rank in range(2)]
+    loaded = [torch.load(path, map_location="cpu") for path in paths]
+    for path in paths:
+        path.unlink()
+    return loaded
+
+
+def paste(kernel, script):
+    return kernel.start("%%ddp\n" + (SCRIPTS / f"{script}.py").read_text())
+
+
+def stop_in_the_middle(kernel, script):
+    wait = "(open('stop me', 'w').close(), time.sleep(1000))"
+    kernel.ok(f"%ddp import time; common.at_step = lambda step: rank == 1 and step == 3 and {wait}")
+    cell = paste(kernel, script)
+    wait_until((kernel.folder / "stop me").exists)
+    (kernel.folder / "stop me").unlink()
+    kernel.stop()
+    assert kernel.finish(cell).error == "KeyboardInterrupt", cell.traceback
+    kernel.ok("%ddp common.at_step = lambda step: None")
+    return cell
