@@ -1,14 +1,15 @@
 """Devices that go wrong. The fault sits below torch's Python interface, so every way to multiply meets it."""
 
 import contextlib
+import functools
+import itertools
 import os
 import signal
 import time
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _installed = contextlib.ExitStack()
 
 
@@ -38,21 +39,32 @@ def slow(_):
     time.sleep(0.01)
 
 
-class _Faulty(TorchDispatchMode):
-    def __init__(self, by_rank):
-        super().__init__()
-        self._by_rank = by_rank
+def stuck_low_bit(result):
+    result.view(_WORDS[result.itemsize]).bitwise_and_(-2)
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        if op in PRODUCTS and (fault := self._by_rank.get(int(os.environ.get("RANK", -1)))):
-            globals()[fault](result)
-        return result
+
+def nan_when_timed(result):
+    """In one value of the throughput probe's tenth product."""
+    if result.shape in ((128, 256), (32, 32)) and next(_products) == 9:
+        result.view(-1)[-1] = torch.nan
 
 
 def install(by_rank):
     """In this process. ``by_rank`` has the names of the functions above."""
-    _installed.enter_context(_Faulty(by_rank))
+    global _products
+    library, _products = torch.library.Library("aten", "IMPL"), itertools.count()
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def multiply(op, keys, *args, **kwargs):
+        result = op.redispatch(keys & below, *args, **kwargs)
+        if fault := by_rank.get(int(os.environ.get("RANK", -1))):
+            globals()[fault](result)
+        return result
+
+    for name in ("mm", "addmm"):
+        kernel = functools.partial(multiply, getattr(torch.ops.aten, name).default)
+        library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    _installed.callback(library._destroy)
 
 
 def garble_from(culprits, partners):
@@ -67,6 +79,19 @@ def garble_from(culprits, partners):
             parts[0][0] += 1
 
     _installed.enter_context(mock.patch.object(dist, "all_gather", all_gather))
+
+
+def garble_large_sums(pair):
+    from unittest import mock
+
+    import torch.distributed as dist
+
+    def all_reduce(tensor, *args, group, plain=dist.all_reduce):
+        plain(tensor, *args, group=group)
+        if tensor.numel() > 1 << 17 and dist.get_process_group_ranks(group) == pair:
+            tensor[0] += 1
+
+    _installed.enter_context(mock.patch.object(dist, "all_reduce", all_reduce))
 
 
 def remove():

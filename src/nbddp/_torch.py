@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _python_dispatch
 
 from nbddp import features
 from nbddp.features import Feature
@@ -41,6 +42,21 @@ def float32_products(device: torch.device) -> str:
         return str((torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn).matmul.fp32_precision)
     coarser = {"high": "tf32", "medium": "tf32"} if device.type == "cuda" else {"medium": "bf16"}  # torch 2.8
     return coarser.get(torch.get_float32_matmul_precision(), "ieee")
+
+
+@contextlib.contextmanager
+def without_users_hooks_and_modes() -> Iterator[None]:
+    """Those that hold for every module, and those that intercept every function or operator."""
+    tables = [own for name, own in vars(torch.nn.modules.module).items() if re.fullmatch(r"_global_\w+_hooks", name)]
+    hooks = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.clear()
+        with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
+            yield
+    finally:
+        for table, own in zip(tables, hooks, strict=True):
+            table.update(own)
 
 
 def start_cuda() -> None:
@@ -199,6 +215,12 @@ def work_of(result: Any) -> Any:
 def current_backward() -> int:
     """The id of the backward pass that this thread is running, or -1."""
     return torch._C._current_graph_task_id()
+
+
+def nodes_after_current() -> list[Any]:
+    """Where backward goes on from the node that this thread is in. As a pass ends, there are some if it was nested."""
+    node = torch._C._current_autograd_node()
+    return [following for following, _ in node.next_functions if following is not None] if node else []
 
 
 def when_backward_has_computed(callback: Callable[[], None]) -> None:

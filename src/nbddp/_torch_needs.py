@@ -157,10 +157,13 @@ NEEDS: dict[Feature, list[Need]] = {
         *_under("torch:", "UntypedStorage._cdata TypedStorage~_untyped_storage TypedStorage.__init__~_internal")
     ],
     Feature.DECENTRALIZED: [
-        *(*_AUTOGRAD, *_TREES, *_SCALER, _C10D + "_world.pg_names"),
+        *(*_AUTOGRAD, *_TREES, *_SCALER, _C10D + "_world.pg_names", "torch:_C._current_autograd_node"),
         *_under("torch:_foreach_", "add add_ addcdiv_ addcmul_ copy_ lerp lerp_ mul mul_ sqrt_ zero_"),
     ],
-    Feature.HEALTH_CHECK: _GROUPS,
+    Feature.HEALTH_CHECK: [
+        *(*_GROUPS, "torch:_C.DisableTorchFunction", "torch.utils._python_dispatch:_disable_current_modes"),
+        "torch.nn.modules.module:_global_forward_hooks",
+    ],
     Feature.COPY: [
         *(*_RECOVERY, *_HOOKS),
         *_under(_MODULE + "~", "_backward_hooks _backward_pre_hooks"),

@@ -1,6 +1,6 @@
 """The exceptions that nbddp raises."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 
@@ -38,8 +38,14 @@ class UnreachableError(LaunchError):
         self.links = list(links)
 
 
+class GpusMissing(LaunchError):
+    """GPUs were asked for that ``hosts`` lack: those at these ``places`` of ``--gpus``, or else all."""
+
+    places: Collection[int] = ()
+
+
 class NeverScheduled(LaunchError):
-    """Slurm refused a check's job, or kept it waiting too long. That says nothing of the hosts' health."""
+    """Slurm refused a check's job, kept it waiting too long or ended it. That says nothing of the hosts' health."""
 
 
 class Detached(NbddpError):

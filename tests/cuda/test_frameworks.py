@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from gpus import needs_two_gpus
-from support import ROOT, Kernel, patches_in_docs, torchrun
+from pasting import SCRIPTS, stop_in_the_middle
+from support import Kernel, patches_in_docs, torchrun
 
 pytestmark = needs_two_gpus  # the frameworks give each rank its own
-SCRIPTS = ROOT / "tests/frameworks/scripts"
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +40,39 @@ def test_it_gives_torchruns_numbers_and_trains_on_after_an_error(kernel, script,
     kernel.ok("%ddp train(); nbddp.check_replicas(net); assert not torch.equal(before, next(net.parameters()).cpu())")
 
 
+@pytest.mark.parametrize("script", ["with_fastai", "with_trl"])
+def test_a_fine_tuner_goes_on_after_stop(kernel, script):
+    assert "suspect" not in stop_in_the_middle(kernel, script).text
+    kernel.ok("%ddp nbddp.check_replicas(net); before = torch.nn.utils.parameters_to_vector(net.parameters())")
+    kernel.ok(
+        "%ddp learner.get_preds(); train()" if script == "with_fastai" else "%ddp train(resume_from_checkpoint=True)"
+    )
+    kernel.ok(
+        "%ddp nbddp.check_replicas(net); assert not before.equal(torch.nn.utils.parameters_to_vector(net.parameters()))"
+    )
+
+
+def test_launchers_that_were_left_in_run_on_nccl(kernel):
+    (kernel.folder / "spawning.py").write_text("""
+import torch, torch.distributed as dist, torch.multiprocessing as mp
+def work(index, size):
+    dist.init_process_group("nccl", rank=index, world_size=size)
+    dist.all_reduce(total := torch.ones(1, device=index))
+    dist.destroy_process_group()
+    seen.append((total.item(), dist.is_initialized()))
+seen = []
+mp.spawn(work, (2,), nprocs=2)
+import accelerate
+accelerate.notebook_launcher(lambda: seen.append(str(accelerate.Accelerator().device)), num_processes=2)
+""")
+    for _ in range(2):
+        kernel.ok("%ddp %run spawning.py")
+        assert kernel.gather("seen") == [[(2, False), f"cuda:{rank}"] for rank in range(2)]
+
+
 def test_the_docs_list_every_patch(kernel):
     kernel.ok(
-        "%%ddp --watch x --stop-on-nan\nimport lightning, accelerate, transformers.trainer, nbddp.rank.patches.wrapping as w"
+        "%%ddp --watch x --stop-on-nan\nimport lightning, accelerate, fastai.distributed, transformers.trainer, nbddp.rank.patches.wrapping as w"
     )
     kernel.ok("%ddp --background while True: torch.ones(1, requires_grad=True).backward()")
     kernel.ok("%ddp --live pass\n%ddp_stop")

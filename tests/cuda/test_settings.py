@@ -6,7 +6,7 @@ import pytest
 
 import nbddp
 from gpus import CLEAN, IS_SIMULATED, fails, needs_a_gpu, needs_the_simulation, needs_two_gpus, on_gpus
-from support import Kernel, stop_when
+from support import ROOT, Kernel, stop_when
 
 pytestmark = needs_a_gpu
 SMALL_PROBE = """
@@ -86,6 +86,34 @@ def test_running_ranks_pass_the_check_and_train_on(backend, monkeypatch):
         )  # others may share it
         assert all(row.uuid and row.counters for row in report.devices)
         cluster.run("train(4); nbddp.check_replicas(model)")
+
+
+@needs_the_simulation
+def test_the_check_names_gpus_that_are_wrong_in_one_bit_or_under_load_and_those_to_use(monkeypatch):
+    monkeypatch.setenv("SIMULATED_GPU_MB", "256")
+    with nbddp.Cluster(gpus=[1, 2, 3]) as cluster:
+        cluster.run(SMALL_PROBE + "import faults; faults.install({0: 'stuck_low_bit', 2: 'nan_when_timed'})")
+        report = nbddp.check(cluster, test_kind="simple_forward")
+        assert [row.verdict for row in report.devices] == ["wrong_result", "ok", "wrong_result"], report
+        assert "under load" in report.devices[2].evidence and not report.exclude
+        assert str(report).endswith("--gpus 2 --nprocs 1")
+        cluster.restart(gpus="2", nprocs=1)
+        assert cluster.gather("torch.cuda.get_device_properties(0).uuid.__str__()")[0] in report.devices[1].uuid
+
+
+@needs_the_simulation
+def test_the_check_names_a_gpu_that_is_missing(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        f"exec(open({str(ROOT / 'tests/simulated_gpu/sitecustomize.py')!r}).read())\n"
+        f"import os\nif 'local.keeper' in str(sys.orig_argv): os.register_at_fork(after_in_child=lambda: exec({SMALL_PROBE!r}, {{}}))"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("SIMULATED_GPU_MB", "256")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    report = nbddp.check(gpu_per_node=2)
+    assert [(row.verdict, bool(row.uuid)) for row in report.devices] == [("ok", True), ("device_error", False)], report
+    assert report.exit_code == 1 and str(report).endswith("--gpus 0 --nprocs 1")
+    assert [row.verdict for row in nbddp.check(gpus="0,1").devices] == ["untested", "device_error"]
 
 
 def test_a_barrier_knows_its_gpu_and_does_not_warn(cluster, capsys):

@@ -1,5 +1,6 @@
 """The probes in this process, with stand-ins for what only a GPU has."""
 
+import itertools
 import sys
 from unittest import mock
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from nbddp.health import counters, reference, requests
-from nbddp.health.probes import arithmetic, dispatch, hardware, memory
+from nbddp.health.probes import arithmetic, dispatch, hardware, memory, throughput
 from nbddp.health.probes.tensors import to_device
 from nbddp.rank.reporting import vitals
 from nbddp.train.world import own_device
@@ -17,7 +18,7 @@ CPU = torch.device("cpu")
 
 
 def compute(seed):
-    return requests.Compute(reference.product(seed), *reference.forward_and_backward(seed))
+    return requests.Compute.of(seed)
 
 
 def test_rounding_stays_far_below_what_is_allowed():
@@ -53,6 +54,53 @@ def test_a_fault_outside_the_matrix_product_shows_too(monkeypatch, factor):
     monkeypatch.setattr(torch, "tanh", lambda x: x.tanh() * factor)
     fault = arithmetic.check(compute(0), CPU)
     assert fault.verdict == "wrong_result" and "float64 forward pass" in fault.evidence
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("place", ["left", "right", "result"])
+@pytest.mark.parametrize("stuck_at", [0, 1])
+def test_each_stuck_bit_of_the_mantissa_is_found(monkeypatch, dtype, place, stuck_at):
+    def stuck(tensor, where):
+        if tensor.dtype != dtype or where != place:
+            return tensor
+        words = tensor.contiguous().view({2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize])
+        return (words | (1 << bit) if stuck_at else words & ~(1 << bit)).view(dtype).where(tensor != 0, tensor)
+
+    monkeypatch.setattr(torch, "matmul", lambda a, b: stuck(stuck(a, "left") @ stuck(b, "right"), "result"))
+    monkeypatch.setattr(arithmetic, "_usable_precisions", lambda _: [dtype])
+    request = compute(0)
+    for bit in range(arithmetic._BITS[dtype] - 1):  # noqa: B007
+        assert "must be exact" in arithmetic.check(request, CPU).evidence
+
+
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_coarser_products_accuse_nobody(precision):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        assert isinstance(arithmetic.check(compute(1), CPU), dict) and throughput.flop_per_s(0, CPU) > 0
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    ("wrong_calls", "change", "words"),
+    [
+        ([4], -1e-3, "under load, "),
+        ([0], 1e-3, "under load, "),
+        (range(99), 0.1, "off by"),
+        (range(99), torch.nan, "inf"),
+    ],
+)
+def test_a_product_that_is_wrong_while_it_is_timed_is_found(monkeypatch, wrong_calls, change, words):
+    def matmul(left, right):
+        result = left @ right
+        if next(calls) in wrong_calls:
+            result[(1, 1) if abs(change) != 0.1 else ...] += change
+        return result
+
+    calls = itertools.count()
+    monkeypatch.setattr(torch, "matmul", matmul)
+    assert words in throughput.flop_per_s(0, CPU).evidence
 
 
 def test_one_bit_that_memory_loses_is_found(monkeypatch):

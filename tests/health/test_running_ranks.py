@@ -81,6 +81,8 @@ def test_healthy_ranks_pass_and_keep_their_state(ranks):
             "wrong_result",
             "a float32 matrix product that must be exact had 1 of 16,384 values wrong",
         ),
+        ("stuck_low_bit", "--test-kind simple_forward", "wrong_result", "must be exact"),
+        ("nan_when_timed", "--test-kind simple_forward", "wrong_result", "under load"),
         ("raises", "--test-kind simple_forward", "device_error", "uncorrectable ECC error"),
         ("slow", "--test-kind simple_forward", "slow", "in 4 measurements"),
         (
@@ -100,6 +102,36 @@ def test_the_faulty_device_is_named_and_no_other(ranks, fault, options, verdict,
     ranks.ok("%ddp faults.remove(); step(); nbddp.check_replicas(model)")
 
 
+def test_the_users_hooks_and_modes_accuse_nobody_and_stay(ranks):
+    ranks.ok("""%%ddp
+import contextlib, warnings
+from torch.nn.modules import module
+from torch.utils._python_dispatch import TorchDispatchMode
+def fail(*_, **__): raise ValueError("mine")
+class Functions(torch.overrides.TorchFunctionMode): __torch_function__ = fail
+class Operators(TorchDispatchMode): __torch_dispatch__ = fail
+stack = contextlib.ExitStack()
+for kind in ("forward", "forward_pre", "full_backward", "parameter_registration", "module_registration"):
+    stack.enter_context(getattr(module, f"register_module_{kind}_hook")(fail))
+stack.enter_context(torch.autograd.graph.saved_tensors_hooks(fail, fail))
+stack.enter_context(torch.device("meta"))
+stack.enter_context(warnings.catch_warnings(action="error"))
+stack.enter_context(Operators()); stack.enter_context(Functions());""")
+    try:
+        devices, links = check(ranks)
+        assert "mine" in ranks.run("%ddp torch.ones(1)").traceback
+    finally:
+        ranks.ok("%ddp assert module._global_forward_hooks; stack.close()")
+    assert verdicts(devices + links) == ["ok"] * 6
+
+
+def test_a_link_that_goes_wrong_only_while_it_is_timed_is_named(ranks):
+    ranks.ok("%ddp faults.garble_large_sums([0, 2])")
+    devices, links = check(ranks)
+    assert verdicts(devices) == ["ok"] * 3 and verdicts(links) == ["ok", "wrong_result", "ok"]
+    assert "under load, all_reduce gave 1 wrong" in links[1]["evidence"]
+
+
 def test_no_vote_is_taken_so_the_one_good_device_is_not_accused(ranks):
     ranks.ok("%ddp faults.install(dict.fromkeys((0, 2), 'slightly_off'))")
     assert verdicts(check(ranks)[0]) == ["wrong_result", "ok", "wrong_result"]
@@ -117,11 +149,13 @@ def test_a_bad_link_is_told_from_a_device_that_is_bad_on_every_link(ranks):
 
 def test_a_burn_in_repeats_until_stop_and_says_what_it_had_found(ranks):
     ranks.ok("%ddp --ranks 0 faults.install({0: 'raises'})")
-    cell = ranks.start("%ddp_check --duration 1h")
+    cell = ranks.start("%ddp_check --duration 1h --output-folder stopped")
     ranks.until(lambda: "burn-in, pass" in cell.shown)
     ranks.stop()
     assert ranks.finish(cell).error == "KeyboardInterrupt"
-    assert "2 ok, 1 device_error" in cell.traceback
+    assert "2 ok, 1 device_error" in cell.traceback and "--exclude" not in cell.traceback
+    (saved,) = (ranks.folder / "stopped").iterdir()
+    assert verdicts(json.loads(saved.read_text())["devices"]) == ["device_error", "ok", "ok"]
     ranks.ok("%ddp faults.remove(); step(); nbddp.check_replicas(model)")
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from nbddp.cli.run.attempts import Signals
 from nbddp.errors import NbddpError
-from nbddp.health.check import check
-from nbddp.health.report import COULD_NOT_TEST
+from nbddp.health.check import CheckStopped, check
+from nbddp.health.rows import COULD_NOT_TEST
 from nbddp.jupyter.arguments import cluster_parser, dashed, pass_to_sbatch, with_sbatch_glued
 from nbddp.jupyter.check_magic import add_check_options
 
@@ -31,18 +31,20 @@ def main(words: Sequence[str]) -> int:
     as_json = options.pop("json", False)
     if os.access(".", os.W_OK) and not os.path.isfile(_DEFAULT_FOLDER):
         options.setdefault("output_folder", _DEFAULT_FOLDER)
+    code = None
     try:
         report = check(**options)
+    except CheckStopped as stopped:
+        report, code = stopped.report, 128 + (signals.received or [signal.SIGINT])[0]
     except (NbddpError, OSError) as error:
         print(f"nbddp: {error}", file=sys.stderr)
         return COULD_NOT_TEST
-    except KeyboardInterrupt as stopped:
-        print(stopped, file=sys.stderr)
+    except KeyboardInterrupt:
         return 128 + (signals.received or [signal.SIGINT])[0]
     print(report, file=sys.stderr if as_json else sys.stdout)
     if as_json:
         print(report.to_json())
-    return report.exit_code
+    return code or report.exit_code
 
 
 def parse(words: Sequence[str]) -> dict[str, Any]:

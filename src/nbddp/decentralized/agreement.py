@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from nbddp.decentralized.exchange import dense_strides
 from nbddp.decentralized.topology import Topology, own_node_size
@@ -14,7 +15,10 @@ from nbddp.train import coordination
 from nbddp.train.checkpoint.values import has_shards
 from nbddp.train.entries import wrappers
 from nbddp.train.world import collective_device, world_size
-from nbddp.wording import count
+from nbddp.wording import count, name_ranks
+
+_wrapped = WeakIdKeyDictionary()
+"""The modules, and their parts, that have been inside a wrapper."""
 
 
 def check_module(module: nn.Module) -> None:
@@ -62,9 +66,19 @@ def check_ranks_agree(module: nn.Module, topology: Topology, bucket_size_in_mb: 
 
 @torch.no_grad()
 def take_first_ranks_weights(module: nn.Module) -> None:
+    replicas = {id(each) for part in module.modules() if part in _wrapped for each in part.parameters(recurse=False)}
+    for part in module.modules():
+        _wrapped[part] = True
+    loses_replica = False
     for tensor in (*module.parameters(), *module.buffers()) if world_size() > 1 else ():
         if tensor.layout == torch.strided and tensor.numel():
             shared = torch.empty(tensor.shape, dtype=tensor.dtype, device=collective_device()).copy_(tensor)
             dist.broadcast(shared.view(-1).view(torch.uint8), 0)
             if not torch.equal(tensor, shared := shared.to(tensor.device)):  # an expanded buffer cannot be written
                 tensor.copy_(shared)
+                loses_replica |= id(tensor) in replicas
+    if losers := [rank for rank, loses in enumerate(coordination.from_each(loses_replica)) if loses]:
+        coordination.warn(
+            f"This module was trained decentralized before. All ranks now start from rank 0's replica, and what "
+            f"{name_ranks(losers)} had is gone. To start from the mean, call model.global_avg() before wrapping again."
+        )

@@ -51,6 +51,8 @@ class Bucket:
         self.exchange.mix(factor)
         if use_gradients:
             self.optimizer.step()
+        # A fused optimizer does not count its change, by which autograd knows a graph that holds the old weights.
+        torch.autograd.graph.increment_version(self.parameters)
         self.clear_gradients()
         self.count_step(stepped=use_gradients)
         self.exchange.start(self.steps)

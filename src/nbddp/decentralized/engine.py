@@ -12,6 +12,8 @@ from nbddp import _torch
 from nbddp.decentralized.buckets import Bucket
 from nbddp.decentralized.network import Network
 from nbddp.errors import NbddpError, UsageError
+from nbddp.train import coordination
+from nbddp.wording import name_ranks
 
 _living: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
@@ -55,9 +57,22 @@ class _AllGradients:
 class Engine:
     """Steps a ``DecentralizedDataParallel`` model from its gradient hooks, one bucket at a time."""
 
+    module: torch.nn.Module = torch.nn.Module()
+    _frozen: Collection[torch.Tensor] = ()
+    is_paused = False
+    """While the model holds the average, a backward pass is no step."""
+    equal_at = 0
+    """The step at which the ranks' replicas were last known to be equal."""
+
     def __init__(
-        self, buckets: list[Bucket], network: Network, scaler: torch.amp.GradScaler | None, clip_norm: float
+        self,
+        module: torch.nn.Module,
+        buckets: list[Bucket],
+        network: Network,
+        scaler: torch.amp.GradScaler | None,
+        clip_norm: float,
     ) -> None:
+        self.module, self._frozen = module, [each for each in module.parameters() if not each.requires_grad]
         self.buckets, self.network, self.scaler, self._clip_norm = buckets, network, scaler, clip_norm
         self.parameters = [parameter for bucket in buckets for parameter in bucket.parameters]
         self._gradients: Any = _AllGradients(self.parameters)
@@ -72,7 +87,8 @@ class Engine:
         self._attach()
 
     def _attach(self) -> None:
-        own = set(map(id, self.parameters))
+        own = self._own = set(map(id, self.parameters))
+        self._is_checked = False
         for earlier in living():  # as when a cell that wraps a module is run twice: both would step it
             if not own.isdisjoint(map(id, earlier.parameters)):
                 earlier._retire()
@@ -123,6 +139,35 @@ class Engine:
         if self not in _living:
             raise UsageError("This wrapper's module has been wrapped again since. Train the newer wrapper.")
         self.end_broken_pass()
+        self._refuse_strangers()
+
+    def strangers(self) -> dict[str, torch.Tensor]:
+        """The parameters that ask to be trained, and that no bucket has."""
+        named = self.module.named_parameters()
+        asking = ((name, each) for name, each in named if each.requires_grad and id(each) not in self._own)
+        return {name: each for name, each in asking if isinstance(each, torch.nn.Parameter)}  # not functional_call's
+
+    def _refuse_strangers(self) -> None:
+        for name, parameter in self.strangers().items():
+            if any(parameter is frozen for frozen in self._frozen):
+                raise UsageError(
+                    f"{name} was frozen when the model was wrapped, so no optimizer has it. "
+                    "Wrap the model again, or freeze parameters only after wrapping."
+                )
+            raise UsageError(
+                f"{name} has been added or replaced since the model was wrapped, so no optimizer has it. "
+                "Call model.global_avg(), and wrap model.module again. To load weights, leave out assign=True."
+            )
+        self._is_checked = True
+
+    def refuse_other_steps(self) -> None:
+        """Before any collective of the wrapper's, which would pair with the exchange of a rank that is a step on.
+
+        It asks in the default group, since the model's own may have such an exchange waiting.
+        """
+        self.end_broken_pass()
+        everyones = coordination.numbers_from_each([self.steps]) if self.network.has_peers else []
+        _refuse_unequal([int(steps) for (steps,) in everyones])
 
     def end_broken_pass(self) -> None:
         """If the user has caught an error in backward, finish the step that had begun, as the neighbours expect."""
@@ -134,12 +179,17 @@ class Engine:
             self._settle_order(broken)
 
     def watch(self, output: torch.Tensor) -> None:
-        """A reentrant checkpoint runs passes within the pass. Only the one that reaches the output ends the step."""
-        output.register_hook(_weakly(self._on_output))
+        """A reentrant checkpoint runs passes within the pass. The one that reaches the output is the outermost."""
+        output.register_hook(_weakly(self._on_output, self.steps))
 
     # --- Backward
 
-    def _on_output(self) -> None:
+    def _on_output(self, made_at: int) -> None:
+        if self._pass is None and made_at != self.steps:
+            raise UsageError(
+                "This graph is from before the model's last step, which changed the weights, so its gradients would "
+                "be wrong. Add up the losses for one backward(), or put all but the last under model.no_sync()."
+            )
         self._current_pass()
 
     def _current_pass(self) -> _Pass:
@@ -152,8 +202,10 @@ class Engine:
 
     @_torch.outside_graph
     def _on_gradient(self, number: int, place: int) -> None:
-        if self.accumulating:
+        if self.accumulating or self.is_paused:
             return
+        if not self._is_checked:  # the forward pass went around the wrapper
+            self._refuse_strangers()
         current = self._current_pass()
         current.is_step = True
         if place not in current.missing[number]:
@@ -181,10 +233,23 @@ class Engine:
 
     @_torch.outside_graph
     def _finish(self, current: _Pass) -> None:
+        if following := _torch.nodes_after_current():  # a reentrant checkpoint's pass was the first that we saw
+            self._finish_with_outer_pass(current, following)
+            return
         if current.is_step:  # torch.autograd.grad, for one, leaves the parameters alone
             self._update(current, len(self.buckets), use_gradients=self._unscale_and_clip(current))
             self._settle_order(current)
-        self._pass = None
+        self._pass, self._is_checked = None, False
+
+    def _finish_with_outer_pass(self, current: _Pass, following: list[Any]) -> None:
+        def join(_: object) -> None:
+            _remove(hooks)
+            if hooks and self._pass is current:
+                hooks.clear()
+                current.backward = _torch.current_backward()
+                _torch.when_backward_has_computed(functools.partial(self._finish, current))
+
+        hooks = [node.register_prehook(join) for node in following]
 
     def _unscale_and_clip(self, current: _Pass) -> bool:
         """Returns whether the gradients can be used."""
@@ -210,8 +275,7 @@ class Engine:
 
     def _start(self) -> None:
         # NCCL also needs all ranks in a group's first operation, and a round may leave one out.
-        if len(set(steps := [own for (own,) in self.network.gather([self.steps])])) > 1:
-            raise NbddpError(f"The ranks of this model are at steps {steps}. Load the same checkpoint on all of them.")
+        _refuse_unequal([steps for (steps,) in self.network.gather([self.steps])])
         for bucket in self.buckets:
             bucket.exchange.start(bucket.steps)
         self._has_started, self._order_is_a_guess = True, len(self.buckets) > 1
@@ -221,6 +285,16 @@ class Engine:
         if self._order_is_a_guess:
             self._order = self.network.gather(list(dict.fromkeys(first.ready + self._order)))[0]
             self._order_is_a_guess = False
+
+
+def _refuse_unequal(steps: list[int]) -> None:
+    if len(set(steps)) > 1:
+        by_steps = {number: [rank for rank, own in enumerate(steps) if own == number] for number in steps}
+        counts = "; ".join(f"{number:,} on {name_ranks(ranks)}" for number, ranks in by_steps.items())
+        raise NbddpError(
+            f"The ranks of this decentralized model have taken different numbers of steps: {counts}. Give each rank "
+            "equally many batches, as nbddp.loader and DistributedSampler do, and load a checkpoint on all or none."
+        )
 
 
 def _weakly(method: Callable[..., None], *arguments: int) -> Callable[[torch.Tensor], None]:

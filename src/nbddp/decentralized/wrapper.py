@@ -70,9 +70,8 @@ class DecentralizedDataParallel(SelfStepping):
         trained = [(name, p) for name, p in module.named_parameters() if p.requires_grad]
         shares = buckets.split(trained, bucket_size_in_mb * 2**20)
         made = [buckets.Bucket(share, network, optim_fn, lr_scheduler_fn) for share in shares]
-        self.engine = Engine(made, network, scaler, grad_clip_norm or 0.0)
+        self.engine = Engine(module, made, network, scaler, grad_clip_norm or 0.0)
         self.scaler, self.training = scaler, module.training
-        self._frozen = [(name, p) for name, p in module.named_parameters() if not p.requires_grad]
         self._averages_buffers = sync_buffer_in_global_avg
         self._own_replica: list[tuple[torch.Tensor, torch.Tensor]] | None = None
         self._averaged_at = 0
@@ -92,12 +91,6 @@ class DecentralizedDataParallel(SelfStepping):
         self.engine.before_forward()
         if self._averaged_at != self.steps:
             self._own_replica = None
-        for name, parameter in self._frozen:
-            if parameter.requires_grad:
-                raise UsageError(
-                    f"{name} was frozen when the model was wrapped, so no optimizer has it. "
-                    "Wrap the model again, or freeze parameters only after wrapping."
-                )
 
     @_torch.outside_graph
     def _watch(self, output: Any) -> None:
@@ -147,9 +140,20 @@ class DecentralizedDataParallel(SelfStepping):
     @torch.no_grad()
     def consensus_distance(self) -> float:
         """The Euclidean distance of this rank's parameters from all ranks' mean. All ranks must call it."""
-        self.engine.end_broken_pass()
-        network = self.engine.network
-        return math.hypot(*(_distance(bucket.parameters, bucket.means(network)) for bucket in self.engine.buckets))
+        self.engine.refuse_other_steps()
+        return math.hypot(*(_distance(*pair) for pair in self._means()))
+
+    def _means(self) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
+        """The module's trained parameters as they are now, and their means, a bucket at a time."""
+        network, present = self.engine.network, set(map(id, self.module.parameters()))
+        for bucket in self.engine.buckets:
+            pairs = [
+                pair for pair in zip(bucket.parameters, bucket.means(network), strict=True) if id(pair[0]) in present
+            ]
+            if pairs:
+                yield [own for own, _ in pairs], [mean for _, mean in pairs]
+        for parameter in self.engine.strangers().values():
+            yield [parameter], [network.mean(parameter.detach().clone())]
 
     def global_avg(self, will_revert: bool = True, return_d2c: bool = False) -> float | None:
         """Give every rank the mean of all replicas. All ranks must call it.
@@ -161,9 +165,9 @@ class DecentralizedDataParallel(SelfStepping):
 
     @torch.no_grad()
     def _average(self, with_buffers: bool, will_revert: bool, measure: bool) -> float | None:
-        self.engine.end_broken_pass()
-        network, own = self.engine.network, self.engine.parameters
-        means = [mean for bucket in self.engine.buckets for mean in bucket.means(network)]
+        self.engine.refuse_other_steps()
+        network, parts = self.engine.network, list(self._means())
+        own, means = ([tensor for part in parts for tensor in part[side]] for side in (0, 1))
         distance = _distance(own, means) if measure else None
         buffers = [buffer for buffer in self.module.buffers() if with_buffers and buffer.is_floating_point()]
         # In double precision a constant buffer stays as it is, even a mask of the least number that there is.
@@ -173,7 +177,7 @@ class DecentralizedDataParallel(SelfStepping):
         kept = self._revertible() or []  # after two averages in a row, the replica is the one from before the first
         known = {id(tensor) for tensor, _ in kept}
         self._own_replica = kept + [(t, t.clone()) for t in own if id(t) not in known] if will_revert else None
-        self._averaged_at = self.steps
+        self._averaged_at = self.engine.equal_at = self.steps
         note_new_weights(self)
         _torch.foreach.copy_(own, means)
         return distance
@@ -188,22 +192,34 @@ class DecentralizedDataParallel(SelfStepping):
             raise UsageError("There is no average to revert. Call global_avg() first, and take no step in between.")
         for tensor, own in replica:
             tensor.copy_(own)
-        self._own_replica = None
+        self._own_replica, self.engine.equal_at = None, 0
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        """Inside, every rank has the mean of all replicas, BatchNorm's statistics included. All ranks must enter."""
+        """Inside, every rank has the mean of all replicas, BatchNorm's statistics included. All ranks must enter.
+
+        A backward pass there, as for a saliency map, is no step, and its gradients go at the end.
+        """
         self.engine.end_broken_pass()
         outer, self._own_replica = self._revertible(), None
         flags = {bucket.exchange: bucket.exchange.may_be_replaced for bucket in self.engine.buckets}
+        gradients = [(parameter, parameter.grad) for parameter in self.engine.parameters]
+        was_paused, equal_at = self.engine.is_paused, self.engine.equal_at
         try:
             self._average(with_buffers=True, will_revert=True, measure=False)
+            self.engine.is_paused = True
+            for parameter, _ in gradients:
+                parameter.grad = None
             yield
         finally:
+            self.engine.is_paused = was_paused
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
             if self._revertible() is not None:
                 self.revert_global_avg()
                 for exchange, flag in flags.items():
                     exchange.may_be_replaced = flag
+                self.engine.equal_at = equal_at
             self._own_replica = outer if self._averaged_at == self.steps else None
 
     # --- Checkpoints
@@ -235,7 +251,7 @@ class DecentralizedDataParallel(SelfStepping):
             bucket.restore(copy.deepcopy(each), saved["steps"])  # an optimizer keeps the very tensors that it loads
         if self.scaler is not None and saved["scaler"]:
             self.scaler.load_state_dict(saved["scaler"])
-        self.engine.factor, self._own_replica = saved["factor"], None
+        self.engine.factor, self.engine.equal_at, self._own_replica = saved["factor"], 0, None
 
 
 def _distance(these: list[torch.Tensor], those: list[torch.Tensor]) -> float:

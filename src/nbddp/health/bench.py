@@ -8,6 +8,7 @@ from nbddp.client.inspection import Call, Inspection
 from nbddp.errors import Stopped
 from nbddp.health import requests
 from nbddp.health.findings import Fault, Seat
+from nbddp.health.probes.entry import perform
 from nbddp.protocol.client import RankFacts
 from nbddp.protocol.rank import Finished
 from nbddp.transfer.pickling import unpack
@@ -26,12 +27,6 @@ class Bench:
         self._inspection, self._run, self._describe = inspection, inspection.run, describe
         self.ranks: tuple[RankFacts, ...] = ()
         self._collect()
-
-    @property
-    def gpus_asked(self) -> int:
-        """Of Slurm, for each node."""
-        options = self._inspection.options
-        return 0 if options.device == "cpu" else options.gpus_asked()
 
     def seat(self, number: int) -> Seat:
         return Seat(self.ranks[number].host, self.ranks[number].local_rank)
@@ -88,7 +83,7 @@ class Bench:
         return None
 
     def _call(self, number: int, request: requests.Request) -> Call:
-        return requests.perform, (request, number, self.ranks[number].device)
+        return perform, (request, number, self.ranks[number].device)
 
 
 def sift(answers: Mapping[int, Any], condemn: Callable[[int, Fault], None]) -> dict[int, Any]:

@@ -12,12 +12,12 @@ from nbddp.client.cluster import Cluster
 from nbddp.client.inspection import Inspection
 from nbddp.client.run import FollowedRun
 from nbddp.client.textview import TextView
-from nbddp.errors import Stopped, UsageError
-from nbddp.health import blame
+from nbddp.errors import NbddpError, Stopped, UsageError
+from nbddp.health import advice, blame
 from nbddp.health.bench import Bench
 from nbddp.health.exam import Exam, Paces
 from nbddp.health.findings import Findings
-from nbddp.health.fleet import fleet_of
+from nbddp.health.fleet import fleet_of, gpus_asked
 from nbddp.health.planner import Planner
 from nbddp.health.report import Report
 from nbddp.health.settings import Settings, prepare_folder
@@ -55,28 +55,56 @@ def check(
     if isinstance(cluster, Cluster):
         if given := list(options) if parallel_tests == 1 else [*options, "parallel_tests"]:
             raise UsageError(f"{given[0]} is for a check that starts its own ranks. Leave it out, or the cluster.")
-        exam = Exam(settings, Paces(), _MEMORY_SHARE)
-        conduct = functools.partial(cluster.inspect, functools.partial(_examine, exam))
-        return _report(conduct, exam.findings, output_folder)
+        exam = Exam(settings, Paces(), _MEMORY_SHARE, gpus_asked(cluster.options))
+        return _report(lambda: _inspect(cluster, exam), exam.findings, cluster.options, output_folder)
     machine.refuse_windows()
-    survey = Survey(fleet_of(_for_cluster(cluster, options), settings), settings)
-    return _report(lambda: _conduct_here(survey), survey.findings, output_folder)
+    survey = Survey(fleet := fleet_of(_for_cluster(cluster, options), settings), settings)
+    return _report(lambda: _conduct_here(survey), survey.findings, fleet.options, output_folder)
 
 
-def _report(conduct: Callable[[], None], findings: Findings, output_folder: str | os.PathLike[str] | None) -> Report:
-    folder = None if output_folder is None else prepare_folder(output_folder)
+class CheckStopped(Stopped):
+    """Stop came before the end. ``report`` has what had been found by then."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(f"The check was stopped. What it had found by then:\n\n{report}")
+        self.report = report
+
+
+CheckStopped.__name__ = Stopped.__name__
+
+
+def _report(
+    conduct: Callable[[], None], findings: Findings, options: Options, output_folder: str | os.PathLike[str] | None
+) -> Report:
+    folder, is_stopped = None if output_folder is None else prepare_folder(output_folder), False
     try:
         conduct()
     except Stopped:
-        so_far = f" What it had found by then:\n\n{Report.of(findings)}" if findings.faults() else ""
-        raise Stopped(f"The check was stopped.{so_far}") from None
-    report = Report.of(findings)
+        is_stopped = True
+        findings.cut_short("the check was stopped first", keeps_passes=True)
+        findings.note("The check was stopped before its end.")
+    is_only_host = not options.slurm and len(options.hosts or ()) <= 1
+    if is_only_host and findings.faults():
+        findings.note(advice.for_only_host(findings, options.gpus))
+    report = Report.of(findings, is_only_host)
     try:
         if folder:
             report.save_in(folder)
     except OSError as error:
         report.notes.append(f"The report could not be saved in {folder}: {error.strerror}.")
+    if is_stopped:
+        raise CheckStopped(report)
     return report
+
+
+def _inspect(cluster: Cluster, exam: Exam) -> None:
+    try:
+        cluster.inspect(functools.partial(_examine, exam))
+    except NbddpError as error:
+        if not exam.findings.devices:
+            raise
+        exam.findings.cut_short(str(error).partition("\n")[0])
+        exam.findings.note(f"The check was cut short: {' '.join(str(error).split())}")
 
 
 def _conduct_here(survey: Survey) -> None:

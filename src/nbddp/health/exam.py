@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nbddp.health import counters, reference, requests
+from nbddp.health import counters, requests
 from nbddp.health.bench import Bench, sift
 from nbddp.health.findings import FAULTS, Device, Fault, Findings, Seat
 from nbddp.health.links import LinkExam
@@ -31,7 +31,9 @@ class Paces:
 class Exam:
     """Tests the devices of one cluster, and the links between them if asked, and collects the ``Findings``."""
 
-    def __init__(self, settings: Settings, paces: Paces, memory_share: float) -> None:
+    def __init__(self, settings: Settings, paces: Paces, memory_share: float, gpus_asked: int) -> None:
+        """``gpus_asked`` is for each host."""
+        self._gpus_asked = gpus_asked
         self._settings, self._paces, self._memory_share = settings, paces, memory_share
         self._sound: dict[int, Device] = {}
         """By rank: those in which nothing has been found so far."""
@@ -61,7 +63,7 @@ class Exam:
                 self.findings.add(replace(device, verdict="ok", evidence=passed + counters.throttling(device.counters)))
 
     def _make_pass(self, seed: int) -> None:
-        compute = requests.Compute(reference.product(seed), *reference.forward_and_backward(seed))
+        compute = requests.Compute.of(seed)
         for number, errors in self._ask("checking forward and backward", compute).items():
             self._update(number, errors=errors)
         fill = requests.FillMemory(self._memory_share / max(self._sharers().values(), default=1))
@@ -89,14 +91,23 @@ class Exam:
 
     def _identify(self) -> None:
         for number, found in self._ask("opening the device", requests.Describe()).items():
+            seat = self._sound[number].seat
+            for place in range(found.visible_gpus, self._gpus_asked):
+                absent = Device(Seat(seat.host, place)).with_fault(self._absence(found))
+                self.findings.devices[absent.seat] = absent  # its rank has another's GPU, or the CPU
+            if found.visible_gpus <= (seat.local_rank or 0) < self._gpus_asked:
+                del self._sound[number]
+                continue
             self._update(number, model=found.model, uuid=found.uuid)
-            place, asked = self._sound[number].seat.local_rank or 0, self._bench.gpus_asked
-            if found.visible_gpus is not None and found.visible_gpus <= place < asked:
-                evidence = f"Slurm set {count(asked, 'GPU')} aside, and torch sees {found.visible_gpus}"
-                self._condemn(number, Fault("device_error", evidence))
-            elif found.uuid is None:
+            if found.uuid is None:
                 why = "" if found.visible_gpus else ", as torch sees no GPU"
                 self.findings.note(f"Ranks ran on the CPU{why}. No GPU was tested there.")
+
+    def _absence(self, found: requests.Description) -> Fault:
+        if found.has_cpu_build:
+            return Fault("untested", "this torch was built without CUDA. Install one that can use the GPUs")
+        asked = f"{count(self._gpus_asked, 'GPU')} {'was' if self._gpus_asked == 1 else 'were'} asked for"
+        return Fault("device_error", f"{asked}, and torch sees {found.visible_gpus or 'none'}")
 
     def _judge_speed(self) -> None:
         ranks = {device.seat: number for number, device in self._sound.items()}

@@ -125,6 +125,12 @@ class Findings:
         for text in other.notes:
             self.note(text)
 
+    def cut_short(self, why: str, keeps_passes: bool = False) -> None:
+        """What has not failed is untested, unless it has made a whole pass and that is to count."""
+        for seat, device in list(self.devices.items()):
+            if (device.verdict == "ok" and not keeps_passes) or not (device.verdict in FAULTS or device.evidence):
+                self.devices[seat] = device.with_fault(Fault("untested", why))
+
     def faults(self) -> int:
         return sum(result.verdict in FAULTS for table in (self.devices, self.links) for result in list(table.values()))
 

@@ -33,6 +33,12 @@ class Fleet:
     """As Slurm counts them, where the user gave no number."""
     out_of_service: Mapping[str, str] = field(default_factory=dict)
     note: str = ""
+    gpus_per_host: int = 0
+    """Without Slurm: as many as the user has asked for."""
+
+    def gpus_asked(self, group: Group) -> int:
+        """On each of these hosts."""
+        return gpus_asked(self.options_for(group), self.gpus_per_host)
 
     def options_for(self, group: Group) -> Options:
         if self.options.slurm:
@@ -46,12 +52,19 @@ class Fleet:
     def devices_of(self, host: str) -> int | None:
         """How many it should have, where that is known before a job has run there."""
         own = dict(self.options.hosts or ()).get(host)
-        return own or self.options.nprocs or self.options.gpus_asked() or self.gpus.get(host) or None
+        asked = len(self.options.gpus or ()) or self.options.gpus_asked()
+        return own or self.options.nprocs or asked or self.gpus.get(host) or None
 
     def busy(self, group: Group) -> dict[str, str]:
         """Those that are likely to have kept a job waiting, and their state."""
         everyone = nodes.listed(request_as_given(self.options).clusters)
         return {node.name: node.describe() for node in everyone if node.name in group and not node.is_idle}
+
+
+def gpus_asked(options: Options, without_slurm: int = 0) -> int:
+    if options.device == "cpu":
+        return 0
+    return len(options.gpus) if options.gpus else options.gpus_asked() or without_slurm
 
 
 def fleet_of(given: dict[str, Any], settings: Settings) -> Fleet:
@@ -70,7 +83,7 @@ def fleet_of(given: dict[str, Any], settings: Settings) -> Fleet:
     options = Options(**given)
     hosts = _filtered([name for name, _ in options.hosts or [(socket.gethostname(), None)]], chosen, "--hosts")
     _refuse_too_few(hosts, chosen.nodes)
-    return Fleet(options, tuple(hosts), chosen.nodes or len(hosts))
+    return Fleet(options, tuple(hosts), chosen.nodes or len(hosts), gpus_per_host=chosen.gpus_asked())
 
 
 def _on_slurm(options: Options, settings: Settings) -> Fleet:

@@ -5,13 +5,10 @@ It is plain HTML, in which every cell also says in words what its colour does.
 
 from collections.abc import Iterable
 from html import escape
-from typing import TYPE_CHECKING
 
 from nbddp.health import tables, units
 from nbddp.health.findings import Seat, gravity
-
-if TYPE_CHECKING:
-    from nbddp.health.report import Report, Row
+from nbddp.health.rows import Row, Rows
 
 MOST_IN_HEAT_MAP = 16
 """With more devices than this it is drawn by host, and with more hosts for those with the worst links."""
@@ -22,7 +19,7 @@ _CELL = "text-align: center; padding: 4px 10px; border: 2px solid transparent; b
 _LEFT = "text-align: left"
 
 
-def as_html(report: "Report") -> str:
+def as_html(report: Rows) -> str:
     pictures = f'<div style="display: flex; flex-wrap: wrap; gap: 0 32px">{_grid(report)}{_heat_map(report)}</div>'
     listings = "".join(_listing(table) for table in tables.tables(report))
     if listings and not report.exit_code:
@@ -31,7 +28,7 @@ def as_html(report: "Report") -> str:
     return f"<div><p><b>{escape(report.summary)}</b></p>{pictures}{listings}{remarks}</div>"
 
 
-def _grid(report: "Report") -> str:
+def _grid(report: Rows) -> str:
     hosts: dict[str, dict[int, Row]] = {}
     for row in report.devices:
         hosts.setdefault(row.host, {})[row.local_rank or 0] = row
@@ -40,14 +37,14 @@ def _grid(report: "Report") -> str:
     return _matrix("Devices", map(str, places), rows)
 
 
-def _device_cell(row: "Row | None") -> str:
+def _device_cell(row: Row | None) -> str:
     if row is None:
         return "<td></td>"
     facts = [tables.device_name(row), row.model, row.forward_flop_per_s and units.flops(row.forward_flop_per_s)]
     return _cell(row.verdict, _COLOURS.get(row.verdict, _FAULT_COLOUR), ", ".join(filter(None, [*facts, row.evidence])))
 
 
-def _heat_map(report: "Report") -> str:
+def _heat_map(report: Rows) -> str:
     links = [row for row in report.links if len(row.hosts) == 2]
     if not links:
         return ""
@@ -69,7 +66,7 @@ def _heat_map(report: "Report") -> str:
     return _matrix(title, names, zip(names, cells, strict=True))
 
 
-def _link_cell(row: "Row | None", fastest: float) -> str:
+def _link_cell(row: Row | None, fastest: float) -> str:
     if row is None:
         return "<td></td>"
     hint = f"{tables.link_name(row)}, {row.evidence}"

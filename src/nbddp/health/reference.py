@@ -1,7 +1,7 @@
 """The test problems and their answers, worked out in float64 by NumPy in the notebook's process.
 
-No device is judged by its own arithmetic or by a vote, so a lone device can be judged too. Every input is a number
-that bfloat16 holds exactly, so all precisions solve the same problem.
+No device is judged by its own arithmetic or by a vote, so a lone device can be judged too. Every input of the network
+is a number that bfloat16 holds exactly, so all precisions solve the same problem.
 """
 
 import functools
@@ -15,7 +15,9 @@ SHARDS = 8
 """The member of a group at place ``i`` trains on shard ``i % SHARDS`` of the batch."""
 LEARNING_RATE = 0.125
 _DDP_STEPS = 3
-_PRODUCT_SIZE = 128  # bfloat16 counts exactly to 256
+_SUM_BITS = 7  # bfloat16 counts exactly to 256
+_PRODUCT_SIZE = 1 << _SUM_BITS
+_SQUARE = _PRODUCT_SIZE, _PRODUCT_SIZE
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,13 @@ class Pass:
 
 @dataclass(frozen=True)
 class Product:
-    """A matrix product for a device to repeat, of small whole numbers so that no precision or order rounds it."""
+    """A matrix product for a device to repeat. No order of adding rounds it, in a precision with so many bits."""
 
     left: Array
     right: Array
     result: Array
+    input_bits: int
+    result_bits: int
 
 
 def forward_and_backward(seed: int) -> tuple[ReferenceNetwork, Pass]:
@@ -50,9 +54,25 @@ def forward_and_backward(seed: int) -> tuple[ReferenceNetwork, Pass]:
     return network, _solve(network, network.first, network.second, np.full(64, 1 / 64))
 
 
-def product(seed: int) -> Product:
-    left, right = np.random.default_rng(seed).integers(-1, 2, (2, _PRODUCT_SIZE, _PRODUCT_SIZE)).astype(np.float64)
-    return Product(left, right, left @ right)
+def products(seed: int) -> tuple[Product, ...]:
+    """One of whole numbers that are small enough for any precision, and two whose sums fill float32 and float64."""
+    generator = np.random.default_rng(seed)
+    left, right = generator.integers(-1, 2, (2, *_SQUARE)).astype(np.float64)
+    found = [Product(left, right, left @ right, 1, 8)]
+    for widths in ((9, 8), (23, 23)):
+        left, right = (generator.integers(3 << (bits - 2), 1 << bits, _SQUARE).astype(np.float64) for bits in widths)
+        found.append(Product(left, right, left @ right, max(widths), sum(widths) + _SUM_BITS))
+    return tuple(found)
+
+
+def shuffles(seed: int, bits: int) -> tuple[Product, Product]:
+    """Products that only move numbers of so many random bits, once in each operand. Their answers need no arithmetic."""
+    generator = np.random.default_rng(seed)
+    numbers = generator.integers(1 << (bits - 1), 1 << bits, _SQUARE) * generator.choice([-1, 1], _SQUARE)
+    dense = np.ldexp(numbers.astype(np.float64), generator.integers(-3, 4, _SQUARE) - bits)
+    order = generator.permutation(_PRODUCT_SIZE)
+    moves = np.eye(_PRODUCT_SIZE)[order]
+    return Product(moves, dense, dense[order], bits, bits), Product(dense, moves.T, dense[:, order], bits, bits)
 
 
 @functools.lru_cache(maxsize=8)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from nbddp.health import reference
 from nbddp.health.findings import Fault, LinkSpeed
 from nbddp.health.reference import Pass, Product, ReferenceNetwork
 
@@ -18,17 +19,23 @@ class Description:
 
     model: str
     uuid: str | None
-    visible_gpus: int | None
-    """``None`` if torch cannot be expected to see any: it is a CPU build, or the host has no GPU driver."""
+    visible_gpus: int
+    has_cpu_build: bool
+    """The host has a GPU driver, which this build of torch cannot use."""
 
 
 @dataclass(frozen=True)
 class Compute:
     """Asks a rank to solve the reference problems. Answered with the error in each precision."""
 
-    product: Product
+    seed: int
+    products: tuple[Product, ...]
     network: ReferenceNetwork
     expected: Pass
+
+    @classmethod
+    def of(cls, seed: int) -> "Compute":
+        return cls(seed, reference.products(seed), *reference.forward_and_backward(seed))
 
 
 @dataclass(frozen=True)
@@ -112,10 +119,3 @@ class Talk:
 
 
 Request = Describe | Compute | FillMemory | TimeForward | OpenProbeStore | CloseProbeStore | Knock | Communicate
-
-
-def perform(request: Request, rank: int, device: str) -> object:
-    """Runs on the rank. The notebook must be able to name it without importing torch."""
-    from nbddp.health.probes.dispatch import answer
-
-    return answer(request, rank, device)

@@ -1,11 +1,11 @@
 """A check of hosts that have no ranks yet: rounds of jobs, as the planner asks for them."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from concurrent import futures
 
 from nbddp.client.run import FollowedRun
-from nbddp.errors import LaunchError, NbddpError, NeverScheduled, Stopped, UnreachableError, UsageError
+from nbddp.errors import GpusMissing, LaunchError, NbddpError, NeverScheduled, Stopped, UnreachableError, UsageError
 from nbddp.health import blame
 from nbddp.health.exam import Exam, Paces
 from nbddp.health.findings import Device, Fault, Findings, Link, Seat
@@ -73,12 +73,16 @@ class Survey:
         if run.stop_times:
             for job in jobs.values():
                 self.findings.absorb(job.exam.findings)
+            reached = {seat.host for seat in self.findings.devices}
+            for host in set(self._fleet.hosts) - reached:
+                self._unreached.setdefault(host, Fault("untested", ""))
+            self._report_unreached()
             raise Stopped
         for group, job in jobs.items():
             self._planner.record(group, self._take_in(group, job.exam.findings, running[group].exception()))
 
     def _job_for(self, group: Group) -> CheckJob:
-        exam = Exam(self._settings, self._paces, _MEMORY_SHARE)
+        exam = Exam(self._settings, self._paces, _MEMORY_SHARE, self._fleet.gpus_asked(group))
         return CheckJob(self._fleet.options_for(group), exam, self._settings.job_timeout_s)
 
     def _status(self, jobs: dict[Group, CheckJob], left: list[CheckJob]) -> str:
@@ -96,10 +100,8 @@ class Survey:
         if error and (isinstance(error, UsageError) or not isinstance(error, NbddpError)):
             raise error
         self._examined.append(group)
-        for device in list(found.devices.values()):
-            if error and device.verdict == "untested" and not device.evidence:
-                found.add(device.with_fault(Fault("untested", _one_line(error))))
         if error:
+            found.cut_short(_one_line(error))
             found.note(f"The job on {compress(group)} was cut short: {_one_line(error)}")
         self.findings.absorb(found)
         outcome = blame.outcome_of(found, self._settings.tests_links)
@@ -115,6 +117,8 @@ class Survey:
             reasons = {host: f"{why}. {state}" for host, state in busy.items()} or dict.fromkeys(group, why)
             self._unreached |= {host: Fault("untested", reason) for host, reason in reasons.items()}
             return Outcome(unavailable=frozenset(reasons))
+        if isinstance(error, GpusMissing):
+            return self._missing_gpus(error.hosts or list(group), error.places, why)
         pairs: list[Group] = list(error.links) if isinstance(error, UnreachableError) else []
         if not pairs and (guilty := set(error.hosts) & set(group) or set(group if len(group) == 1 else ())):
             self._unreached |= dict.fromkeys(guilty, Fault("no_answer", why))
@@ -129,6 +133,16 @@ class Survey:
             evidence = own[0].rstrip(".") if own else "they cannot connect to each other"
             self.findings.add(Link(tuple(map(Seat, pair)), verdict="no_answer", evidence=evidence))
         return Outcome(failed_pairs=frozenset(map(frozenset, pairs or [group])))
+
+    def _missing_gpus(self, hosts: list[str], places: Collection[int], why: str) -> Outcome:
+        """No rank has started. With no ``places``, these hosts have no GPU at all."""
+        for host in hosts:
+            every: Sequence[int | None] = range(self._fleet.devices_of(host) or 0) or [None]
+            for place in {*every, *places} - ({None} if places else set()):
+                is_missing = not places or place in places
+                fault = Fault("device_error", why) if is_missing else Fault("untested", "another GPU is missing")
+                self.findings.add(Device(Seat(host, place)).with_fault(fault))
+        return Outcome(faulty=frozenset(hosts))
 
     def _report_crowds(self) -> None:
         accused = self.findings.accused_hosts() | {h for h, f in self._unreached.items() if f.verdict != "untested"}

@@ -2,15 +2,12 @@
 
 import shlex
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from nbddp.health import units
 from nbddp.health.findings import Seat
+from nbddp.health.rows import Row, Rows
 from nbddp.launch.hostlist import compress
 from nbddp.wording import ranges
-
-if TYPE_CHECKING:
-    from nbddp.health.report import Report, Row
 
 Table = list[list[str]]
 MOST_OK_ROWS = 32
@@ -18,12 +15,12 @@ MOST_OK_ROWS = 32
 _LONGEST_EVIDENCE = 600
 
 
-def as_text(report: "Report") -> str:
+def as_text(report: Rows) -> str:
     parts = [report.summary, *map(_aligned, tables(report)), "\n".join(map(_printable, remarks(report)))]
     return "\n\n".join(filter(None, parts))
 
 
-def tables(report: "Report") -> list[Table]:
+def tables(report: Rows) -> list[Table]:
     """Each begins with its headings."""
     devices = [
         [row.host, device_name(row), str(row.rank), row.verdict, _throughput(row), _evidence(row)]
@@ -42,7 +39,7 @@ def tables(report: "Report") -> list[Table]:
     return [[list(map(_printable, row)) for row in table] for table in both if len(table) > 1]
 
 
-def remarks(report: "Report") -> list[str]:
+def remarks(report: Rows) -> list[str]:
     """What stands below the tables."""
     lines = list(report.notes)
     if any(len(_shown(rows)) < len(rows) for rows in (report.devices, report.links)):
@@ -54,7 +51,7 @@ def remarks(report: "Report") -> list[str]:
     return lines
 
 
-def device_name(row: "Row") -> str:
+def device_name(row: Row) -> str:
     if row.local_rank is None:
         return "all"
     return (
@@ -62,13 +59,13 @@ def device_name(row: "Row") -> str:
     )
 
 
-def link_name(row: "Row") -> str:
+def link_name(row: Row) -> str:
     if len(row.hosts) > 2:
         return f"all of {compress(row.hosts)}"
     return " - ".join(str(Seat(*end)) for end in zip(row.hosts, row.local_ranks, strict=True))
 
 
-def _never_started(devices: Sequence["Row"]) -> Table:
+def _never_started(devices: Sequence[Row]) -> Table:
     """One cause often holds for hundreds, so those that share it get one row."""
     alike: dict[tuple[str, str], list[Row]] = {}
     for row in (row for row in devices if row.rank is None):
@@ -81,22 +78,22 @@ def _never_started(devices: Sequence["Row"]) -> Table:
     return table
 
 
-def _shown(rows: Sequence["Row"]) -> Sequence["Row"]:
+def _shown(rows: Sequence[Row]) -> Sequence[Row]:
     others = [row for row in rows if row.verdict != "ok"]
     return rows if len(rows) - len(others) <= MOST_OK_ROWS else others
 
 
-def _evidence(row: "Row") -> str:
+def _evidence(row: Row) -> str:
     # --gpus and Slurm renumber GPUs, so only the UUID tells an administrator which card to pull.
     text = row.evidence + (f" [{row['uuid']}]" if row.get("uuid") and row.verdict != "ok" else "")
     return text if len(text) <= _LONGEST_EVIDENCE else f"{text[:300]} [...] {text[-293:]}"
 
 
-def _throughput(row: "Row") -> str:
+def _throughput(row: Row) -> str:
     return units.flops(row.forward_flop_per_s) if row.forward_flop_per_s else ""
 
 
-def _speed(row: "Row", collective: str) -> str:
+def _speed(row: Row, collective: str) -> str:
     if (bytes_per_s := row[f"{collective}_bytes_per_s"]) is None:
         return ""
     return f"{units.bandwidth(bytes_per_s)}, {units.latency(row[f'{collective}_latency_s'])}"

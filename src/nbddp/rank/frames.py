@@ -13,7 +13,7 @@ import IPython
 import torch
 
 import nbddp
-from nbddp import _python, _torch, rank
+from nbddp import _python, _torch, decentralized, rank
 from nbddp.protocol.rank import IN_BACKWARD
 from nbddp.wording import cell_names
 
@@ -24,6 +24,7 @@ def folders_of(*modules: ModuleType) -> tuple[str, ...]:
 
 
 _MACHINERY = folders_of(nbddp, IPython, ipykernel)
+_DECENTRALIZED = folders_of(decentralized)
 _LIBRARIES = (*_MACHINERY, *folders_of(torch, os), sysconfig.get_path("purelib"), "<frozen", "<string>")
 _PLUMBING = (
     *folders_of(rank),
@@ -83,7 +84,11 @@ def issuing_site(frame: FrameType | None) -> str:
     if own_site := call_site(frame):
         return own_site
     main_site = users_site(_python.main_frame())
-    return main_site + IN_BACKWARD if _torch.current_backward() != -1 else main_site
+    if _torch.current_backward() == -1:
+        return main_site
+    ours = (each for each in outwards(frame) if each.f_code.co_filename.startswith(_DECENTRALIZED))
+    library = next((_library_site(f.f_code.co_filename, f.f_lineno, f.f_code.co_qualname) for f in ours), "")
+    return main_site + library + IN_BACKWARD
 
 
 def call_site(frame: FrameType | None) -> str:

@@ -28,6 +28,7 @@ class InspectionRun:
         """Each that is under way, and the ranks whose results have been handed out."""
         self._interrupted: list[Assignment] = []
         self._stuck_earlier: list[Rank] = []
+        self._dead = 0
 
     def take(self, step: c.InspectionStep, reply: Callable[[Any], None] = lambda _: None) -> None:
         """A step that comes too late gets no reply. Its client hears of the run's end."""
@@ -65,6 +66,12 @@ class InspectionRun:
             await self._ranks.until(lambda: assignment.results.keys() - handed_out, step.wait_s)
             results = {number: result for number, result in assignment.results.items() if number not in handed_out}
             handed_out.update(results)
+        # A rank that Slurm has ended along with its job says nothing of its device.
+        while not self._ranks.lost:
+            known, self._dead = self._dead, self._count_dead()
+            await self._ranks.end_if_taken_away(suspected=self._dead > known)
+            if self._count_dead() == self._dead:
+                break
         if self._ranks.lost:
             raise reports.loss(self._ranks.lost)
         silent = self._ranks.launcher.silent_nodes()
@@ -82,6 +89,9 @@ class InspectionRun:
             for rank in self._ranks.all
         )
         return c.Collected(tuple(facts), results)
+
+    def _count_dead(self) -> int:
+        return len(self._ranks.all) - len(self._ranks.alive())
 
     def _interrupt(self, task: int) -> None:
         assignment, _ = self._calls.pop(task)

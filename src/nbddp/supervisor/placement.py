@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbddp import features
-from nbddp.errors import LaunchError, UsageError
+from nbddp.errors import GpusMissing, LaunchError, UsageError
 from nbddp.features import Feature, Moved
 from nbddp.launch import hostlist
 from nbddp.launch.machine import thread_env, threads_per_rank
@@ -49,7 +49,7 @@ def lay_out(options: Options, sites: Sequence[SurveyedHost]) -> tuple[Placement,
     plans = [_place_on(site, options, options.ranks_asked(node)) for node, site in enumerate(sites)]
     on_cpu = [site.name for site, plan in zip(sites, plans, strict=True) if plan.devices[0] == "cpu"]
     if 0 < len(on_cpu) < len(sites):
-        raise LaunchError(
+        raise GpusMissing(
             f"torch sees GPUs on some hosts, but none on {hostlist.compress(on_cpu)}. "
             "Leave those out, or use --device cpu",
             on_cpu,
@@ -88,6 +88,10 @@ def _place_on(site: SurveyedHost, options: Options, nprocs: int | None) -> Place
     try:
         refuse_too_many(nprocs, own)
         return place(dataclasses.replace(options, nprocs=nprocs), site.facts, own.cores, own.env)
+    except GpusMissing as error:
+        if options.is_remote:
+            error.args, error.hosts = (f"On {site.name}: {error}",), [site.name]
+        raise
     except (LaunchError, UsageError) as error:
         if not options.is_remote:
             raise
@@ -143,12 +147,14 @@ def _choose_gpus(options: Options, host: HostFacts, env: Mapping[str, str]) -> l
     limit = "" if visible is None else f" (counting within {variable}={visible})"
     asked = f"--gpus {ranges(options.gpus)}" if options.gpus else "--device cuda"
     if not names and (options.gpus or options.device == "cuda"):
-        raise LaunchError(f"{asked}: torch sees no GPU here{limit}. Leave it out to get CPU ranks.")
+        raise GpusMissing(f"{asked}: torch sees no GPU here{limit}. Leave it out to get CPU ranks.")
     if options.gpus and max(options.gpus) >= len(names):
-        raise LaunchError(
+        error = GpusMissing(
             f"{asked}: this machine has GPUs {ranges(range(len(names)))}{limit}. "
             f"Try --gpus {ranges(range(min(len(names), len(options.gpus))))}, or leave it out to use them all."
         )
+        error.places = [place for place, index in enumerate(options.gpus) if index >= len(names)]
+        raise error
     return [names[index] for index in options.gpus] if options.gpus else names
 
 

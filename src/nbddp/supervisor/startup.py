@@ -1,5 +1,6 @@
 """Bringing a cluster up, from its hosts to the first process group."""
 
+import asyncio
 import dataclasses
 import os
 from collections.abc import Callable
@@ -236,7 +237,12 @@ class StartupForInspection(Startup):
             raise NeverScheduled(str(launcher.failure))
         if launcher.is_queued and now() > self._submitted_at + self._queue_timeout_s:
             raise NeverScheduled(f"not scheduled in {self._queue_timeout_s:g} s: {launcher.waiting}")
-        await super()._raise_if_failed()
+        try:
+            await super()._raise_if_failed()
+        except LaunchError:
+            if ending := await asyncio.to_thread(launcher.ending, True):
+                raise NeverScheduled(ending) from None
+            raise
 
     async def _join_ranks(self) -> None:
         ranks, deadline = self._ranks, now() + self._options.timeout

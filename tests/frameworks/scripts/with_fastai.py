@@ -3,7 +3,7 @@ import os
 import common
 import torch
 from fastai.basics import Callback, DataLoader, DataLoaders, Learner, MSELossFlat, set_seed
-from fastai.callback.schedule import fit_one_cycle
+from fastai.callback import schedule  # noqa: F401  (it gives a Learner fit_one_cycle)
 from fastai.callback.training import GradientAccumulation
 from fastai.distributed import DistributedDL
 
@@ -28,7 +28,7 @@ learner = Learner(loaders, net, loss_func=MSELossFlat(), cbs=[Steps(), GradientA
 
 def train():
     with learner.distrib_ctx(sync_bn=False):
-        fit_one_cycle(learner, 1)
+        learner.fit_one_cycle(1)
 
 
 train()

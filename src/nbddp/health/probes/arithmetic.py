@@ -1,4 +1,4 @@
-"""A matrix product that must be exact, and a forward and backward pass, in each usable precision."""
+"""Matrix products that must be exact, and a forward and backward pass, in each usable precision."""
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from nbddp.health.requests import Compute
 
 # Each is ten times or more what rounding gives. Smaller faults show in the exact product.
 _TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 1.5e-2, torch.bfloat16: 0.12}
+_BITS = {torch.float64: 53, torch.float32: 24, torch.float16: 11, torch.bfloat16: 8}
 _GPU_TILES = 16  # enough blocks to reach every multiprocessor
 
 
@@ -36,18 +37,24 @@ def loss(output: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 def tolerance(dtype: torch.dtype, device: torch.device) -> float:
-    """The user may have let float32 products round more coarsely, and the check leaves that setting alone."""
-    if dtype == torch.float32:
-        dtype = {"tf32": torch.float16, "bf16": torch.bfloat16}.get(_torch.float32_products(device), dtype)
-    return _TOLERANCES[dtype]
+    return _TOLERANCES[_rounding_of(dtype, device)]
+
+
+def _rounding_of(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The user may have let float32 products round their inputs, and the check leaves that setting alone."""
+    coarser = {"tf32": torch.float16, "bf16": torch.bfloat16} if dtype == torch.float32 else {}
+    return coarser.get(_torch.float32_products(device), dtype)
 
 
 def check(request: Compute, device: torch.device) -> dict[str, float] | Fault:
     errors = {}
     for dtype in _usable_precisions(device):
         name = str(dtype).removeprefix("torch.")
-        if wrong := _wrong_product(request.product, dtype, device):
-            return Fault("wrong_result", f"a {name} matrix product that must be exact had {wrong}")
+        input_bits = _BITS[_rounding_of(dtype, device)]
+        fitting = [own for own in request.products if own.input_bits <= input_bits and own.result_bits <= _BITS[dtype]]
+        for number, product in enumerate([*fitting, *reference.shuffles(request.seed, input_bits)]):
+            if wrong := _wrong_product(product, dtype, device, all_ways_whole=number == 0):
+                return Fault("wrong_result", f"a {name} matrix product that must be exact had {wrong}")
         allowed, found = tolerance(dtype, device), _pass_errors(request, dtype, device)
         for part, error in found.items():
             if error > allowed:
@@ -61,14 +68,15 @@ def _usable_precisions(device: torch.device) -> list[torch.dtype]:
     return [dtype for dtype in _TOLERANCES if has_bfloat16 or dtype != torch.bfloat16]
 
 
-def _wrong_product(product: reference.Product, dtype: torch.dtype, device: torch.device) -> str:
-    tiles = _GPU_TILES if device.type == "cuda" else 1
-    left = to_device(np.tile(product.left, (tiles, 1)), dtype, device)
-    right = to_device(np.tile(product.right, (1, tiles)), dtype, device)
-    expected = np.tile(product.result, (tiles, tiles))
-    bias = torch.zeros(len(expected), dtype=dtype, device=device)  # with one, cuBLAS takes other kernels
-    for computed in (torch.matmul(left, right), torch.mm(left, right), nn.functional.linear(left, right.T, bias)):
-        result = to_host(computed)
+def _wrong_product(product: reference.Product, dtype: torch.dtype, device: torch.device, all_ways_whole: bool) -> str:
+    def linear(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(left, right.T, right.new_zeros(right.shape[1]))  # a bias takes other kernels
+
+    for multiply in (torch.matmul, torch.mm, linear):
+        tiles = _GPU_TILES if device.type == "cuda" and (all_ways_whole or multiply is torch.matmul) else 1
+        left = to_device(np.tile(product.left, (tiles, 1)), dtype, device)
+        right = to_device(np.tile(product.right, (1, tiles)), dtype, device)
+        result, expected = to_host(multiply(left, right)), np.tile(product.result, (tiles, tiles))
         if wrong := np.count_nonzero(result != expected):
             return f"{wrong:,} of {expected.size:,} values wrong, by up to {reference.error(result, expected):.1e}"
     return ""

@@ -1,5 +1,6 @@
 """Checked collectives, DDP steps with checked gradients, and a link's speed."""
 
+import functools
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -31,11 +32,13 @@ def check(request: Communicate, rank: int, device: torch.device) -> Talk:
     try:
         with group_of(request.meeting, rank) as group:
             # A wrong value must not end the test early, or the other members would seem to hang.
-            wrong = []
+            wrong: list[str] = []
             if request.training:
                 wrong = [*_check_collectives(group, device), *_check_ddp(*request.training, group, device)]
             began, starved_s = time.monotonic(), hardware.starved_s()
-            speed = _time_link(request.timing_window_s, group, device) if request.timing_window_s else None
+            speed = (
+                _time_link(request.timing_window_s, group, device, wrong.append) if request.timing_window_s else None
+            )
             starved_share = (hardware.starved_s() - starved_s) / (time.monotonic() - began) if speed else 0
     except RuntimeError as error:
         is_between = isinstance(error, dist.DistError) or _NETWORK_WORDS.search(str(error))
@@ -47,10 +50,12 @@ def check(request: Communicate, rank: int, device: torch.device) -> Talk:
 
 def _check_collectives(group: dist.ProcessGroup, device: torch.device) -> Iterator[str]:
     place, members = group.rank(), group.size()
-    base = np.arange(_CHECKED_VALUES, dtype=np.float64) * 7919 % 251  # sums of these are exact in float32
+    # Whole numbers, which use all of float32's bits. For a sum they are smaller, so that it is exact.
+    base = np.arange(_CHECKED_VALUES, dtype=np.float64) * 7919 % (2**24 - 251)
+    summed = base % max(1, 2**24 // members - 251)
 
-    def own(length: int = _CHECKED_VALUES) -> torch.Tensor:
-        return to_device(base[:length] + place % 251, torch.float32, device)
+    def own(values: reference.Array = base) -> torch.Tensor:
+        return to_device(values + place % 251, torch.float32, device)
 
     def compare(name: str, result: torch.Tensor, expected: reference.Array) -> Iterator[str]:
         if wrong := np.count_nonzero(to_host(result) != expected):
@@ -60,11 +65,11 @@ def _check_collectives(group: dist.ProcessGroup, device: torch.device) -> Iterat
     for root in (0, members - 1):
         dist.broadcast(tensor := own(), group=group, group_src=root)
         yield from compare("broadcast", tensor, base + offsets[root])
-    dist.all_reduce(tensor := own(), group=group)
-    yield from compare("all_reduce", tensor, base * members + offsets.sum())
+    dist.all_reduce(tensor := own(summed), group=group)
+    yield from compare("all_reduce", tensor, summed * members + offsets.sum())
     length = max(1, _CHECKED_VALUES // members)
     parts = list(torch.zeros(members, length, dtype=torch.float32, device=device))
-    dist.all_gather(parts, own(length), group=group)
+    dist.all_gather(parts, own(base[:length]), group=group)
     yield from compare("all_gather", torch.stack(parts), base[:length] + offsets[:, None])
 
 
@@ -94,14 +99,23 @@ def _check_ddp(
                     parameter.sub_(parameter.grad, alpha=reference.LEARNING_RATE)
 
 
-def _time_link(window_s: float, group: dist.ProcessGroup, device: torch.device) -> LinkSpeed:
-    large = torch.zeros(_TIMED_BYTES[device.type] // 4, dtype=torch.float32, device=device)
-    small = torch.zeros(1, dtype=torch.float32, device=device)
+def _time_link(
+    window_s: float, group: dist.ProcessGroup, device: torch.device, on_wrong: Callable[[str], None]
+) -> LinkSpeed:
+    """Of a pair. Every result is checked, outside the time that is taken."""
+    large_bytes = _TIMED_BYTES[device.type]
 
-    def least_s(action: Callable[[], object], window_s: float) -> float:
-        times, deadline, going_on = list[float](), time.monotonic() + window_s, torch.ones_like(small)
+    def least_s(name: str, size_bytes: int, window_s: float) -> float:
+        pattern = to_device(np.arange(1, min(size_bytes // 4, 1 << 16) + 1) * 127.0, torch.float32, device)
+        pattern = pattern.repeat(size_bytes // pattern.nbytes)
+        own, expected = pattern + group.rank(), pattern if name == "broadcast" else 2 * pattern + 1
+        tensor, going_on = own.clone(), pattern.new_ones(1)
+        times, deadline = list[float](), time.monotonic() + window_s
         while going_on.item():
-            times.append(seconds(action, device))
+            times.append(seconds(functools.partial(actions[name], tensor), device))
+            if not torch.equal(tensor, expected):
+                on_wrong(f"under load, {name} gave {int((tensor != expected).sum()):,} wrong values of {len(own):,}")
+            tensor.copy_(own)
             too_few = len(times) < _LEAST_SAMPLES and sum(times) < _PATIENCE_S
             going_on.fill_(too_few or time.monotonic() < deadline)
             dist.all_reduce(going_on, dist.ReduceOp.MIN, group=group)  # both stop together, and start together
@@ -112,9 +126,10 @@ def _time_link(window_s: float, group: dist.ProcessGroup, device: torch.device) 
         for root in (0, 1):
             dist.broadcast(tensor, group=group, group_src=root)
 
+    actions = {"broadcast": there_and_back, "all_reduce": lambda tensor: dist.all_reduce(tensor, group=group)}
     return LinkSpeed(
-        broadcast_bytes_per_s=large.nbytes / (least_s(lambda: there_and_back(large), window_s / 4) / 2),
-        all_reduce_bytes_per_s=large.nbytes / least_s(lambda: dist.all_reduce(large, group=group), window_s / 2),
-        broadcast_latency_s=least_s(lambda: there_and_back(small), window_s / 8) / 2,
-        all_reduce_latency_s=least_s(lambda: dist.all_reduce(small, group=group), window_s / 8),
+        broadcast_bytes_per_s=large_bytes / (least_s("broadcast", large_bytes, window_s / 4) / 2),
+        all_reduce_bytes_per_s=large_bytes / least_s("all_reduce", large_bytes, window_s / 2),
+        broadcast_latency_s=least_s("broadcast", 4, window_s / 8) / 2,
+        all_reduce_latency_s=least_s("all_reduce", 4, window_s / 8),
     )

@@ -16,15 +16,15 @@ _SIGNS_OF_A_DRIVER = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/kfd", "/usr
 
 
 def describe(device: torch.device) -> Description:
-    expects_gpus = torch.backends.cuda.is_built() and any(map(os.path.exists, _SIGNS_OF_A_DRIVER))
-    visible_gpus = torch.cuda.device_count() if expects_gpus else None
+    visible_gpus = torch.cuda.device_count()
+    has_cpu_build = not torch.backends.cuda.is_built() and any(map(os.path.exists, _SIGNS_OF_A_DRIVER))
     if device.type == "cuda":
-        return Description(torch.cuda.get_device_name(device), _uuid(device), visible_gpus)
+        return Description(torch.cuda.get_device_name(device), _uuid(device), visible_gpus, has_cpu_build)
     model = platform.processor() or platform.machine()
     with contextlib.suppress(OSError):
         if match := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             model = match[1]
-    return Description(model, None, visible_gpus)
+    return Description(model, None, visible_gpus, has_cpu_build)
 
 
 def starved_s() -> float:

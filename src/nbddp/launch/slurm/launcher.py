@@ -268,6 +268,8 @@ class SlurmLauncher(RemoteLauncher):
         state = self._state
         assert state is not None and self._helper is not None
         if not self.hosts:
+            if state.name in ("CANCELLED", "TIMEOUT", "DEADLINE", "PREEMPTED"):
+                self._ending = self._ending or state.ending()
             if state.is_hopeless:
                 self.failure = LaunchError(state.refusal())
             elif state.is_over or closed or self._helper.poll() is not None:

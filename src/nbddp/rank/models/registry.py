@@ -18,6 +18,7 @@ from nbddp.audits import WrapperReset
 from nbddp.decentralized.engine import living
 from nbddp.rank.models.samples import Sample, Sampler
 from nbddp.train.adapters import Adapter, adapter_for
+from nbddp.train.self_stepping import SelfStepping
 
 T = TypeVar("T")
 GradientMarks = list[tuple[Any, int]]
@@ -51,6 +52,8 @@ class ModelActivity:
     """Until an optimizer is seen to step it: its parameters at the first forward pass, and at the last two."""
     versions: int | None = None
     """From then on: their count of in-place changes, at the first forward pass of the step that is under way."""
+    was_accumulating: bool = False
+    """A decentralized model had ``set_accumulate_grad`` on when the run began."""
     is_gathered: bool = False
     """The user has called FSDP2's ``unshard``."""
 
@@ -118,7 +121,8 @@ class Models:
         for model in self.all():
             # Its backward pass may come in this run, with no forward pass to tell us.
             model.activity = ModelActivity(
-                gradients_before=gradient_marks(model.parameters()) if model.mid_step else None
+                gradients_before=gradient_marks(model.parameters()) if model.mid_step else None,
+                was_accumulating=_is_accumulating(model),
             )
 
     def end(self) -> None:
@@ -250,6 +254,16 @@ class Models:
             return False
         stepped = self.holding([p for optimizer in self.companions(Optimizer) for p in parameters_of(optimizer)])
         return any(model not in stepped for model in unstepped)
+
+
+def _is_accumulating(model: Model) -> bool:
+    wrapper = model.ref()
+    return isinstance(wrapper, SelfStepping) and bool(wrapper.engine.accumulating)
+
+
+def is_left_accumulating(model: Model) -> bool:
+    """By this run. If that has failed, no later backward pass would be a step."""
+    return _is_accumulating(model) and not model.activity.was_accumulating
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

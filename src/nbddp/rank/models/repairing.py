@@ -6,9 +6,10 @@ from typing import Any
 from nbddp.audits import StateCopy, TrainingRepair, WrapperRepair
 from nbddp.protocol import rank as p
 from nbddp.rank.models.broadcasting import broadcast
-from nbddp.rank.models.registry import Model, Models
+from nbddp.rank.models.registry import Model, Models, is_left_accumulating
 from nbddp.rank.models.trainings import Training, trainings
 from nbddp.rank.models.updates import Updates, schedulers_owed_a_step
+from nbddp.train import sink
 
 
 class Repairer:
@@ -39,6 +40,9 @@ class Repairer:
         if repair.clears_gradients and took_part:
             model.adapter.clear_gradients()
             model.mid_step, model.synced = False, None
+        if took_part and is_left_accumulating(model):
+            model.ref().set_accumulate_grad(False)
+            sink.notify("set_accumulate_grad was left on by the cell, and is off again, so that the model trains.")
         if repair.reset or repair.clears_gradients:
             self._models.on_broken_step()
 

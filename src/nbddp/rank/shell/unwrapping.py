@@ -9,7 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _torch
 from nbddp.decentralized import DecentralizedDataParallel
+from nbddp.decentralized.engine import living
 from nbddp.errors import UsageError
+from nbddp.train import sink
 
 _ACCELERATES = ("forward", "_original_forward")
 
@@ -20,6 +22,14 @@ class NeedsAllRanks(UsageError):
 
 def _same(value: Any) -> Any:
     return value
+
+
+def _tell_of_replica(module: torch.nn.Module) -> None:
+    if any(own.module is module and own.network.has_peers and own.equal_at != own.steps for own in living()):
+        sink.notify(
+            "This is one rank's own replica of a decentralized model. For the mean of all, first call the wrapper's "
+            "global_avg() on the ranks."
+        )
 
 
 class Unwrapper:
@@ -34,6 +44,8 @@ class Unwrapper:
     def __call__(self, value: Any) -> Any:
         if isinstance(value, DistributedDataParallel | DecentralizedDataParallel):
             return _same, (value.module,)
+        if self._keep and isinstance(value, torch.nn.Module):
+            _tell_of_replica(value)
         if (original := _torch.compiled_original(value)) is not None:
             return _same, (original,)
         if isinstance(value, FSDPModule) or _torch.is_under_sharding(value):

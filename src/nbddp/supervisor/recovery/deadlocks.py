@@ -8,6 +8,7 @@ from nbddp.supervisor.reports import by_ranks, operation
 from nbddp.wording import at, name_ranks, sentence
 
 _EVEN_BATCHES = "nbddp.loader and DistributedSampler give each rank the same number."
+_DECENTRALIZED = "(nbddp/decentralized/exchange.py"
 
 
 def report(finding: Finding, states: States, chosen: Collection[int], done: Collection[int]) -> str:
@@ -32,6 +33,11 @@ def report(finding: Finding, states: States, chosen: Collection[int], done: Coll
 
 def _explain(finding: Finding, states: States, chosen: Collection[int]) -> tuple[str, str]:
     ops = {rank: op for rank, op in finding.ops.items() if op}
+    if len(chosen) == len(states) and any(_DECENTRALIZED in op.site for op in ops.values()):
+        return (
+            "The ranks of a decentralized model have not taken equally many steps, so one waits for a neighbour.",
+            f"Every backward pass is a step, so their numbers of batches must be the same. {_EVEN_BATCHES}",
+        )
     if finding.cause == "mismatch":
         fix = "All ranks must issue the same collectives in the same order, with the same shapes and dtypes."
         if len({op.site for op in ops.values()}) > 1 and any(_all_have_passed(op, states) for op in ops.values()):

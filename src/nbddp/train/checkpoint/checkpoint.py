@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,6 +31,8 @@ def save(path: PathLike, state: Mapping[str, Any]) -> None:
     file, entries = _path("save", path), _entries("save", state)
     # In a handler of Stop, the ranks are repaired at this first collective, and so before their state is read.
     hosts.refuse_other_paths(path)
+    for adapter in itertools.chain(*_decentralized(entries).values()):
+        adapter.model.engine.refuse_other_steps()  # such a checkpoint could not be resumed
     sharded: dict[str, torch.Tensor] = {}
     live = {name: entries[name].state() if name in entries else value for name, value in state.items()}
     encoded = coordination.on_each(lambda: {name: values.encode(value, name, sharded) for name, value in live.items()})
