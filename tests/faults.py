@@ -44,8 +44,8 @@ def stuck_low_bit(result):
 
 
 def nan_when_timed(result):
-    """In one value of the throughput probe's tenth product."""
-    if result.shape in ((128, 256), (32, 32)) and next(_products) == 9:
+    """In one value of the throughput probe's twentieth product."""
+    if result.shape in ((128, 256), (32, 32)) and next(_products) == 19:
         result.view(-1)[-1] = torch.nan
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from support import ROOT, wait_until
+from support import ROOT
 
 SCRIPTS = ROOT / "tests/frameworks/scripts"
 
@@ -23,7 +23,8 @@ def stop_in_the_middle(kernel, script):
     wait = "(open('stop me', 'w').close(), time.sleep(1000))"
     kernel.ok(f"%ddp import time; common.at_step = lambda step: rank == 1 and step == 3 and {wait}")
     cell = paste(kernel, script)
-    wait_until((kernel.folder / "stop me").exists)
+    kernel.until(lambda: cell.done or (kernel.folder / "stop me").exists())
+    assert not cell.done, cell.traceback
     (kernel.folder / "stop me").unlink()
     kernel.stop()
     assert kernel.finish(cell).error == "KeyboardInterrupt", cell.traceback

@@ -44,6 +44,11 @@ def float32_products(device: torch.device) -> str:
     return coarser.get(torch.get_float32_matmul_precision(), "ieee")
 
 
+def without_function_modes() -> contextlib.AbstractContextManager[object]:
+    disabling: Any = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)
+    return cast(contextlib.AbstractContextManager[object], disabling())
+
+
 @contextlib.contextmanager
 def without_users_hooks_and_modes() -> Iterator[None]:
     """Those that hold for every module, and those that intercept every function or operator."""
@@ -52,7 +57,7 @@ def without_users_hooks_and_modes() -> Iterator[None]:
     try:
         for table in tables:
             table.clear()
-        with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
+        with without_function_modes(), _python_dispatch._disable_current_modes():
             yield
     finally:
         for table, own in zip(tables, hooks, strict=True):

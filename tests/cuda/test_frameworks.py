@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from gpus import needs_two_gpus
+from gpus import needs_real_hardware, needs_two_gpus
 from pasting import SCRIPTS, stop_in_the_middle
 from support import Kernel, patches_in_docs, torchrun
 
@@ -40,7 +40,7 @@ def test_it_gives_torchruns_numbers_and_trains_on_after_an_error(kernel, script,
     kernel.ok("%ddp train(); nbddp.check_replicas(net); assert not torch.equal(before, next(net.parameters()).cpu())")
 
 
-@pytest.mark.parametrize("script", ["with_fastai", "with_trl"])
+@pytest.mark.parametrize("script", ["with_fastai", pytest.param("with_trl", marks=needs_real_hardware("Triton"))])
 def test_a_fine_tuner_goes_on_after_stop(kernel, script):
     assert "suspect" not in stop_in_the_middle(kernel, script).text
     kernel.ok("%ddp nbddp.check_replicas(net); before = torch.nn.utils.parameters_to_vector(net.parameters())")

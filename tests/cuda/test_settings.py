@@ -10,7 +10,8 @@ from support import ROOT, Kernel, stop_when
 
 pytestmark = needs_a_gpu
 SMALL_PROBE = """
-from nbddp.health.probes import throughput
+from nbddp.health.probes import arithmetic, throughput
+arithmetic._GPU_TILES = 2
 throughput._sample = lambda window_s, rows, width, dtype, device, sample=throughput._sample: sample(window_s, 32, 32, dtype, device)
 """
 

@@ -130,7 +130,7 @@ def test_a_saliency_map_leaves_the_replicas_and_what_they_had_accumulated(ranks)
 def test_stop_turns_off_the_accumulation_that_its_cell_turned_on(ranks, tmp_path, capsys):
     ranks.run("model = wrap(rank); train(model, rank, 2);")
     with stop_when((tmp_path / "ready").exists), pytest.raises(KeyboardInterrupt):
-        ranks.run(f"model.set_accumulate_grad(True); dist.barrier(); open('{tmp_path}/ready', 'w'); time.sleep(99)")
+        ranks.run(f"model.set_accumulate_grad(True); dist.barrier(); open('{tmp_path}/ready', 'a'); time.sleep(99)")
     assert "is off again" in "".join(capsys.readouterr())
     ranks.run("loss_of(model, rank, 2).backward(); assert model.steps == 3; model.set_accumulate_grad(True)")
     with pytest.raises(nbddp.RankError):

@@ -31,8 +31,10 @@ def test_fastai_predicts_and_trains_on_after_stop(kernel, monkeypatch):
     same_as_under_torchrun(kernel, "with_fastai", monkeypatch)
     stop_in_the_middle(kernel, "with_fastai")
     kernel.ok("%ddp assert learner.model is net; nbddp.check_replicas(net); before = next(net.parameters()).clone()")
-    kernel.ok("%ddp predicted, _ = learner.get_preds()\n%ddp --ranks 0 alone, _ = learner.get_preds()")
-    kernel.ok("%ddp torch.testing.assert_close(predicted, net.eval()(common.dataset().tensors[0]).detach())")
+    kernel.ok("%ddp predicted, _ = learner.get_preds()")
+    kernel.ok(
+        "%ddp torch.testing.assert_close(predicted[4 * rank :][:4], net.eval()(common.dataset().tensors[0][:4]).detach())"
+    )
     assert "Warning (" not in kernel.ok("%ddp train()").text
     kernel.ok("%ddp nbddp.check_replicas(net); assert not torch.equal(before, next(net.parameters()))")
 

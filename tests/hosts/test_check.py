@@ -2,6 +2,8 @@ import json
 import signal
 import subprocess
 
+import pytest
+
 from commands import NBDDP
 from support import wait_until
 

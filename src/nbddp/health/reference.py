@@ -66,7 +66,7 @@ def products(seed: int) -> tuple[Product, ...]:
 
 
 def shuffles(seed: int, bits: int) -> tuple[Product, Product]:
-    """Products that only move numbers of so many random bits, once in each operand. Their answers need no arithmetic."""
+    """Products that only move numbers of so many random bits, once in each operand. NumPy needs no arithmetic."""
     generator = np.random.default_rng(seed)
     numbers = generator.integers(1 << (bits - 1), 1 << bits, _SQUARE) * generator.choice([-1, 1], _SQUARE)
     dense = np.ldexp(numbers.astype(np.float64), generator.integers(-3, 4, _SQUARE) - bits)

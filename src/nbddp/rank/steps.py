@@ -53,7 +53,7 @@ class Steps:
         pace = self._pace()
         if pace.has_turns or (pace.awaits_optimizer and not self._boundary.has_compiled_step):
             return
-        if all(model.is_last_synced for model in self._models.all() if model.mid_step):
+        if all(model.is_last_synced for model in self._models.all() if model.mid_step and model.activity.trained):
             self._end()
 
     def _end(self) -> None:

@@ -416,8 +416,9 @@ class Worker:
         self._groups.has_broken_backward = False
         self._backlog.begin()
         self._statistics.begin()
-        self._models.forget_activity()
-        self._updates.begin()
+        with _torch.without_function_modes():  # one of the user's that raises must not keep every cell from running
+            self._models.forget_activity()
+            self._updates.begin()
 
     def _is_a_consequence(self, error: BaseException, failure: p.Failure) -> bool:
         """Whether an error comes from a cut, though it does not say so."""

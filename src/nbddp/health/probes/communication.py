@@ -106,7 +106,8 @@ def _time_link(
     large_bytes = _TIMED_BYTES[device.type]
 
     def least_s(name: str, size_bytes: int, window_s: float) -> float:
-        pattern = to_device(np.arange(1, min(size_bytes // 4, 1 << 16) + 1) * 127.0, torch.float32, device)
+        values = 127 * np.arange(1, min(size_bytes // 4, 1 << 16) + 1)
+        pattern = to_device(values.astype(np.float64), torch.float32, device)
         pattern = pattern.repeat(size_bytes // pattern.nbytes)
         own, expected = pattern + group.rank(), pattern if name == "broadcast" else 2 * pattern + 1
         tensor, going_on = own.clone(), pattern.new_ones(1)

@@ -16,17 +16,16 @@ from nbddp.rank.reporting.failures import is_out_of_memory
 
 
 def answer(request: r.Request, rank: int, device_name: str) -> object:
-    device = torch.device(device_name)
     try:
-        with _plain_torch(device):
-            return _probe(request, rank, device)
+        with _plain_torch(device_name.partition(":")[0]):
+            return _probe(request, rank, torch.device(device_name))
     except Exception as error:
         # A device that the user's model has filled is not broken.
         return Fault("untested" if is_out_of_memory(error) else "device_error", brief(error))
 
 
 @contextlib.contextmanager
-def _plain_torch(device: torch.device) -> Iterator[None]:
+def _plain_torch(device_type: str) -> Iterator[None]:
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
     with (
@@ -34,7 +33,7 @@ def _plain_torch(device: torch.device) -> Iterator[None]:
         _torch.without_users_hooks_and_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
+        torch.autocast(device_type, enabled=False),
         torch.autograd.set_detect_anomaly(False),
         torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
     ):

@@ -11,7 +11,15 @@ from nbddp import _torch
 from nbddp.audits import FollowerAudit, ModelKind, PartAudit, Position, RankAudit, TrainingAudit, WrapperAudit
 from nbddp.protocol import rank as p
 from nbddp.rank.models import followers, samples
-from nbddp.rank.models.registry import Model, ModelActivity, Models, gradient_marks, gradients_differ, parameters_of
+from nbddp.rank.models.registry import (
+    Model,
+    ModelActivity,
+    Models,
+    gradient_marks,
+    gradients_differ,
+    is_left_accumulating,
+    parameters_of,
+)
 from nbddp.rank.models.trainings import Training, crc, name_of, trainings
 from nbddp.rank.models.updates import Part, Record, Updates, schedulers_owed_a_step, settings_of, versions_of
 from nbddp.train.checkpoint.values import is_sharded
@@ -60,7 +68,7 @@ class Auditor:
             kind=adapter.kind,
             state=state,
             trained=trained,
-            used=trained or activity.forwards_begun > 0,
+            used=trained or activity.forwards_begun > 0 or (took_part and is_left_accumulating(model)),
             position=Position(activity.forwards_begun, activity.forwards_ended, activity.steps, model.mid_step),
             gradients_changed=trained and (changed or activity.steps > 0),
             is_changed_mid_step=activity.versions not in (None, sum(map(_torch.version, model.parameters()))),
