@@ -13,8 +13,8 @@ from torch import nn
 
 from nbddp import _torch
 from nbddp.rank import frames
-from nbddp.rank.nans.numbers import mark_of, tensors_in
 from nbddp.train import randomness
+from nbddp.train.numbers import mark_of, tensors_in
 
 _LARGEST_KEPT_BYTES = 1 << 22
 

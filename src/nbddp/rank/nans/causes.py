@@ -11,9 +11,9 @@ import torch
 from nbddp.protocol.evidence import NanFinding
 from nbddp.rank.models.trainings import name_of
 from nbddp.rank.nans.calls import Call, inner_module
-from nbddp.rank.nans.numbers import fault_of
 from nbddp.rank.nans.replay import Replay
 from nbddp.rank.nans.tracing import Origin
+from nbddp.train.numbers import fault_of
 from nbddp.wording import at
 
 _UNSEEN = "no call of a module was seen, so nothing could be replayed"

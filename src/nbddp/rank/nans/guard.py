@@ -29,11 +29,11 @@ from nbddp.rank.models.registry import parameters_of
 from nbddp.rank.nans import causes
 from nbddp.rank.nans.buffers import KeptBuffers
 from nbddp.rank.nans.calls import Call, Draws
-from nbddp.rank.nans.numbers import are_finite, mark_of, own_numbers
 from nbddp.rank.nans.replay import NotAlone
 from nbddp.rank.nccl.backlog import Backlog
 from nbddp.rank.reporting.failures import NotFinite
 from nbddp.train.adapters import adapters_in
+from nbddp.train.numbers import are_finite, mark_of, own_numbers
 from nbddp.train.self_stepping import self_stepping
 
 MOST_CALLS = 64

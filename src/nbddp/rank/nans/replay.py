@@ -15,13 +15,13 @@ from torch import nn
 
 from nbddp import _torch
 from nbddp.rank.nans.calls import Call, inner_module
-from nbddp.rank.nans.numbers import fault_of, tensors_in
 from nbddp.rank.nans.tracing import Origin, Reached, Tracer
 from nbddp.rank.reporting.failures import Released
 from nbddp.rank.safe_points import calls_users_code
 from nbddp.train import sink
 from nbddp.train.adapters import adapters_in
 from nbddp.train.batchnorm import CPUSyncBatchNorm
+from nbddp.train.numbers import fault_of, tensors_in
 
 
 class NotAlone(Released):

@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from nbddp.rank import frames
-from nbddp.rank.nans.numbers import fault_of, own_numbers, tensors_in
+from nbddp.train.numbers import fault_of, own_numbers, tensors_in
 from nbddp.wording import at
 
 _WORST_FIRST = ("NaN", "inf", "-inf")

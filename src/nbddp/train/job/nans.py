@@ -1,31 +1,13 @@
-"""Seeing that a step is not finite before its update, and taking back what its forward passes did."""
+"""Taking back what the forward passes did, in a step that is not finite."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable
 
 import torch
 from torch import nn
 
-from nbddp.train.checkpoint.values import is_sharded
-
 CHOICES = ("stop", "skip", "continue")
 _LARGEST_BUFFER = 1 << 20
 """Larger ones are masks and tables, which a forward pass leaves alone."""
-
-
-def are_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
-    """Of this rank's parts. It waits for the device once."""
-    own = [_local(tensor) for tensor in tensors if tensor is not None and not nn.parameter.is_lazy(tensor)]
-    numbers = [tensor for tensor in own if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex())]
-    return math.isfinite(nn.utils.get_total_norm(numbers, math.inf))
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach()
-    if is_sharded(tensor):
-        tensor = tensor.to_local()  # type: ignore[attr-defined]
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
 class Buffers:

@@ -14,11 +14,11 @@ from nbddp.train.checkpoint.checkpoint import Checkpoint
 from nbddp.train.job import restoring
 from nbddp.train.job.feeds import Feed, feed_for
 from nbddp.train.job.folder import Folder
-from nbddp.train.job.nans import are_finite
 from nbddp.train.job.policy import Policy
 from nbddp.train.job.rates import Rates, Settings
 from nbddp.train.job.stepping import Stepper
 from nbddp.train.job.wrapping import Wrapping
+from nbddp.train.numbers import are_finite
 from nbddp.train.self_stepping import self_stepping
 
 

@@ -14,7 +14,7 @@ import torch
 from nbddp.train.arguments import check_choice, check_positive
 from nbddp.train.job.folder import Folder, Saved
 from nbddp.train.job.history import HistoryRow
-from nbddp.train.job.nans import are_finite
+from nbddp.train.numbers import are_finite
 
 _SCORE = re.compile(r"acc|f1|auc|score|precision|recall|iou|dice|bleu|rouge|reward|psnr|ssim|top_?\d$", re.IGNORECASE)
 

@@ -14,8 +14,8 @@ from torch import nn
 from nbddp.errors import UsageError
 from nbddp.train.entries import wrappers
 from nbddp.train.job.feeds import Portion
-from nbddp.train.job.nans import are_finite
 from nbddp.train.job.wrapping import Wrapping
+from nbddp.train.numbers import are_finite
 from nbddp.train.self_stepping import self_stepping
 from nbddp.train.world import own_device, world_size
 

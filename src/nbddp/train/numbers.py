@@ -51,16 +51,21 @@ def fault_of(tensor: torch.Tensor | None) -> str:
     return "inf" if numbers.is_complex() or numbers.isposinf().any() else "-inf"
 
 
-def are_finite(tensors: Iterable[torch.Tensor]) -> bool:
-    """One pass over their memory, and one wait for each GPU. A sum that is not finite may only have overflowed."""
+def are_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Of this rank's parts. One pass over their memory, and one wait for each GPU."""
     total, on_gpus, seen = 0.0, defaultdict(list), []
     for tensor in tensors:
+        if tensor is None or torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            continue
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            continue
         seen.append(own := own_numbers(tensor))
         if own.is_cpu:
             total += abs(own.sum().item())
         else:
             on_gpus[own.device].append(own)
     total += sum(torch.stack(_torch.foreach.norm(own, 1)).sum().item() for own in on_gpus.values())
+    # A sum that is not finite may only have overflowed.
     return math.isfinite(total) or not any(map(fault_of, seen))
 
 
