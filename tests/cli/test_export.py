@@ -169,7 +169,9 @@ def test_a_script_gets_what_a_rank_gets(tmp_path):
         "    for step in range(50): nbddp.log(spanned=own.num_processes + step)\n    own.end_training()",
         "notebook_launcher(main, num_processes=2)\ndist.init_process_group('gloo')\ndist.destroy_process_group()",
         "%%time\n%ddp_pull helper.NAME * (rank + 1) as names --all",
-        "%%local\nprint(ascii(names))",
+        "%%local\nprint(ascii(names))\n%cd ..\n%env MINE=1",
+        "import os; assert os.path.exists('helper.py') and 'MINE' not in os.environ",
+        "%%local\nassert os.path.exists('a.ipynb') and os.environ['MINE'] == '1'",
     ]
     assert "TODO" not in exported(tmp_path, *cells)
     (clean := tmp_path / "clean").mkdir()

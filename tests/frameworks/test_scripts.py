@@ -49,6 +49,36 @@ def test_a_launch_of_another_size_says_what_to_change(notebook):
     assert len(list(notebook.folder.glob("child?"))) == 3
 
 
+def test_what_the_ranks_cannot_share_is_named(notebook):
+    notebook.ok("%ddp import torch.multiprocessing as mp; idle = lambda *_: None")
+    assert "given a SimpleQueue" in notebook.run("%ddp mp.spawn(idle, ({'q': mp.SimpleQueue()},), 2)").traceback
+    assert "shared memory" in notebook.ok("%ddp mp.spawn(idle, (torch.nn.Linear(1, 1).share_memory(),), 2)").text
+    assert "every rank must come" in notebook.run("%ddp rank or mp.spawn(idle, nprocs=2)").traceback
+
+
+def test_a_launched_function_leaves_no_setting_and_in_a_script_no_group(notebook):
+    script = (
+        "import torch, torch.distributed as dist"
+        + SPAWNED
+        + "mp.spawn(work, (2, calls), 2); after = dist.is_initialized()"
+    )
+    write(notebook, "spawning.py", script)
+    notebook.ok("%%ddp\n%run spawning.py\nmp.spawn(lambda _: torch.set_grad_enabled(False), nprocs=2)")
+    found = "after, dist.is_initialized(), torch.is_grad_enabled(), os.environ['MASTER_PORT'] == '12355'"
+    assert notebook.gather(found) == [(False, True, True, False)] * 2
+
+
+def test_what_a_cell_has_imported_stays_until_something_is_edited(notebook):
+    write(notebook, "inner_part.py", "RATE = 1")
+    write(notebook, "config.py", "from inner_part import RATE\nclass Thing: pass")
+    write(notebook, "reads.py", "import config; rate = config.RATE")
+    notebook.ok("%ddp import config, pickle; thing = config.Thing(); config.RATE = 5")
+    for run in ("%run", "%run -i"):
+        notebook.ok(f"%%ddp\n{run} reads.py\npickle.dumps(thing); assert rate == 5")
+    write(notebook, "inner_part.py", "RATE = 22")
+    notebook.ok("%%ddp\n%run reads.py\nassert rate == 22")
+
+
 def test_an_error_in_a_launched_function_costs_one_cell(notebook):
     failed = notebook.run("%ddp torch.multiprocessing.spawn(lambda index: 1 / (1 - index), nprocs=2)")
     assert "rank 1 raised ZeroDivisionError" in failed.traceback

@@ -90,6 +90,9 @@ def test_a_second_run_all_uses_the_edited_values(notebook, first):
         ("word = 'b'\n!sleep 0.2; \\\n  echo {word} >> rows\nassert open('rows').read() == 'b\\n'", ["b"]),
         ("%%bash\necho c >> rows", ["c"]),
         ("%%time\n!echo d$WORLD_SIZE $(printenv | grep -c ^RAN[K]=) >> rows", ["d2", "0"]),
+        ("%time !echo a >> rows", ["a"]),
+        ("!echo a >> rows; false\nassert _exit_code == 1", ["a"]),
+        ("%%bash\nfor rank in c; do echo $rank >> rows; done", ["c"]),
         ("!echo {rank} >> rows", ["0", "1"]),
         ("!echo $LOCAL_RANK >> rows", ["0", "1"]),
         ("if True:\n    !echo e >> rows", ["e", "e"]),
@@ -119,6 +122,9 @@ def test_the_ways_of_a_plain_notebook_hold(auto):
         assert "still work in" not in auto.ok("%cd deeper").text
         auto.ok("%%writefile here.py\nloaded = 5")
         assert (auto.folder / "deeper/here.py").exists() and auto.ok("import here").text == ""
+        auto.ok("%%ddp\n%cd ..\nname = 'named'")
+        auto.ok("%%writefile {name}.txt\ntext")
+        auto.ok("assert open('named.txt').read() == 'text\\n'\n%cd deeper")
         (payload,) = auto.reply(auto.client.execute("%load here.py"))["payload"]
         assert payload["text"] == "# %load here.py\nloaded = 5\n" and payload["replace"]
     finally:
@@ -129,6 +135,9 @@ def test_a_timed_or_captured_cell_may_hold_lines_for_the_notebook(auto):
     cell = auto.ok("%%time\n%pip --version\nmade = where\n%ddp_pull made")
     assert [line[:4] for line in cell.lines if "pip " in line] == ["pip "] and cell.text.count("Wall time") == 1
     assert auto.ok("%%capture\n!pip --version\nprint(made)").text == ""
+    auto.ok("%%capture heard\n!echo hi")
+    auto.ok("%%bash --out said\necho ho")
+    auto.ok("assert 'hi' in heard.stdout and said == 'ho\\n'")
     assert "line 3\n    1 / 0" in auto.run("%%time\n%ddp_status\n1 / 0").traceback
 
 
@@ -145,6 +154,8 @@ def test_a_timed_or_captured_cell_may_hold_lines_for_the_notebook(auto):
         ("%%time\ntext = '''\n%pip\n'''", "R"),
         ("value = %ddp_pull a.b\n%load_ext autoreload\n%debug f()", "NR"),
         ("pip install x", "N"),
+        ("mkdir -p a/b", "H"),
+        ("cp = 1\nrm (2)", "R"),
     ],
 )
 def test_cells_are_split_by_their_statements(cell, places):

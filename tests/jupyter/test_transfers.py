@@ -120,7 +120,7 @@ def test_a_function_refreshes_constants_but_never_what_the_ranks_may_have_change
 def test_a_pull_takes_an_expression_and_another_name(notebook):
     notebook.ok("%ddp rows = {'a #--all': [rank, 5, 7]}; wrapped = nbddp.parallelize(torch.nn.Linear(1, 1))")
     notebook.ok(
-        "rows, last = 'mine', 1\n%ddp_pull rows as theirs\n%ddp_pull rows['a #--all'][:2] as head --all  # both"
+        "rows, last = 'mine', 1\n%ddp_pull rows as theirs\n%ddp_pull rows['a #--all'][:2] as head --all  # it's both"
     )
     notebook.ok(
         "%ddp_pull --rank $last (rank, -rank) as pair, world_size, [wrapped][0] as net\nsize = %ddp_pull len(rows)"

@@ -49,6 +49,7 @@ def leave() -> None:
 def write_file(path: str, text: str, append: bool = False) -> None:
     """``%%writefile``: once, and then on each other host that does not share the file."""
     file = Path(path).expanduser()
+    file.parent.mkdir(parents=True, exist_ok=True)  # the notebook's !mkdir has been left out
     if own_rank() == 0:
         with open(file, "a" if append else "w", encoding="utf-8") as opened:
             opened.write(text)
@@ -78,13 +79,15 @@ class Notebook:
         self._variables = {name: value for name, value in script.items() if name.startswith("__")}
         self._random = randomness.capture(gpu=False)
         self._brought_along: dict[str, Any] = {}
+        self._folder: str | None = None
+        self._env: dict[str, str] = {}
 
     @contextlib.contextmanager
-    def cell(self) -> Iterator[None]:
-        """Inside, the script's globals are the notebook's."""
+    def cell(self, apart: bool = False) -> Iterator[None]:
+        """Inside, the script's globals are the notebook's. With ``apart``, so are the folder and the environment."""
         ranks_own = self._swap(self._variables)
         try:
-            with randomness.preserved(gpu=False):
+            with randomness.preserved(gpu=False), self._surroundings() if apart else contextlib.nullcontext():
                 randomness.restore(self._random)
                 yield
                 self._random = randomness.capture(gpu=False)
@@ -125,6 +128,21 @@ class Notebook:
         by_rank = [_unpacked(payload)[0] for payload in payloads if payload is not None]
         for name, target in zip(names, into or names, strict=True) if own_rank() == 0 else ():
             self._variables[target] = [values[name] for values in by_rank] if rank is None else by_rank[0][name]
+
+    @contextlib.contextmanager
+    def _surroundings(self) -> Iterator[None]:
+        env = dict(os.environ)
+        with contextlib.chdir(self._folder or os.curdir):
+            os.environ.update(self._env)
+            entered_in = os.getcwd()
+            try:
+                yield
+            finally:
+                self._folder = self._folder if os.getcwd() == entered_in else os.getcwd()
+                self._env = dict(os.environ.items() - env.items())
+                for name in os.environ.keys() - env.keys():
+                    del os.environ[name]
+                os.environ.update(env)
 
     def _own(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: self._script[name] if name.isidentifier() else eval(name, self._script) for name in names}

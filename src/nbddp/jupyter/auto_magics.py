@@ -52,13 +52,25 @@ class AutoMagics(Session):
             value = None
             if part.body is not None:
                 self.run_locally(part.code + routing_call(part.body, part.first_line + 1), part.first_line)
+                for name in part.assigned if self.auto else ():
+                    self._cluster().push({name: self.shell.user_ns[name]})
             elif part.place is Place.NOTEBOOK or not self.auto:
-                value = self.run_locally(part.code, part.first_line)
+                value = self.run_locally(self._as_ranks_see(part), part.first_line)
             elif part.place is Place.HOSTS and self._cluster().world_size > 1:
-                has_explained |= self._run_once_on_each_host(part, has_explained)
+                has_explained |= self._run_once_on_each_host(part, has_explained, "_exit_code" in cell)
             else:
                 self._run_on_ranks(part)
         return value
+
+    def _as_ranks_see(self, part: Segment) -> str:
+        """The code of a part that stays here, which is to work in the ranks' folder and with their variables."""
+        if not (self.auto and (cluster := self.live_cluster())):
+            return part.code
+        self._follow_folder()
+        line, newline, rest = part.code.partition("\n")
+        if part.may_name_variables:
+            line = cluster.pull(f"get_ipython().var_expand({line!r})")
+        return line + newline + rest
 
     def _run_on_ranks(self, part: Segment) -> None:
         try:
@@ -76,7 +88,7 @@ class AutoMagics(Session):
                 os.chdir(folder)
         self._ranks_folder = folder or self._ranks_folder
 
-    def _run_once_on_each_host(self, part: Segment, has_explained: bool) -> bool:
+    def _run_once_on_each_host(self, part: Segment, has_explained: bool, needs_code: bool) -> bool:
         """Returns whether it did, and not on every rank."""
         cluster = self._cluster()
         seen = cluster.gather(f"get_ipython().command_as_seen({part.code!r})")
@@ -95,7 +107,8 @@ class AutoMagics(Session):
             cluster.run(part.code, ranks=firsts, first_line=part.first_line)
         finally:
             self.is_running_command = False
+        names = [*part.assigned, "_exit_code"] if needs_code and part.code.startswith("!") else part.assigned
         for first, *others in by_host.values():
-            if part.assigned and others:
-                cluster.push({part.assigned: cluster.pull(part.assigned, first)}, ranks=others)
+            if names and others:
+                cluster.push(cluster.fetch(names, first)[0], ranks=others)
         return True

@@ -10,7 +10,7 @@ from nbddp.errors import UsageError
 from nbddp.jupyter.arguments import Parser, split_names
 
 _OPTION = r"(?:--all|--live|(?:--rank[=\s]\s*|-r[=\s]*)(?:\d+|\$\w+|\$?\{\w+\}))"
-_LINE = re.compile(rf"(?P<before>(?:\s*{_OPTION}\s)*)(?P<code>.*?)(?P<after>(?:\s+{_OPTION})*)\s*(?:#[^'\"]*)?", re.S)
+_LINE = re.compile(rf"(?P<before>(?:\s*{_OPTION}\s)*)(?P<code>.*?)(?P<after>(?:\s+{_OPTION})*)\s*", re.S)
 _STRING = re.compile(r"""'[^']*'|"[^"]*\"""")
 
 
@@ -30,7 +30,7 @@ def parse_pull(line: str, namespace: Mapping[str, Any]) -> Wanted:
     choice.add_argument("--rank", "-r", type=int)
     choice.add_argument("--all", action="store_true")
     parser.add_argument("--live", action="store_true")  # which it is anyway
-    parts = _LINE.fullmatch(line)
+    parts = _LINE.fullmatch(re.sub(f"({_STRING.pattern})|#.*", lambda found: found[1] or "", line))
     if parts and (expressions := _expressions(parts["code"].strip())):
         options = parser.parse(f"value {parts['before']} {parts['after']}", namespace)
     else:

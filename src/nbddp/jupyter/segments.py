@@ -19,8 +19,10 @@ _OF_THE_EDITOR = re.compile(
     r"|(re)?load_ext\s+tensorboard)(?!\w)"
 )
 _COMMAND = re.compile(
-    r"!|(?P<name>\w+)\s*=\s*(!|%sx\b)|%(sx|system|mkdir|rmdir|rm|mv|cp)\b|%%(!|(bash|sh|script|sx|system)\b)"
+    r"(%time\s+)?!|(?P<name>\w+)\s*=\s*(!|%sx\b)|%(sx|system|mkdir|rmdir|rm|mv|cp)\b"
+    r"|(mkdir|rmdir|rm|mv|cp) +(-\w+ +)*[\w./~][^=()]*$|%%(!|(bash|sh|script|sx|system)\b)"
 )
+_NAMES_FILES = re.compile(r"(%%writefile|%%file|%load|[%!](pip|conda|mamba|uv))\b.*[${]")
 _AROUND_CODE = re.compile(r"%%(time|capture)\b")
 _BEGINNING = re.compile(r"%(re)?load_ext\s+nbddp\b|%ddp_init(?![\w?])(?!.*--dry[-_]run)")
 
@@ -45,10 +47,20 @@ class Segment:
     """Of ``%%time`` or ``%%capture``, if that is to be cut up in its turn. ``code`` is then the magic's line."""
 
     @property
-    def assigned(self) -> str | None:
-        """The variable that a shell command's output goes to."""
+    def assigned(self) -> list[str]:
+        """The variables that the output of a shell command, or of ``%%capture``, goes to."""
+        line = self.code.partition("\n")[0].partition(" #")[0]
+        if line.startswith("%%capture"):
+            return [word for word in line.split()[1:] if word.isidentifier()]
+        if line.startswith("%%"):
+            return re.findall(r"\s--(?:out|err)[= ]\s*(\w+)", line)
         command = _COMMAND.match(self.code)
-        return command["name"] if command else None
+        return [command["name"]] if command and command["name"] else []
+
+    @property
+    def may_name_variables(self) -> bool:
+        """As ``%%writefile {name}.yaml`` does, which the user has made on the ranks."""
+        return bool(_NAMES_FILES.match(self.code))
 
 
 def first_code(lines: list[str]) -> int | None:

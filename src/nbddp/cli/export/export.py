@@ -81,6 +81,8 @@ class _Writer:
         self._program = program
         steps = program.steps()
         self._has_notebook = any(isinstance(step, InNotebook | Push | Pull) for step in steps)
+        later = (step.statement.text for step in steps if isinstance(step, InNotebook) and not step.before_init)
+        self._drifts = any(map(_INHERITED.search, later))
         taken = {name for step in steps if isinstance(step, OnRanks) for name in step.statement.binds()}
         taken.update(name for step in steps if isinstance(step, Push) for name in step.names)
         self._defines_display = "display" in taken
@@ -126,8 +128,9 @@ class _Writer:
             case OnRanks(ranks=ranks):
                 return self._only_on(ranks, code)
             case InNotebook(before_init=before_init):
+                apart = "apart=True" if self._drifts and not before_init else ""
                 inherited = before_init and _INHERITED.search(code)  # ranks start with the notebook's environment
-                return self._only_on(None if inherited else (0,), _under(f"with {self._notebook}.cell():", code))
+                return self._only_on(None if inherited else (0,), _under(f"with {self._notebook}.cell({apart}):", code))
             case Push(names=names, ranks=ranks, scatter=scatter, weights=weights):
                 options = {"ranks": list(ranks or ()), "scatter": scatter, "weights": weights}
                 return self._call("push", names, [f"{name}={value}" for name, value in options.items() if value])

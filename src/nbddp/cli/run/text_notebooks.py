@@ -16,8 +16,9 @@ _STARTS = re.compile(r"^(# ?)?%ddp_init\b", re.MULTILINE)
 
 def refuse_text_notebook(file: Path) -> None:
     text = file.read_text(errors="replace").removeprefix("\ufeff")
+    # A script's comments may show how to run it from a notebook, so one sign is not enough.
     is_exported = "nbddp.cli.exported" in text  # what it has left out is in comments
-    has_magics = _RUNS_ON_RANKS.search(text) and (_STARTS.search(text) or _STRUCTURE.search(text))
+    has_magics = sum(bool(sign.search(text)) for sign in (_RUNS_ON_RANKS, _STARTS, _STRUCTURE)) >= 2
     if file.suffix.lower() in _DOCUMENTS or (has_magics and not is_exported):
         source, notebook = shlex.quote(str(file)), shlex.quote(str(file.with_suffix(".ipynb")))
         raise UsageError(

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nbddp import _torch
 from nbddp.errors import UsageError
 from nbddp.rank.collectives.groups import NO_DEADLINE
 from nbddp.rank.patches.scripts import AdoptedGroup
 from nbddp.rank.patches.wrapping import ImportWatcher, around, replace
+from nbddp.rank.shell.leftovers import Leftovers
 from nbddp.wording import count
 
 
@@ -72,15 +74,38 @@ class Launchers:
             )
 
     def _call(self, function: Callable[..., Any], *args: Any) -> None:
+        self._refuse_shared(args)
         self.on_launch()
+        leftovers = Leftovers()
         with self._group.in_script():
             try:
-                function(*args)
+                with leftovers.settings_noted():
+                    function(*args)
             except SystemExit as exit:
                 if exit.code:
                     raise
-        self._group.set_timeout(NO_DEADLINE)
-        dist.barrier()  # a launcher returns once all its processes have ended
+            finally:
+                leftovers.undo()  # they were that process's own
+            with self._group.suspended():
+                self._group.set_timeout(NO_DEADLINE)
+                dist.barrier()  # a launcher returns once all its processes have ended
+
+    def _refuse_shared(self, arguments: Any) -> None:
+        """Each rank has made its own, so what one puts there no other would see."""
+        for value in _torch.leaves(list(arguments)) if self._world_size > 1 else ():
+            tensors = list(value.parameters()) if isinstance(value, torch.nn.Module) else [value]
+            if type(value).__module__.removeprefix("torch.").startswith("multiprocessing."):
+                raise UsageError(
+                    f"The launcher is given a {type(value).__name__}, but each rank has made its own, so nothing would "
+                    "pass through it. Use nbddp.all_gather(value) in the function, or keep the result in a variable."
+                )
+            if any(isinstance(each, torch.Tensor) and each.is_cpu and each.is_shared() for each in tensors):
+                print(
+                    "nbddp warning: the launcher is given tensors in shared memory, but each rank has made its own. "
+                    "What one writes there, the others do not see.",
+                    file=sys.stderr,
+                )
+                return
 
 
 def _arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

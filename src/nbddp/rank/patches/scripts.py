@@ -39,7 +39,8 @@ class AdoptedGroup:
             yield
         finally:
             self._is_in_script = was_in_script
-            self.show()
+            if not was_in_script:
+                self.show()
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:

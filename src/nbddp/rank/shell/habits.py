@@ -50,7 +50,8 @@ def refuse_notebook_magics(shell: InteractiveShell) -> None:
 def command_as_seen(shell: InteractiveShell, command: str) -> tuple[str, ...]:
     """The host, and then all by which a shell command could differ between its ranks."""
     used = (os.environ.get(name, "") for name in re.findall(r"\$\{?(\w+)", command))
-    return os.environ["GROUP_RANK"], os.getcwd(), shell.var_expand(command), *used
+    expanded = command.partition("\n")[0] if command.startswith("%%") else command  # IPython leaves a body alone
+    return os.environ["GROUP_RANK"], os.getcwd(), shell.var_expand(expanded), *used
 
 
 @contextlib.contextmanager

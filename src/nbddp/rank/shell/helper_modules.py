@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import os
 import sys
 from collections import defaultdict
@@ -15,40 +16,51 @@ from nbddp.rank import frames
 class HelperModules:
     """A helper is a module of the user's own that was found in a script's folder, or by a path that code has added.
 
-    One that was on the path from the start is installed, if only with ``pip install -e``. Libraries may hold its
-    classes, so it is imported again only if it has been edited, or if the script has its own of that name.
+    Those that an earlier script imported are always imported again. Live objects may need those that a cell imported,
+    and libraries those that were on the path from the start, as by ``pip install -e``. So these stay, until one has
+    been edited or the script has its own of that name.
     """
 
     def __init__(self, edited: Callable[[], Collection[str]]) -> None:
-        self._first_path = set(sys.path)
+        self._first_path, self._edited = set(sys.path), edited
         self._folders: set[str] = set()
-        self._edited = edited
+        self._of_scripts: set[str] = set()
 
     @contextlib.contextmanager
-    def afresh(self, folder: str) -> Iterator[None]:
+    def afresh(self, folder: str, only_outdated: bool) -> Iterator[None]:
         """Afterwards, those that the script did not import are back."""
-        added = (entry for entry in sys.path if entry not in self._first_path)
-        self._folders.update(map(os.path.realpath, (folder, os.curdir, *added)))
+        self._note_folders(folder)
         importlib.invalidate_caches()
-        edited = {name.partition(".")[0] for name in self._edited()}
-        put_aside = {
-            package: modules
-            for package, modules in _users_packages().items()
-            if package in edited or self._is_helper(modules) or PathFinder.find_spec(package, [folder])
-        }
-        for modules in put_aside.values():
-            for name in modules:
-                del sys.modules[name]
+        packages, edited = _users_packages(), {name.partition(".")[0] for name in self._edited()}
+        outdated = {name for name, own in packages.items() if name in edited or _is_shadowed(name, own, folder)}
+        helpers = {name for name, own in packages.items() if not self._folders.isdisjoint(_roots(own))}
+        if not outdated:  # else any helper may hold what it has imported from those
+            helpers &= set() if only_outdated else self._of_scripts
+        put_aside = {name: packages[name] for name in outdated | helpers}
+        for name in itertools.chain(*put_aside.values()):
+            del sys.modules[name]
+        before = set(sys.modules)
         try:
             yield
         finally:
-            self._folders.update(os.path.realpath(entry) for entry in sys.path if entry not in self._first_path)
+            self._note_folders(folder)
+            self._of_scripts.update(sys.modules.keys() - before)
             for package, modules in put_aside.items():
                 if package not in sys.modules:
                     sys.modules.update(modules)
 
-    def _is_helper(self, modules: dict[str, ModuleType]) -> bool:
-        return any(_root(name, file) in self._folders for name, each in modules.items() if (file := _file(each)))
+    def _note_folders(self, folder: str) -> None:
+        added = (entry for entry in sys.path if entry not in self._first_path)
+        self._folders.update(map(os.path.realpath, (folder, os.curdir, *added)))
+
+
+def _is_shadowed(package: str, modules: dict[str, ModuleType], folder: str) -> bool:
+    found = PathFinder.find_spec(package, [folder])
+    return bool(found) and os.path.realpath(folder) not in _roots(modules)
+
+
+def _roots(modules: dict[str, ModuleType]) -> set[str]:
+    return {_root(name, file) for name, each in modules.items() if (file := _file(each))}
 
 
 def _users_packages() -> dict[str, dict[str, ModuleType]]:

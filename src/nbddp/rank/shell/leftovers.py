@@ -54,23 +54,34 @@ class Leftovers:
 
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:
-        settings, env, path = _read_settings(), dict(os.environ), list(sys.path)
+        path = list(sys.path)
         folder, streams = os.getcwd(), (sys.stdout, sys.stderr)
         # basicConfig does nothing if there is a handler.
         cells_handlers, logging.root.handlers = logging.root.handlers, []
         handlers = _handlers()
         try:
-            yield
+            with self.settings_noted():
+                yield
         finally:
             sys.stdout, sys.stderr = streams
             with contextlib.suppress(OSError):
                 os.chdir(folder)
-            self._note_settings(settings)
-            self._note_environment(env)
             self._undoings += [functools.partial(_drop_path, entry) for entry in sys.path if entry not in path]
             added = _handlers() - handlers
             self._undoings += [functools.partial(_drop_handler, *pair) for pair in added if _is_scripts(*pair)]
-            logging.root.handlers = [*cells_handlers, *logging.root.handlers]
+            prints = any(type(handler) is logging.StreamHandler for handler in cells_handlers)
+            kept = (own for own in logging.root.handlers if not (prints and type(own) is logging.StreamHandler))
+            logging.root.handlers = [*cells_handlers, *kept]
+
+    @contextlib.contextmanager
+    def settings_noted(self) -> Iterator[None]:
+        """Only torch's, logging's level, and the environment."""
+        settings, env = _read_settings(), dict(os.environ)
+        try:
+            yield
+        finally:
+            self._note_settings(settings)
+            self._note_environment(env)
 
     def _note_settings(self, before: dict[_Setting, Any]) -> None:
         for setting, new in _read_settings().items():

@@ -19,9 +19,10 @@ class Scripts:
 
     @contextlib.contextmanager
     def running(self, folder: str, is_included: bool = False) -> Iterator[None]:
-        """One that ``is_included``, by ``%run -i``, is meant to set things up. What it sets stays, like a cell's."""
-        with self._modules.afresh(folder), self._group.in_script():
-            self._leftovers.undo()
+        """One that ``is_included``, by ``%run -i``, goes on from the cells before it, and what it sets stays."""
+        with self._modules.afresh(folder, only_outdated=is_included), self._group.in_script():
+            if not is_included:
+                self._leftovers.undo()
             self._on_begin()
             with contextlib.nullcontext() if is_included else self._leftovers.noted():
                 yield

@@ -1,5 +1,6 @@
 """The words for a deadlock, with the advice that fits the evidence. Pure functions."""
 
+import re
 from collections.abc import Collection
 
 from nbddp.protocol.rank import ANY_SOURCE, Op
@@ -66,6 +67,8 @@ def _explain(finding: Finding, states: States, chosen: Collection[int]) -> tuple
             "A collective needs every rank of its group: run this cell without --ranks. "
             "To use a DDP model on one rank alone, call model.module."
         )
+    if any(re.search(r"\b(spawn|start_processes|notebook_launcher)\(", op.site) for op in ops.values()):
+        return headline, "A launcher calls its function once on each rank, so every rank must come to that line."
     if ops and all(op.channel.kind == "message" for op in ops.values()):
         return headline, "Every send needs a recv with the same tag, in the same cell."
     if any(_all_have_passed(op, states) for op in ops.values()):

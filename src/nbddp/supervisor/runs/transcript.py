@@ -24,7 +24,7 @@ _LONGEST_LIVE_LINE = 1000
 _ENCODED = ("image/png", "image/jpeg")
 _RANDOM = re.compile(
     r"""(?<=["#])T_[0-9a-f]{5}"""  # a pandas Styler's ids
-    r"""|(?<=["#])(image|[a-z]|C[0-9a-f]+_[0-9a-f]+_)[0-9a-f]{10}\b|<dc:date>[^<]*"""  # matplotlib's SVG
+    r"""|( id="|url\(#|href="#)(image|[a-z]|C[0-9a-f]+_[0-9a-f]+_)[0-9a-f]{10}\b|<dc:date>[^<]*"""  # matplotlib's SVG
     r"""|(?<!>)\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b(?!<)"""  # plotly's ids, but no table's text
 )
 
