@@ -1,5 +1,6 @@
 """A decentralized model does the right thing, or refuses on all ranks alike."""
 
+import copy
 import functools
 
 import pytest
@@ -90,6 +91,40 @@ def test_reentrant_checkpoints_make_one_step_whatever_forward_returns(bypass, op
     torch.testing.assert_close(weights(model), weights(plain))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_second_backward_through_a_checkpoint_and_a_distribution_is_refused(reentrant):
+    model, x = DecentralizedDataParallel(Policy([layers()]), optim_fn_adamw), torch.ones(2, 4, requires_grad=True)
+    loss = model(x, functools.partial(checkpoint, use_reentrant=reentrant)).log_prob(x).sum()
+    loss.backward(retain_graph=True)
+    with pytest.raises(UsageError, match="before the model's last step"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("options", [{}, {"grad_clip_norm": 1}])
+def test_around_the_wrapper_a_caught_error_costs_one_more_batch_and_says_so(options):
+    model, x = DecentralizedDataParallel(layers(), sgd, **options), torch.ones(4)
+    (hidden := model.module[0](x)).register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.module[1:](hidden).sum().backward()
+    with pytest.raises(UsageError, match="Repeat this batch"):
+        model.module(x).sum().backward()
+    model.module(x).sum().backward()
+    plain = DecentralizedDataParallel(layers(), sgd, **options)
+    plain(x).sum().backward()
+    assert model.steps == 2 and torch.equal(weights(model), weights(plain))
+
+
+def test_assigned_weights_are_told_of_at_once_and_a_copy_of_the_average_trains(capsys):
+    model = wrap(0)
+    with model.averaged():
+        twin = copy.deepcopy(model)
+    assert_close([train(twin, 0, 2)], simulate(ALONE, 2))
+    model.load_state_dict(twin.state_dict())
+    assert not capsys.readouterr().err
+    model.load_state_dict(copy.deepcopy(twin.state_dict()), assign=True)
+    assert "Wrap its module again" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("change", "bypass"),
     [
@@ -128,7 +163,7 @@ def test_a_saliency_map_leaves_the_replicas_and_what_they_had_accumulated(ranks)
 
 
 def test_stop_turns_off_the_accumulation_that_its_cell_turned_on(ranks, tmp_path, capsys):
-    ranks.run("model = wrap(rank); train(model, rank, 2);")
+    ranks.run("model = wrap(rank); train(model, rank, 2); model.set_accumulate_grad(True)")
     with stop_when((tmp_path / "ready").exists), pytest.raises(KeyboardInterrupt):
         ranks.run(f"model.set_accumulate_grad(True); dist.barrier(); open('{tmp_path}/ready', 'a'); time.sleep(99)")
     assert "is off again" in "".join(capsys.readouterr())

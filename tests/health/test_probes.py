@@ -103,6 +103,11 @@ def test_a_product_that_is_wrong_while_it_is_timed_is_found(monkeypatch, wrong_c
     assert words in throughput.flop_per_s(0, CPU).evidence
 
 
+def test_forbidding_saved_tensor_hooks_accuses_nobody():
+    with torch.autograd.graph.disable_saved_tensors_hooks("mine"):
+        assert "float32" in dispatch.answer(compute(0), 0, "cpu")
+
+
 def test_one_bit_that_memory_loses_is_found(monkeypatch):
     def write(block, pattern, place, plain=memory._write):
         plain(block, pattern, place)

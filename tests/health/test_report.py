@@ -3,6 +3,7 @@ import json
 import pytest
 
 from nbddp.errors import UsageError
+from nbddp.health.advice import for_only_host
 from nbddp.health.findings import Device, Findings, Link, LinkSpeed, Seat
 from nbddp.health.report import Report
 from support import ROOT
@@ -77,6 +78,23 @@ def test_the_exclude_list_has_bad_hosts_and_as_few_ends_of_bad_links_as_will_do(
     devices = [device(f"gpu-{n}", "slow" if n in (66, 67) else "untested" if n == 60 else "ok") for n in range(60, 70)]
     cuts = [link(f"gpu-{one}", f"gpu-{other}", "no_answer") for one, other in [(61, 62), (62, 63), (66, 69)]]
     assert str(report_of(*devices, *cuts)).endswith("--exclude 'gpu-[62,66-67]'")
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "bad_link", "ending"),
+    [
+        (["ok", "slow", "ok"], False, "--gpus 4,7 --nprocs 2"),
+        (["ok", "ok", "ok"], True, "--gpus 4,7 --nprocs 2"),
+        (["untested", "wrong_result", "ok"], False, "nbddp check --gpus 4,7"),
+        (["slow", "no_answer", "slow"], False, "--device cpu"),
+    ],
+)
+def test_the_only_host_is_told_which_gpus_to_use(verdicts, bad_link, ending):
+    findings = Findings()
+    for place, verdict in enumerate(verdicts):
+        findings.add(device("a", verdict, place=place))
+    findings.add(Link((Seat("a", 0), Seat("a", 1)), verdict="no_answer" if bad_link else "ok"))
+    assert for_only_host(findings, (4, 5, 7)).endswith(ending)
 
 
 def test_a_large_report_lists_only_what_is_wrong():

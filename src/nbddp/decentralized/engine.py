@@ -29,6 +29,15 @@ def note_new_weights(module: torch.nn.Module, *_: Any) -> None:
         bucket.exchange.may_be_replaced |= not changed.isdisjoint(map(id, bucket.parameters))
 
 
+def after_loading(module: torch.nn.Module, *_: Any) -> None:
+    """With ``assign=True`` no hook of ours is left, so a loop that goes around the wrapper could not be told later."""
+    note_new_weights(module)
+    for engine in (engine for engine in living() if engine.module is module):
+        engine.equal_at = 0
+        if engine.strangers():
+            coordination.warn("This decentralized model has parameters that no optimizer has. Wrap its module again.")
+
+
 @dataclass
 class _Pass:
     """A backward pass that is under way."""
@@ -42,6 +51,8 @@ class _Pass:
     ready: list[int] = field(default_factory=list)
     updated: int = 0
     is_step: bool = False
+    ending: Callable[[], object] = lambda: None
+    """A weak reference to what torch is to call next for it. torch drops that if the pass fails."""
 
 
 class _AllGradients:
@@ -59,6 +70,8 @@ class Engine:
 
     module: torch.nn.Module = torch.nn.Module()
     _frozen: Collection[torch.Tensor] = ()
+    switches = 0
+    """How often the user has called ``set_accumulate_grad``."""
     is_paused = False
     """While the model holds the average, a backward pass is no step."""
     equal_at = 0
@@ -80,7 +93,7 @@ class Engine:
         self._attach()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_unhook"}
+        return {name: value for name, value in vars(self).items() if name not in ("_unhook", "is_paused")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -171,10 +184,12 @@ class Engine:
 
     def end_broken_pass(self) -> None:
         """If the user has caught an error in backward, finish the step that had begun, as the neighbours expect."""
-        if self._pass is None or _torch.current_backward() != -1:
-            return
+        if _torch.current_backward() == -1:
+            self._end_pass_without_gradients()
+
+    def _end_pass_without_gradients(self) -> None:
         broken, self._pass = self._pass, None
-        if broken.is_step:
+        if broken and broken.is_step:
             self._update(broken, len(self.buckets), use_gradients=False)
             self._settle_order(broken)
 
@@ -197,13 +212,32 @@ class Engine:
             backward = _torch.current_backward()
             is_first = not any(other._pass and other._pass.backward == backward for other in living())
             self._pass = _Pass([set(range(len(bucket.parameters))) for bucket in self.buckets], backward, is_first)
-            _torch.when_backward_has_computed(functools.partial(self._finish, self._pass))
+            self._finish_with_this_pass(self._pass)
         return self._pass
+
+    def _finish_with_this_pass(self, current: _Pass) -> None:
+        current.backward, finish = _torch.current_backward(), functools.partial(self._finish, current)
+        current.ending = weakref.ref(finish)
+        _torch.when_backward_has_computed(finish)
+
+    def _refuse_after_broken_pass(self) -> None:
+        """The wrapper's forward pass would have ended it. By now its gradients are mixed up with this pass's."""
+        broken = self._pass
+        if broken and broken.ending() is None:
+            self._end_pass_without_gradients()
+            if broken.is_step:
+                for bucket in self.buckets:
+                    bucket.clear_gradients()
+                raise UsageError(
+                    "The backward pass before this one failed, and this one's gradients were added to what it left. "
+                    "Both are dropped. Repeat this batch, and call the wrapper rather than model.module."
+                )
 
     @_torch.outside_graph
     def _on_gradient(self, number: int, place: int) -> None:
         if self.accumulating or self.is_paused:
             return
+        self._refuse_after_broken_pass()
         if not self._is_checked:  # the forward pass went around the wrapper
             self._refuse_strangers()
         current = self._current_pass()
@@ -246,9 +280,9 @@ class Engine:
             _remove(hooks)
             if hooks and self._pass is current:
                 hooks.clear()
-                current.backward = _torch.current_backward()
-                _torch.when_backward_has_computed(functools.partial(self._finish, current))
+                self._finish_with_this_pass(current)
 
+        current.ending = weakref.ref(join)
         hooks = [node.register_prehook(join) for node in following]
 
     def _unscale_and_clip(self, current: _Pass) -> bool:

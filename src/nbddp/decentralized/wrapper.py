@@ -7,6 +7,7 @@ import math
 import numbers
 import weakref
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import nn
 
 from nbddp import _torch
 from nbddp.decentralized import agreement, buckets
-from nbddp.decentralized.engine import Engine, note_new_weights
+from nbddp.decentralized.engine import Engine, after_loading, note_new_weights
 from nbddp.decentralized.network import Network
 from nbddp.decentralized.recipes import LR_SCHEDULER_FN_TYPE, OPTIM_FN_TYPE
 from nbddp.decentralized.topology import Topology
@@ -25,6 +26,7 @@ from nbddp.train.self_stepping import SelfStepping
 from nbddp.train.world import own_device
 
 _FORMAT = 1
+_DEEPEST_OUTPUT = 4
 
 
 class DecentralizedDataParallel(SelfStepping):
@@ -75,7 +77,7 @@ class DecentralizedDataParallel(SelfStepping):
         self._averages_buffers = sync_buffer_in_global_avg
         self._own_replica: list[tuple[torch.Tensor, torch.Tensor]] | None = None
         self._averaged_at = 0
-        weakref.finalize(self, module.register_load_state_dict_post_hook(note_new_weights).remove)
+        weakref.finalize(self, module.register_load_state_dict_post_hook(after_loading).remove)
         module.zero_grad()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -93,12 +95,14 @@ class DecentralizedDataParallel(SelfStepping):
             self._own_replica = None
 
     @_torch.outside_graph
-    def _watch(self, output: Any) -> None:
+    def _watch(self, output: Any, depth: int = _DEEPEST_OUTPUT) -> None:
         for leaf in _torch.leaves(output):
             if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
                 self.engine.watch(leaf)
-            elif dataclasses.is_dataclass(leaf):
-                self._watch([getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)])
+            elif depth and dataclasses.is_dataclass(leaf):
+                self._watch([getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)], depth - 1)
+            elif depth and not (isinstance(leaf, torch.Tensor | ModuleType) or callable(leaf)):
+                self._watch(list(getattr(leaf, "__dict__", {}).values()), depth - 1)  # a distribution, say
 
     # --- Steps
 
@@ -119,6 +123,7 @@ class DecentralizedDataParallel(SelfStepping):
     def set_accumulate_grad(self, enable: bool = True) -> None:
         """While this is on, a backward pass only adds to the gradients."""
         self.engine.accumulating = bool(enable)
+        self.engine.switches += 1
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -35,8 +35,10 @@ def _plain_torch(device_type: str) -> Iterator[None]:
         torch.enable_grad(),
         torch.autocast(device_type, enabled=False),
         torch.autograd.set_detect_anomaly(False),
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+        contextlib.ExitStack() as stack,
     ):
+        with contextlib.suppress(RuntimeError):  # the user has forbidden such hooks, and so has none
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
         try:
             if is_deterministic:  # then cuBLAS raises, unless a variable is set
                 torch.use_deterministic_algorithms(False)

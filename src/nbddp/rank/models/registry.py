@@ -52,8 +52,8 @@ class ModelActivity:
     """Until an optimizer is seen to step it: its parameters at the first forward pass, and at the last two."""
     versions: int | None = None
     """From then on: their count of in-place changes, at the first forward pass of the step that is under way."""
-    was_accumulating: bool = False
-    """A decentralized model had ``set_accumulate_grad`` on when the run began."""
+    switches_before: int = 0
+    """Of a decentralized model: the calls of ``set_accumulate_grad`` before the run."""
     is_gathered: bool = False
     """The user has called FSDP2's ``unshard``."""
 
@@ -122,7 +122,7 @@ class Models:
             # Its backward pass may come in this run, with no forward pass to tell us.
             model.activity = ModelActivity(
                 gradients_before=gradient_marks(model.parameters()) if model.mid_step else None,
-                was_accumulating=_is_accumulating(model),
+                switches_before=_switches(model),
             )
 
     def end(self) -> None:
@@ -256,14 +256,14 @@ class Models:
         return any(model not in stepped for model in unstepped)
 
 
-def _is_accumulating(model: Model) -> bool:
+def _switches(model: Model) -> int:
     wrapper = model.ref()
-    return isinstance(wrapper, SelfStepping) and bool(wrapper.engine.accumulating)
+    return int(wrapper.engine.switches) if isinstance(wrapper, SelfStepping) else 0
 
 
 def is_left_accumulating(model: Model) -> bool:
     """By this run. If that has failed, no later backward pass would be a step."""
-    return _is_accumulating(model) and not model.activity.was_accumulating
+    return _switches(model) != model.activity.switches_before and bool(model.ref().engine.accumulating)
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
