@@ -23,7 +23,8 @@ from IPython.core.inputtransformer2 import TransformerManager
 from jupyter_client.manager import KernelManager
 
 ROOT = Path(__file__).parent.parent
-SEES_REDUCE_OPS = not metadata.version("torch").startswith("2.8.")
+IS_OLDEST_TORCH = metadata.version("torch").startswith("2.8.")
+SEES_REDUCE_OPS = not IS_OLDEST_TORCH
 READS_SHELL_ASSIGNMENTS = "getoutput" in TransformerManager().transform_cell("a = !b")
 """IPython 7 does not, from Python 3.12 on."""
 

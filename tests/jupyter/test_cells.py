@@ -154,7 +154,7 @@ def test_push_and_pull(notebook):
         ("%ddp", "needs a statement"),
         ("%ddp_pull wrold_size", "Did you mean world_size?"),
         ("%ddp_pull rank --rank 2", "this cluster has ranks 0-1"),
-        ("%ddp_pull model.weight", "not the name of a variable"),
+        ("%ddp_pull model.weight model.bias", "expected names, or an expression"),
         ("%ddp_push nothing", "%ddp_pull nothing"),
         ("%ddp_push", "%ddp_push?"),
         ("%ddp_copy rank", "No rank has been replaced"),

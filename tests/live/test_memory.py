@@ -1,6 +1,7 @@
 import pytest
 
 import nbddp
+from support import IS_OLDEST_TORCH
 
 MB = 1_000_000
 
@@ -27,8 +28,9 @@ odd = [nn.LazyLinear(3), torch.eye(2).to_sparse(), torch.ones(2, device="meta"),
         sizes = {holder.name: round(holder.device_bytes / MB) for holder in own.largest if holder.device_bytes > 999}
         assert sizes == {"big": 8 * (rank + 1), "array": 6, "_hidden": 3, "model": 2, "optimizer": 2, "many": 1}
         assert [round(nbytes / MB) for nbytes in own.by_role.values()] == [1, 1, 2, 1]
-        assert [(each.name, each.graphs, each.graph_bytes) for each in own.with_graphs] == [("history", 10, 4 * MB)]
-    assert "history  10 tensors, with 4 MB saved for backward" in repr(memory)
+        saved = 0 if IS_OLDEST_TORCH else 4 * MB
+        assert [(each.name, each.graphs, each.graph_bytes) for each in own.with_graphs] == [("history", 10, saved)]
+    assert "history  10 tensors" + ("\n" if IS_OLDEST_TORCH else ", with 4 MB saved for backward") in repr(memory)
     assert "over 1 MB: it has too many objects" in repr(memory)
     assert "store loss.item() or loss.detach()" in repr(memory)
     pair.run("history = [loss.detach() for loss in history]")

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 import fine_tuning
 import jobs
 import nbddp
+from support import IS_OLDEST_TORCH
 
 
 @pytest.fixture
@@ -59,6 +60,8 @@ job, trained = fine_tuning.make(folder, "plain", 1, save_every_steps=7); job.res
 
 @pytest.mark.parametrize("wrap", ["", "jobs.sharded"])
 def test_ranks_that_run_out_early_train_as_one_process_on_all_samples(ranks, capsys, wrap):
+    if wrap and IS_OLDEST_TORCH:
+        pytest.skip("on gloo, torch 2.8's FSDP2 adds the ranks' gradients up")
     lengths = [3, 8, 0]
     ranks.run(f"""
 model = {wrap}(jobs.network(dropout=0, batchnorm=False))

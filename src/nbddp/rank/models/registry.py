@@ -180,7 +180,11 @@ class Models:
         return self.adopt(module, f"{self.task}/{scope}/{self._made[scope]}")
 
     def adopt(self, module: nn.Module, key: str) -> Model:
-        model = self._models[module] = Model(key, weakref.ref(module, self._note_change))
+        def on_death(_: object) -> None:
+            model.replicated = ()  # the record may outlast the module, and its weights must not
+            self._note_change()
+
+        model = self._models[module] = Model(key, weakref.ref(module, on_death))
         self._note_change()
         self.made += 1
         return model
