@@ -25,6 +25,8 @@ IN_PICKLES = {
 IN_SCRIPTS = [
     "nbddp.cli.exported:Notebook",
     "nbddp.cli.exported:join",
+    "nbddp.cli.exported:leave",
+    "nbddp.cli.exported:write_file",
     "nbddp.cli.main:main",
     "nbddp.rank.main:run_rank",
 ]

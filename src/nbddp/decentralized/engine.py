@@ -93,7 +93,7 @@ class Engine:
         self._attach()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_unhook", "is_paused")}
+        return {name: value for name, value in vars(self).items() if name not in ("_unhook", "_pass", "is_paused")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -11,6 +11,7 @@ from typing import Any
 from nbddp.errors import UsageError
 from nbddp.health import page, tables
 from nbddp.health.findings import Device, Findings, Link, LinkSpeed
+from nbddp.health.rows import Row as Row  # pickled reports look for it here
 from nbddp.health.rows import Rows
 
 VERSION = 1

@@ -25,6 +25,8 @@ class Row(dict[str, Any]):
 class Rows:
     """``devices`` and ``links`` have a row for each, with its verdict and evidence."""
 
+    _is_only_host = False
+
     def __init__(self, stored: Mapping[str, Any]) -> None:
         self.devices = list(map(Row, stored["devices"]))
         self.links = list(map(Row, stored["links"]))
