@@ -1,8 +1,8 @@
 """What to do about faults on a host that cannot be left out. A pure function."""
 
-from collections import Counter
 from collections.abc import Sequence
 
+from nbddp.health.culprits import to_leave_out
 from nbddp.health.findings import FAULTS, Findings
 from nbddp.wording import ranges
 
@@ -14,11 +14,10 @@ def for_only_host(findings: Findings, chosen: Sequence[int] | None) -> str:
         if any(device.kind == "cpu" for device in findings.devices.values()):
             return "The ranks share this host's CPU, so none can be left out. If a fault returns, use another machine."
         return "Leave out the option that asks for those GPUs, and the check tests what is there."
-    bad = {gpu for seat, gpu in gpus.items() if findings.devices[seat].verdict in FAULTS}
+    faulty = [gpu for seat, gpu in gpus.items() if findings.devices[seat].verdict in FAULTS]
     failed = (link for link in findings.links.values() if link.verdict in FAULTS and len(link.ends) == 2)
     links = [[gpus[end] for end in link.ends] for link in failed if gpus.keys() >= set(link.ends)]
-    while links := [ends for ends in links if bad.isdisjoint(ends)]:
-        bad.add(Counter(gpu for ends in links for gpu in reversed(ends)).most_common(1)[0][0])
+    bad = set(to_leave_out(faulty, links))
     if not (good := sorted(chosen[gpu] if chosen else gpu for gpu in set(gpus.values()) - bad)):
         return "Every GPU that was tested has a fault. Use another machine, or --device cpu"
     if not bad and all(device.verdict not in FAULTS for device in findings.devices.values()):

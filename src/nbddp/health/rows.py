@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nbddp.health.culprits import to_leave_out
 from nbddp.health.findings import FAULTS
 from nbddp.launch.hostlist import compress
 from nbddp.wording import count
@@ -57,9 +58,7 @@ class Rows:
             return ""
         hosts = [row.host for row in self.devices if row.verdict in FAULTS]
         links = [row.hosts for row in self.links if row.verdict in FAULTS and len(set(row.hosts)) <= 2]
-        while links := [ends for ends in links if set(ends).isdisjoint(hosts)]:
-            hosts.append(Counter(host for ends in links for host in reversed(ends)).most_common(1)[0][0])
-        return compress(hosts)
+        return compress(to_leave_out(hosts, links))
 
     @property
     def summary(self) -> str:
