@@ -44,7 +44,7 @@ class Launchers:
         is_alone = self.ranks_in_run == 1 and self.one_rank_may_spawn and not size == self._world_size == 1
         if is_alone or os.getpid() != self._pid:
             return original(*args, **kwargs)
-        own = " For processes of your own, start the cell with %%ddp --ranks 0" if self.one_rank_may_spawn else ""
+        own = "\nFor processes of your own, start the cell with %%ddp --ranks 0" if self.one_rank_may_spawn else ""
         self._refuse_misfit(f"spawn(nprocs={size})", size, "nprocs", own)
         self._call(given["fn"], self._rank if size == self._world_size else self._local_rank, *given["args"])
         return None if given["join"] else self._spawning.ProcessContext([], [])
@@ -70,7 +70,7 @@ class Launchers:
             raise UsageError(
                 f"{call} calls its function once on each rank that is running, and there "
                 f"{'is' if self._world_size == 1 else 'are'} {count(self._world_size, 'rank')}. "
-                f"Pass {argument}={self._world_size}{resizing}" + (f"\n{otherwise.strip()}" if otherwise else "")
+                f"Pass {argument}={self._world_size}{resizing}{otherwise}"
             )
 
     def _call(self, function: Callable[..., Any], *args: Any) -> None:
