@@ -165,7 +165,7 @@ MISTAKES = {
     ),
     "no sampler": (WRAPPED + "fit(model, optimizer, DataLoader(DATA, 8))", {"same-data": "nbddp.loader"}),
     "after a warm-up, beside a scripted model": (
-        "scripted = torch.jit.script(net()); own = DDP(net())\n"
+        "scripted = getattr(torch.jit, 'script', copy.copy)(net()); own = DDP(net())\n"
         "fit(own, sgd(own), itertools.chain(own_batches(1), DataLoader(DATA, 8))); del scripted",
         {"same-data": "the same 6 batches in a row"},
     ),

@@ -1,10 +1,14 @@
 """Pasting the scripts of ``frameworks/scripts`` into cells."""
 
+import pytest
 import torch
 
 from support import ROOT
 
 SCRIPTS = ROOT / "tests/frameworks/scripts"
+needs_fastai = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="fastai needs TorchScript, which torch 2.16 lacks"
+)
 
 
 def results(kernel, name):

@@ -20,9 +20,11 @@ def among(env: Mapping[str, str]) -> dict[str, str]:
 
 def too_late(name: str, value: str, is_remote: bool, in_notebook: bool = False) -> str:
     """The line for a setting that was made on a running rank, or ``in_notebook`` since the ranks started."""
-    if is_remote:
+    if is_remote and name.endswith("_VISIBLE_DEVICES"):  # the others go along to every host
         export = shlex.quote(f"export {name}={shlex.quote(value)}")
-        fix = f"%env and %ddp_restart do not reach other hosts: start the cluster again with --setup {export}"
+        fix = (
+            f"%env and %ddp_restart do not send this one to other hosts: start the cluster again with --setup {export}"
+        )
     elif in_notebook:
         fix = "It was set with %env or os.environ after they started: %ddp_restart applies it."
     else:

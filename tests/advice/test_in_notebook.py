@@ -38,7 +38,7 @@ def test_each_code_has_a_wrong_example_that_gets_it_and_a_right_one_that_does_no
         notebook.ok("%ddp import helpers")
         write_module(notebook, "helpers", "def greet(): print('newer')")
     for example, expected in zip(EXAMPLES[code], ([code], []), strict=True):
-        notebook.ok("rate = 0.1\n%ddp rank = dist.get_rank()")
+        notebook.ok("%ddp rank = dist.get_rank()")
         notebook.ok(f"%%ddp\n{SET_UP}")
         assert codes(notebook.ok(example if "%ddp" in example else f"%%ddp\n{example}")) == expected
 

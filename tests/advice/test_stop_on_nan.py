@@ -167,7 +167,8 @@ from torch.nn.utils import prune
 class Loss(nn.Module):
     def __post_init__(self): super().__init__()
     def forward(self, x): return x.sum()
-layer, scripted, x = nn.Linear(6, 6), torch.jit.script(nn.Linear(6, 6)), torch.randn(5, 6)
+script = getattr(torch.jit, "script", lambda module: module)  # torch 2.16 has no TorchScript
+layer, scripted, x = nn.Linear(6, 6), script(nn.Linear(6, 6)), torch.randn(5, 6)
 torch.func.functional_call(layer, {name: p * 2 for name, p in layer.named_parameters()}, x).sum().backward()
 prune.l1_unstructured(layer, "weight", 0.3)
 for change in (lambda: None, lambda: prune.remove(layer, "weight")):

@@ -118,6 +118,8 @@ def test_a_signal_saves_the_job_and_leaves_no_process(tmp_path, file, number):
         ("run a.ipynb -n 0", "from 1 up"),
         ("run a.ipynb -n 2", "a.ipynb has none"),
         ("run a.ipynb --max-restarts -1", "from 0 up"),
+        ("run a.ipynb --max_restarts=-1", "from 0 up"),
+        ("run a.ipynb --keep mine", "takes no --keep"),
         ("run a.ipynb -o nowhere/b.ipynb", "a folder that exists"),
         ("export a.ipynb -o a.ipynb", "Try -o a.py"),
     ],
@@ -127,6 +129,14 @@ def test_bad_arguments_say_why(tmp_path, monkeypatch, capsys, arguments, words):
     write_notebook(tmp_path / "a.ipynb", "1")
     assert main(arguments.split()) == 2
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["run", "check"])
+def test_a_commands_help_explains_the_clusters_options_and_lists_none_that_it_refuses(capsys, name):
+    with pytest.raises(SystemExit):
+        main([name, "--help"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "--threads T CPU threads for each rank" in shown and "--keep" not in shown and "--idle" not in shown
 
 
 @pytest.mark.parametrize("name", ["mine.py", "notes.txt"])

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from pasting import SCRIPTS, paste, results, stop_in_the_middle
+from pasting import SCRIPTS, needs_fastai, paste, results, stop_in_the_middle
 from support import torchrun
 
 
@@ -27,6 +27,7 @@ def same_as_under_torchrun(kernel, script, monkeypatch):
     return expected
 
 
+@needs_fastai
 def test_fastai_predicts_and_trains_on_after_stop(kernel, monkeypatch):
     same_as_under_torchrun(kernel, "with_fastai", monkeypatch)
     stop_in_the_middle(kernel, "with_fastai")

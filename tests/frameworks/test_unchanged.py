@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from pasting import SCRIPTS, paste, results
+from pasting import SCRIPTS, needs_fastai, paste, results
 from support import patches_in_docs, torchrun, wait_until
 
 FRAMEWORKS = ["with_fabric", "with_lightning", "with_accelerate", "with_transformers"]
@@ -150,6 +150,7 @@ def test_an_accelerator_does_not_inherit_an_earlier_cells_settings(kernel):
         assert kernel.gather(f"Accelerator(mixed_precision={argument}).mixed_precision") == [expected] * 2
 
 
+@needs_fastai
 def test_the_docs_list_every_patch(kernel):
     kernel.ok(
         "%%ddp --watch x --stop-on-nan\nimport lightning, accelerate, fastai.distributed, transformers.trainer, nbddp.rank.patches.wrapping as w"

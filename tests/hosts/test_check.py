@@ -51,14 +51,22 @@ def test_gpus_that_are_not_there_are_a_fault(testbed, tmp_path, where):
     assert report["exclude"] == ("" if "--hosts" in where else "node1")
 
 
-@pytest.mark.parametrize("moment", ["importing torch", "burn-in"])
-def test_a_job_that_slurm_ends_accuses_nobody(testbed, tmp_path, moment):
+@pytest.mark.parametrize(
+    ("moment", "command", "cause"),
+    [
+        ("importing torch", "scancel {}", "cancelled"),
+        ("burn-in", "scancel {}", "cancelled"),
+        ("burn-in", "scontrol update job={} endtime=now", "time limit"),
+    ],
+)
+def test_a_job_that_slurm_ends_accuses_nobody(testbed, tmp_path, moment, command, cause):
     process = start(testbed, tmp_path, "--partition debug --nodelist node[1-2] -n 1 --device cpu --duration 10m")
     next(said for said in process.stderr if moment in said or "burn-in" in said)
-    testbed.run("login", "scancel", *testbed.queue())
+    (job,) = testbed.queue()
+    testbed.run("login", *command.format(job).split())
     report = finish(testbed, process, 2)
     assert [row["verdict"] for row in report["devices"]] == ["untested"] * 2 and not report["exclude"]
-    assert "cancelled" in report["devices"][0]["evidence"] and all(row["verdict"] == "ok" for row in report["links"])
+    assert cause in report["devices"][0]["evidence"] and all(row["verdict"] == "ok" for row in report["links"])
 
 
 def test_ctrl_c_cancels_every_job(testbed, tmp_path):

@@ -14,7 +14,7 @@ from nbddp.cli.run.notebook_run import NotebookRun, merged
 from nbddp.cli.run.script_run import run_script
 from nbddp.cli.run.text_notebooks import refuse_text_notebook
 from nbddp.errors import NbddpError, UsageError
-from nbddp.jupyter.arguments import cluster_parser, pass_to_sbatch, with_sbatch_glued
+from nbddp.jupyter.arguments import cluster_parser, dashed, pass_to_sbatch, with_sbatch_glued
 from nbddp.launch import choosing
 from nbddp.launch.options import REMOTE_ONLY, SLURM_ONLY, Options
 
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return check.main(words[1:])
     split = words.index("--") if "--" in words else len(words)
     parser = _parser()
-    known, unknown = parser.parse_known_args(with_sbatch_glued(words[:split]))
+    known, unknown = parser.parse_known_args(with_sbatch_glued(list(map(dashed, words[:split]))))
     if unknown := pass_to_sbatch(vars(known), unknown):
         parser.error(f"unknown argument {unknown[0]}. A script's own go last: nbddp run train.py -- --lr 0.1")
     options = vars(known)

@@ -118,8 +118,16 @@ def cluster_parser(prog: str) -> Parser:
     parser = Parser(prog)
     for name, spelling in spellings().items():
         shown: dict[str, Any] = {"metavar": spelling.shown} if spelling.shown else {}
-        parser.add_argument(flag_of(name), *spelling.aliases, **kinds[spelling.kind], **shown)
+        parser.add_argument(flag_of(name), *spelling.aliases, **kinds[spelling.kind], **shown, help=_for_command(name))
     return parser
+
+
+def _for_command(name: str) -> str:
+    """An option's line in ``--help``. The magics show ``cluster_options_help``."""
+    if name in ("keep", "idle"):  # a command's ranks end with it
+        return argparse.SUPPRESS
+    text = spellings()[name].help or "as in sbatch"
+    return f"without it, {text}" if getattr(Options, name) is True else text
 
 
 def cluster_options_help() -> str:
