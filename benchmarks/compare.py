@@ -16,7 +16,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from contenders import Contender, EarlierNbddp, Ipyparallel, JupyterDistributed, Nbddp, NbddpRunningAhead, Torchrun
+from contenders import (
+    Contender,
+    EarlierNbddp,
+    Ipyparallel,
+    JupyterDistributed,
+    Nbddp,
+    NbddpRunningAhead,
+    NbddpWithoutRecovery,
+    Torchrun,
+)
 from meters import cpu_s, gloo_polling_s, memory_mb, number, parse_rows, peak_growth_mb, spread
 
 PUSHED_MB = 256
@@ -173,7 +182,7 @@ class Bench:
 
         ranks = defaultdict(list)
         for round_left in reversed(range(self._rounds)):
-            with _two_cores(), self._up([Nbddp, Torchrun], 2) as contenders:
+            with _two_cores(), self._up([Nbddp, Torchrun, NbddpWithoutRecovery], 2) as contenders:
                 for contender in contenders:
                     contender.run(SMALL)
                 for name, samples in _steps_by_turns(contenders, turns=40).items():
@@ -181,12 +190,14 @@ class Bench:
                 if not round_left:
                     others = {n: {c.name: with_others(c, n) for c in contenders} for n in (1000, 3000)}
         report("A logged DDP step on each of 2 ranks and 2 cores: the rank alone (CPU ms)", ranks)
-        ratios = [own / peer for own, peer in zip(ranks[Nbddp.name], ranks[Torchrun.name], strict=True)]
-        report("The same, as the ratio to torchrun within each turn", {Nbddp.name: ratios})
+        peers = ranks.pop(Torchrun.name)
+        ratios = {name: [a / b for a, b in zip(own, peers, strict=True)] for name, own in ranks.items()}
+        report("The same, as the ratio to torchrun within each turn", ratios)
         for length, factors in others.items():
-            whole = statistics.median(ratios) * factors[Nbddp.name] / factors[Torchrun.name]
-            print(f"\nIn a cell of {length:,} steps, the other processes add {factors[Nbddp.name] - 1:.1%}")
-            print(f"  nbddp is {whole:.3f}x torchrun in all{_verdict(whole, 1.05)}")
+            print(f"\nIn a cell of {length:,} steps, with the other processes")
+            for name, own in ratios.items():
+                whole = statistics.median(own) * factors[name] / factors[Torchrun.name]
+                print(f"  {name:22}they add {factors[name] - 1:.1%}: {whole:.3f}x torchrun{_verdict(whole, 1.05)}")
 
     def collective(self) -> None:
         swap = "[work.wait() for work in (dist.isend(x, 1 - rank), dist.irecv(y, 1 - rank))]"

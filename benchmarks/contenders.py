@@ -162,6 +162,11 @@ class NbddpRunningAhead(Nbddp):
     _flags = " --run-ahead"
 
 
+class NbddpWithoutRecovery(Nbddp):
+    name = "nbddp --no-recovery"
+    _flags = " --no-recovery"
+
+
 class EarlierNbddp(Nbddp):
     """Another checkout's, for figures from before and after a change."""
 

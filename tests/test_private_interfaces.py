@@ -37,6 +37,8 @@ def test_ipyparallel_still_has_it(name):
 def test_torch_has_all_that_a_feature_needs(feature):
     if feature in OF_NCCL and not torch.distributed.is_nccl_available():
         pytest.skip("needs a CUDA build of torch")
+    if feature is Feature.NCCL_RECOVERY and torch.__version__ >= "2.16":
+        pytest.skip("torch 2.16 has only its second NCCL backend")
     if feature is Feature.REDUCE_OPS and not SEES_REDUCE_OPS:
         pytest.skip("torch 2.8 does not show a reduction's kind")
     assert [_torch_needs.name_of(need) for need in _torch_needs.NEEDS[feature] if not _torch_needs.is_met(need)] == []

@@ -7,6 +7,7 @@ import bisect
 import contextlib
 import ctypes
 import functools
+import operator
 import os
 import re
 import shutil
@@ -217,9 +218,8 @@ def work_of(result: Any) -> Any:
     return dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
 
 
-def current_backward() -> int:
-    """The id of the backward pass that this thread is running, or -1."""
-    return torch._C._current_graph_task_id()
+current_backward = cast(Callable[[], int], getattr(torch._C, "_current_graph_task_id", None))
+"""The id of the backward pass that this thread is running, or -1."""
 
 
 def nodes_after_current() -> list[Any]:
@@ -728,10 +728,20 @@ def retire_workers(loader: torch.utils.data.DataLoader[Any]) -> None:
 
 # --- Tensors
 
+_VERSION = operator.attrgetter("_version")
+
 
 def version(tensor: torch.Tensor) -> int:
     """Grows with each in-place change."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> int:
+    """The sum of their ``version``s, with no Python call for each."""
+    try:
+        return sum(map(_VERSION, tensors))
+    except RuntimeError:  # one was made in inference mode
+        return sum(map(version, tensors))
 
 
 def is_view(tensor: torch.Tensor) -> bool:

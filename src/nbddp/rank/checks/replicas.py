@@ -113,7 +113,7 @@ class ReplicaCheck:
         gradients = [parameter.grad for parameter in part.parameters if parameter.grad is not None]
         states = [update.optimizer.state.get(parameter) for parameter in part.parameters]
         moments = [value for value in _torch.leaves(states) if torch.is_tensor(value) and value.dim()]
-        facts = dataclasses.replace(facts, gradient_changes=sum(map(_torch.version, gradients)))
+        facts = dataclasses.replace(facts, gradient_changes=_torch.versions(gradients))
         self._send(facts, own.names, part.parameters, gradients, moments)
 
     def _send_whole(self, model: Model, step: int | None) -> None:

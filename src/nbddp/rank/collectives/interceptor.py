@@ -38,8 +38,10 @@ class Interceptor:
     def has_more_to_do(self) -> bool:
         """Whether a collective just now needs more than to be noted and launched."""
         nccl = self._nccl
-        is_watched = self.check_collectives or self.on_operands or self._stopper.gating or self._groups.twins
-        return bool(is_watched or nccl.batches.open.batches or nccl.graphs.capturing())
+        return bool(self._is_watched() or nccl.batches.open.batches or nccl.graphs.capturing())
+
+    def _is_watched(self) -> bool:
+        return bool(self.check_collectives or self.on_operands or self._stopper.gating or self._groups.twins)
 
     def make_kernel(self, op_name: str, arguments: list[str], proceed: Callable[..., Any]) -> Callable[..., Any]:
         reader = Reader(op_name, arguments)
@@ -93,10 +95,10 @@ class Interceptor:
         return kernel
 
     def _reduce_bucket_on_gloo(self, tensors: list[torch.Tensor], boxed: Any) -> Any:
-        """The operator's result, or ``None`` if this needs the usual way, whose second dispatch costs 0.1 ms."""
+        """The operator's result, or ``None`` if this needs the usual way, whose second dispatch costs 0.05 ms."""
         group, bucket = self._groups.by_name.get(dist.ProcessGroup.unbox(boxed).group_name), tensors[0]
         is_plain = bucket.is_cpu and bucket.dtype is not torch.int32  # see _is_usage_map
-        if not (group and group.gloo and is_plain) or self.has_more_to_do() or _torch.is_dispatch_observed():
+        if not (group and group.gloo and is_plain) or self._is_watched() or _torch.is_dispatch_observed():
             return None
         self.on_issue()
         self._groups.refuse_if_cut(group.spec.name)

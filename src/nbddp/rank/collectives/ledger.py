@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import threading
 import weakref
@@ -90,16 +91,17 @@ class Ledger:
         """Remember an operation until it completes, so as to recognise a wait for it."""
         self._drop_completed()
         backward = _torch.current_backward()
-        # The caller does not have it yet.
-        self._on_its_way[threading.get_ident()] = work if runs_in_its_wait(op) else None
         if runs_in_its_wait(op):
+            self._on_its_way[threading.get_ident()] = work  # the caller does not have it yet
             with self._writing:
                 self._unwaited[work] = op
             return
-        self._pending[id(work)] = _Pending(op, work, backward)
+        if self._on_its_way:
+            self._on_its_way.pop(threading.get_ident(), None)
+        self._pending[id(work)] = _new(_Pending, (op, work, backward))
         if backward not in (-1, self._backward):
             self._backward = backward
-            _torch.when_backward_has_computed(lambda: setattr(self, "_computed_backward", backward))
+            _torch.when_backward_has_computed(functools.partial(setattr, self, "_computed_backward", backward))
 
     def track_on_stream(self, ops: Sequence[Op], work: Any) -> None:
         self._on_its_way[threading.get_ident()] = work

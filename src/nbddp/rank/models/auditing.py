@@ -71,7 +71,7 @@ class Auditor:
             used=trained or activity.forwards_begun > 0 or (took_part and is_left_accumulating(model)),
             position=Position(activity.forwards_begun, activity.forwards_ended, activity.steps, model.mid_step),
             gradients_changed=trained and (changed or activity.steps > 0),
-            is_changed_mid_step=activity.versions not in (None, sum(map(_torch.version, model.parameters()))),
+            is_changed_mid_step=activity.versions not in (None, _torch.versions(model.parameters())),
             is_spoilt=trained and (is_tainted or self._is_torn(model)),
         )
 
@@ -181,7 +181,7 @@ class Auditor:
         return {
             name: FollowerAudit(
                 checksum=_checksum(tensors),
-                changes=sum(map(_torch.version, tensors)),
+                changes=_torch.versions(tensors),
                 is_sharded=any(map(is_sharded, tensors)),
                 is_trained=name in by_hand,
                 has_gradients=name in by_hand and any(tensor.grad is not None for tensor in tensors),

@@ -96,7 +96,8 @@ class Models:
     """The registry of this rank's wrapped models. It holds everything weakly, so ``del model`` frees it as ever."""
 
     def __init__(self) -> None:
-        self._models: weakref.WeakKeyDictionary[nn.Module, Model] = weakref.WeakKeyDictionary()
+        self._models: dict[int, Model] = {}
+        """By the id of each one's module. Every step reads this, and a weak dictionary is several calls deep."""
         self._companions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
         self._made: Counter[str] = Counter()
@@ -140,7 +141,7 @@ class Models:
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:
         """A model from an earlier run of the set-up cell may be collected at any moment, but not within this."""
-        modules = list(self._models)
+        modules = [model.ref() for model in self.all()]
         yield
         del modules
 
@@ -164,10 +165,10 @@ class Models:
             model.joins += 1
 
     def all(self) -> list[Model]:
-        return list(self._models.values())
+        return [model for model in list(self._models.values()) if model.ref() is not None]
 
     def of(self, module: nn.Module) -> Model | None:
-        return self._models.get(module)
+        return self._models.get(id(module))
 
     def holding(self, parameters: Sequence[torch.Tensor]) -> list[Model]:
         wanted = set(map(id, parameters))
@@ -182,9 +183,11 @@ class Models:
     def adopt(self, module: nn.Module, key: str) -> Model:
         def on_death(_: object) -> None:
             model.replicated = ()  # the record may outlast the module, and its weights must not
+            self._models.pop(identity, None)
             self._note_change()
 
-        model = self._models[module] = Model(key, weakref.ref(module, on_death))
+        identity = id(module)
+        model = self._models[identity] = Model(key, weakref.ref(module, on_death))
         self._note_change()
         self.made += 1
         return model
@@ -231,7 +234,7 @@ class Models:
         if activity.steps and not model.mid_step:
             if not model.replicated and model.adapter.kind == "replicated":
                 model.replicated = model.parameters()
-            activity.versions = sum(map(_torch.version, model.replicated or model.parameters()))
+            activity.versions = _torch.versions(model.replicated or model.parameters())
         activity.trained = model.mid_step = True
         model.is_last_synced = getattr(module, "require_backward_grad_sync", True)
         model.synced = model.synced or model.is_last_synced

@@ -173,7 +173,7 @@ def sample(tracked: Tracked) -> Samples:
 
 
 def versions_of(tracked: Tracked) -> int:
-    return sum(_torch.version(parameter) for part in tracked.parts for parameter in part.parameters)
+    return sum([_torch.versions(part.parameters) for part in tracked.parts])
 
 
 def settings_of(optimizer: Optimizer) -> list[Any]:

@@ -1,4 +1,8 @@
-"""The few ways in which we patch."""
+"""The few ways in which we patch.
+
+Some patches run in every step, when their code has left the CPU's cache and a call costs microseconds. So each way
+is one function deep, and none is built on another.
+"""
 
 import functools
 import importlib.util
@@ -39,36 +43,45 @@ def replace(owner: Any, name: str, new: Any, listed_as: Any = None) -> Callable[
 
 def before(cls: Any, name: str, note: Callable[..., object], listed_as: Any = None) -> Callable[[], None]:
     """Call ``note`` with a method's positional arguments, before the method."""
-    note = eager_only(note)
+    method, hidden = getattr(cls, name), _torch.hidden_in_eager(note)
 
-    def wrapper(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        note(*args)
+    @functools.wraps(method)
+    @_torch.never_compiled
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            hidden(*args)
         return method(*args, **kwargs)
 
-    return around(cls, name, wrapper, listed_as)
+    return replace(cls, name, patched, listed_as)
 
 
 def before_call(cls: type, name: str, note: Callable[[Any, tuple[Any, ...], dict[str, Any]], None]) -> None:
     """Call ``note`` with the object, and the method's positional and keyword arguments, before the method."""
-    noted = eager_only(note)
+    method, hidden = getattr(cls, name), _torch.hidden_in_eager(note)
 
-    def wrapper(method: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        noted(owner, args, kwargs)
+    @functools.wraps(method)
+    @_torch.never_compiled
+    def patched(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            hidden(owner, args, kwargs)
         return method(owner, *args, **kwargs)
 
-    around(cls, name, wrapper)
+    replace(cls, name, patched)
 
 
 def after(cls: type, name: str, note: Callable[..., object]) -> None:
     """Call ``note`` with a method's positional arguments, once the method has returned."""
-    note = eager_only(note)
+    method, hidden = getattr(cls, name), _torch.hidden_in_eager(note)
 
-    def wrapper(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(method)
+    @_torch.never_compiled
+    def patched(*args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
-        note(*args)
+        if not torch.compiler.is_compiling():
+            hidden(*args)
         return result
 
-    around(cls, name, wrapper)
+    replace(cls, name, patched)
 
 
 def eager_only(note: Callable[..., object]) -> Callable[..., None]:
