@@ -307,4 +307,6 @@ def backward(failing_layer):
         with pytest.raises(nbddp.RankError) as caught:
             trio.run(f"backward({number % 4})")
         assert caught.value.ranks == [2]
-    trio.run("del big")
+    trio.run("del big; from nbddp.rank.collectives.patience import gloos_runnable_threads")
+    for rank in range(3):  # an old group's event loop must not be left spinning
+        wait_until(lambda rank=rank: not trio.pull("list(gloos_runnable_threads())", rank))

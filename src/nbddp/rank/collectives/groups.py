@@ -23,6 +23,7 @@ from nbddp.protocol.rank import NO_DEADLINE_S, Channel, GroupSpec, RankSpec, Ref
 from nbddp.rank import frames
 from nbddp.rank.collectives import sockets
 from nbddp.rank.collectives.ledger import Ledger
+from nbddp.rank.collectives.patience import Patience
 from nbddp.rank.nccl.aborting import Aborter
 from nbddp.rank.reporting.failures import Released
 from nbddp.train import aborts
@@ -34,9 +35,8 @@ T = TypeVar("T")
 NO_DEADLINE = timedelta(seconds=NO_DEADLINE_S)
 _FORMING_TIMEOUT = timedelta(seconds=20)
 _ABORT_S = 5.0
-_LOST_AFTER_S = 0.4
-_POLLS = 20
-_QUIET_POLL_S = 0.002
+_BACKWARD_POLL_S = 0.02
+_QUIET_POLL_S = 0.005
 _DEFAULT_PREFIX = "default_pg"
 
 
@@ -188,12 +188,14 @@ class Groups:
 
     def _free_backward(self, group: Group) -> None:
         """gloo may have forgotten a bucket (see ``waits``), and DDP waits for it in C++. So end its future."""
-        work, polls = None, 0
-        while not group.replaced.wait(_LOST_AFTER_S / _POLLS) and group.spec.name in self.cut_names:
+        work, ended, patience = None, None, Patience()
+        while not group.replaced.wait(_BACKWARD_POLL_S) and group.spec.name in self.cut_names:
             last, work = work, self._ledger.work_that_backward_awaits()
-            polls = polls + 1 if work is not None and work is last else 0  # counted, as the process may be suspended
-            if polls == _POLLS and (op := self._ledger.op_of(work)) and op.channel.group == group.spec.name:
-                self.has_broken_backward = True
+            op = self._ledger.op_of(work) if work is not None and work is last and work is not ended else None
+            if op is None or op.channel.group != group.spec.name:
+                patience = Patience()
+            elif patience.has_run_out(_BACKWARD_POLL_S):
+                self.has_broken_backward, ended = True, work
                 work.get_future().set_result([torch.empty(0)])  # DDP raises, since no bucket fits in this
 
     def reform(self, order: Reform) -> None:
@@ -234,12 +236,15 @@ class Groups:
                     self._abandoned.append(group)
         if any(group.nccl for group in groups):
             torch.cuda.synchronize()
-        for _ in range(round(_LOST_AFTER_S / _QUIET_POLL_S)):
-            if not self._ledger.has_work_in_flight(names):
-                return
+        patience = Patience()
+        while self._ledger.has_work_in_flight(names):
+            if patience.has_run_out(_QUIET_POLL_S):
+                # What is left, gloo has forgotten, and it will never move again. Freeing its group would wait for it.
+                self._abandoned += groups
+                break
             time.sleep(_QUIET_POLL_S)
-        # What is left, gloo has forgotten, and it will never move again. Freeing its group would wait for it.
-        self._abandoned += groups
+        for group in groups:
+            sockets.stop_spinning(group.connections)
 
     def _form_again(self, spec: GroupSpec, generation: int) -> None:
         key, old = f"{spec.name}#{generation}", self.by_name.get(spec.name)
