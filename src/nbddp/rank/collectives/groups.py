@@ -188,7 +188,8 @@ class Groups:
 
     def _free_backward(self, group: Group) -> None:
         """gloo may have forgotten a bucket (see ``waits``), and DDP waits for it in C++. So end its future."""
-        work, ended, patience = None, None, Patience()
+        work: Any = None
+        ended, patience = None, Patience()
         while not group.replaced.wait(_BACKWARD_POLL_S) and group.spec.name in self.cut_names:
             last, work = work, self._ledger.work_that_backward_awaits()
             op = self._ledger.op_of(work) if work is not None and work is last and work is not ended else None
