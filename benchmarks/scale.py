@@ -18,6 +18,7 @@ from contenders import Nbddp
 from meters import cpu_s, memory_mb, number, run_rows
 
 from nbddp.charts import figure
+from nbddp.charts.look import Look
 from nbddp.client.run import FollowedRun
 from nbddp.client.textview import print_outputs
 from nbddp.launch.launcher import Launcher
@@ -121,7 +122,7 @@ async def _replayed(size: int) -> dict[str, float]:
     assert shown.getvalue().splitlines() == [f"[0-{size - 1}] {tick}" for tick in range(TICKS)]
     for _ in range(9):
         with _cpu_ms(pictures):
-            figure.png(picture.draw(seen.metrics.data((p.Points, "loss"))), True)
+            picture.draw(seen.metrics.data((p.Points, "loss")), Look())
     return {
         "a cell (ms)": statistics.median(cells),
         "taking in 0.1 s of training (ms)": statistics.median(ticks),
