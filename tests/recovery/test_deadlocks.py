@@ -145,3 +145,21 @@ def test_a_receive_from_any_source_is_released_on_a_fresh_group(pair):
     with pytest.raises(nbddp.DeadlockError):
         pair.run("rank or dist.recv(torch.zeros(1))")
     pair.run("assert dist.recv(torch.zeros(1)) == 1 if rank == 0 else dist.send(torch.zeros(1), 0) is None")
+
+
+def test_a_deadlock_is_still_found_after_ranks_ran_out_of_descriptors_for_a_while(pair):
+    pair.run(
+        """
+import contextlib, os, resource, time
+limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
+with contextlib.ExitStack() as files:
+    with contextlib.suppress(OSError):
+        while True: files.enter_context(open(os.devnull))
+    time.sleep(1.5)  # past the next reading of the rank's memory
+resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+"""
+    )
+    pair.run("import threading; assert 'nbddp-reporter' in [thread.name for thread in threading.enumerate()]")
+    with pytest.raises(nbddp.DeadlockError):
+        pair.run("dist.recv(torch.zeros(1), 1 - rank)")

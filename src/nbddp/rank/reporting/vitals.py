@@ -44,6 +44,10 @@ class VitalsMeter:
         # Ranks wait briefly in every step. Only a wait that has lasted since the last reading is worth showing.
         lasting = waiting.name if waiting is not None and waiting is self._waiting else ""
         self._taken_at, self._waiting = time.monotonic(), waiting
+        try:
+            memory_bytes = psutil.Process().memory_info().rss
+        except OSError:  # the user's code has every descriptor
+            return None
         gpu_bytes = gpu_percent = None
         if self._device != "cpu":
             if not self._nccl_may_block:
@@ -51,4 +55,4 @@ class VitalsMeter:
             gpu_bytes = self._reserved_bytes
             with contextlib.suppress(Exception):  # it needs nvidia-ml-py, and a GPU that reports its use
                 gpu_percent = torch.cuda.utilization(self._device)
-        return Vitals(lasting, psutil.Process().memory_info().rss, gpu_bytes, gpu_percent)
+        return Vitals(lasting, memory_bytes, gpu_bytes, gpu_percent)
