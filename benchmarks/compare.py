@@ -25,6 +25,7 @@ from contenders import (
     NbddpRunningAhead,
     NbddpWithoutRecovery,
     Torchrun,
+    TorchrunGivingWay,
 )
 from meters import cpu_s, gloo_polling_s, memory_mb, number, parse_rows, peak_growth_mb, spread
 
@@ -97,7 +98,7 @@ def report(title: str, samples: Samples, targets: Mapping[str, float] = {}, most
             note = _verdict(own, most)
         elif not name.startswith(Nbddp.name) and median > 0:
             note = f"nbddp is {own / median:.3f}x" + (_verdict(own / median, targets[name]) if name in targets else "")
-        print(f"  {name:22}{spread(values):30}n={len(values):<5}{note.lstrip(', ')}", flush=True)
+        print(f"  {name:24}{spread(values):30}n={len(values):<5}{note.lstrip(', ')}", flush=True)
 
 
 def by_turns(measures: Mapping[str, Callable[[], float]], turns: int) -> dict[str, list[float]]:
@@ -182,7 +183,7 @@ class Bench:
 
         ranks = defaultdict(list)
         for round_left in reversed(range(self._rounds)):
-            with _two_cores(), self._up([Nbddp, Torchrun, NbddpWithoutRecovery], 2) as contenders:
+            with _two_cores(), self._up([Torchrun, Nbddp, TorchrunGivingWay, NbddpWithoutRecovery], 2) as contenders:
                 for contender in contenders:
                     contender.run(SMALL)
                 for name, samples in _steps_by_turns(contenders, turns=40).items():
@@ -190,14 +191,16 @@ class Bench:
                 if not round_left:
                     others = {n: {c.name: with_others(c, n) for c in contenders} for n in (1000, 3000)}
         report("A logged DDP step on each of 2 ranks and 2 cores: the rank alone (CPU ms)", ranks)
-        peers = ranks.pop(Torchrun.name)
-        ratios = {name: [a / b for a, b in zip(own, peers, strict=True)] for name, own in ranks.items()}
-        report("The same, as the ratio to torchrun within each turn", ratios)
-        for length, factors in others.items():
-            print(f"\nIn a cell of {length:,} steps, with the other processes")
-            for name, own in ratios.items():
-                whole = statistics.median(own) * factors[name] / factors[Torchrun.name]
-                print(f"  {name:22}they add {factors[name] - 1:.1%}: {whole:.3f}x torchrun{_verdict(whole, 1.05)}")
+        peers = {kind.name: ranks.pop(kind.name) for kind in (Torchrun, TorchrunGivingWay)}
+        for peer, theirs in peers.items():
+            ratios = {name: [a / b for a, b in zip(own, theirs, strict=True)] for name, own in ranks.items()}
+            report(f"The same, as the ratio within each turn to {peer}", ratios)
+            for length, factors in others.items():
+                print(f"With the other processes, in a cell of {length:,} steps")
+                for name, own in ratios.items():
+                    whole = statistics.median(own) * factors[name] / factors[peer]
+                    verdict = _verdict(whole, 1.05) if peer == Torchrun.name else ""
+                    print(f"  {name:24}they add {factors[name] - 1:.1%}: {whole:.3f}x{verdict}")
 
     def collective(self) -> None:
         swap = "[work.wait() for work in (dist.isend(x, 1 - rank), dist.irecv(y, 1 - rank))]"

@@ -116,6 +116,15 @@ class Torchrun(Contender):
         return time.perf_counter() - began
 
 
+class TorchrunGivingWay(Torchrun):
+    """With gloo's event loops scheduled as on nbddp's ranks, so that their gain hides none of nbddp's costs."""
+
+    name = "torchrun, loops as ours"
+
+    def _start(self) -> float:
+        return super()._start() + self.run("from nbddp.rank.collectives.event_loops import give_way; give_way(True)")
+
+
 class Notebook(Contender):
     _magic = ""
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
-import psutil
 
+from nbddp import _cores
 from nbddp.charts.data import Curves
 from nbddp.charts.figure import LivePicture, Picture
 from nbddp.charts.look import Look
@@ -32,28 +32,20 @@ class Budget:
 
     def __init__(self) -> None:
         self.left_s = _SAVED_UP_S * _CORE_SHARE
-        self._looked_at, self._idle_s = time.monotonic(), _idle_s()
+        self._last = _cores.read()
 
     def accrue(self) -> None:
-        now, idle_s = time.monotonic(), _idle_s()
-        elapsed_s = now - self._looked_at
-        share = _CORE_SHARE if idle_s - self._idle_s >= _SPARE_CORES * elapsed_s else _SCARCE_CORE_SHARE
+        last, self._last = self._last, _cores.read()
+        elapsed_s = self._last.at_s - last.at_s
+        share = _CORE_SHARE if self._last.had_idle(_SPARE_CORES, since=last) else _SCARCE_CORE_SHARE
         most_s = _SAVED_UP_S * share
         self.left_s = min(most_s, max(self.left_s, -most_s / 2) + elapsed_s * share)
-        self._looked_at, self._idle_s = now, idle_s
 
     @contextlib.contextmanager
     def spending(self) -> Iterator[None]:
         began_s = time.thread_time()
         yield
         self.left_s -= time.thread_time() - began_s
-
-
-def _idle_s() -> float:
-    """Of the cores that this process may use: under Slurm, the node's others are not spare."""
-    times = psutil.cpu_times(percpu=True)
-    own = psutil.Process().cpu_affinity() if hasattr(psutil.Process, "cpu_affinity") else range(len(times))
-    return sum(times[core].idle for core in own if core < len(times))
 
 
 class Painter:

@@ -22,6 +22,7 @@ from nbddp.rank import memory
 from nbddp.rank.boundary import StepBoundary
 from nbddp.rank.checks.checks import Checks
 from nbddp.rank.checks.names import NameCheck
+from nbddp.rank.collectives.event_loops import EventLoops
 from nbddp.rank.collectives.groups import Groups
 from nbddp.rank.collectives.interceptor import Interceptor
 from nbddp.rank.collectives.ledger import Ledger
@@ -80,7 +81,7 @@ class Worker:
         self._ledger = Ledger()
         self._stopper = Stopper(self._ledger.issued)
         self._reporter = Reporter(spec, engine.send, self._after_output)
-        self._groups = Groups(spec, self._ledger)
+        self._groups, self._event_loops = Groups(spec, self._ledger), EventLoops(spec)
         self._models = Models()
         self._updates = Updates(self._models)
         self._refilling = Refilling(self._models, is_replacement=spec.incarnation > 0)
@@ -254,6 +255,7 @@ class Worker:
     def _on_tick(self) -> list[p.Event | None]:
         stall = p.StateReport(self._state()) if self._ledger.has_newly_stalled() else None
         self._meter.tick()
+        self._event_loops.tick()
         vitals = self._vitals.read_if_due(self._ledger.waiting())
         return [stall, vitals, vitals and self._meter.take()]  # a message of their own would cost more than they do
 
