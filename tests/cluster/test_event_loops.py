@@ -66,6 +66,26 @@ os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     assert pair.pull("found") == {os.SCHED_BATCH}
 
 
+def test_the_health_check_times_every_link_under_the_usual_policy(pair):
+    pair.run(HELPERS)
+    pair.run(
+        """
+with_idle(1, os.SCHED_BATCH)
+from nbddp.health.probes import meeting
+await_members, seen = meeting._await_members, []
+def look_at_the_end(*args):
+    if args[-1] == "finish":
+        time.sleep(0.3)  # several ticks
+        seen.append(policies().count(os.SCHED_OTHER))
+    await_members(*args)
+meeting._await_members = look_at_the_end
+"""
+    )
+    nbddp.check(pair)
+    pair.run("meeting._await_members = await_members; with_idle(1, os.SCHED_BATCH)")
+    assert min(pair.pull("seen")) >= 1
+
+
 @pytest.mark.parametrize(
     ("device", "ranks", "ranks_here", "is_chosen"),
     [("cpu", 2, 2, True), ("cuda:0", 2, 2, False), ("cpu", 4, 2, False), ("cpu", 1, 1, False)],

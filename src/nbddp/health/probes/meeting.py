@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from nbddp import _torch
 from nbddp.health.requests import Meeting
+from nbddp.rank.collectives import event_loops
 from nbddp.rank.collectives.waiter_threads import WaiterThreads
 from nbddp.train.world import own_device
 from nbddp.wording import name_ranks
@@ -28,7 +29,7 @@ def group_of(meeting: Meeting, rank: int) -> Iterator[dist.ProcessGroup]:
     store = dist.PrefixStore(meeting.name, dist.TCPStore(*meeting.store, timeout=timeout))
     try:
         _await_members(store, meeting, rank, "arrive")
-        with _formed(meeting, rank, store, timeout) as group:
+        with event_loops.unchanged, _formed(meeting, rank, store, timeout) as group:
             yield group
             _await_members(store, meeting, rank, "finish")  # closing sockets could cost a peer its last message
     except BaseException:

@@ -8,6 +8,7 @@ waking. But where no core is ever idle it would then queue for each message, so 
 import contextlib
 import os
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from nbddp.protocol.rank import RankSpec
 _NAME = b"gloo_tcp_loop\n"
 _EVERY_S = 1.0
 _IDLE_CORES = 0.02
+unchanged = threading.Lock()
+"""Held while the health check times a link, since it compares each with the others."""
 
 
 class EventLoops:
@@ -28,10 +31,14 @@ class EventLoops:
         self._last = _cores.read() if applies else None
 
     def tick(self) -> None:
-        if self._last and time.monotonic() >= self._last.at_s + _EVERY_S:
-            with contextlib.suppress(OSError):  # the user's code has every descriptor
+        if self._last and time.monotonic() >= self._last.at_s + _EVERY_S and unchanged.acquire(blocking=False):
+            try:
                 last, self._last = self._last, _cores.read()
                 give_way(self._last.had_idle(_IDLE_CORES, since=last))
+            except OSError:
+                pass  # the user's code has every descriptor
+            finally:
+                unchanged.release()
 
 
 def give_way(should: bool) -> None:
