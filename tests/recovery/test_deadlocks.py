@@ -162,4 +162,27 @@ resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     )
     pair.run("import threading; assert 'nbddp-reporter' in [thread.name for thread in threading.enumerate()]")
     with pytest.raises(nbddp.DeadlockError):
-        pair.run("dist.recv(torch.zeros(1), 1 - rank)")
+        pair.run("dist.recv(torch.zeros(1), 1 - rank, tag=1)")
+
+
+def test_the_deadline_for_forming_a_group_again_is_none_for_its_operations(pair):
+    pair.run(
+        """
+import datetime, time
+from nbddp.rank.collectives import groups
+usual, groups._FORMING_TIMEOUT = groups._FORMING_TIMEOUT, datetime.timedelta(seconds=4)
+"""
+    )
+    with pytest.raises(nbddp.DeadlockError):
+        pair.run("rank or dist.barrier()")
+    pair.run(
+        """
+groups._FORMING_TIMEOUT = usual
+time.sleep(4.5 * rank)
+total, theirs = torch.ones(1), torch.zeros(1)
+reducing = dist.all_reduce(total, async_op=True)
+dist.send(torch.ones(1), 0) if rank else dist.recv(theirs, 1)
+reducing.wait()
+assert total == 2 and theirs == 1 - rank
+"""
+    )

@@ -50,6 +50,9 @@ class Waits:
 
         with self._ledger.waiting_for(op), self._as_stop():
             if op.channel.kind == "message":  # a wait that timed out would close its connection
+                if not (args or kwargs) and (group := self._groups.by_name.get(op.channel.group)):
+                    # Whatever is set later, gloo gives messages the short timeout with which we form a group again.
+                    args = (timedelta(seconds=group.spec.timeout_s),)
                 return self._timer.during(BLOCKED, self.aside, op, whole_wait)
             if args or kwargs or runs_in_its_wait(op):
                 return self._timer.during(BLOCKED, self.aside, op, in_this_threads_modes(whole_wait))
