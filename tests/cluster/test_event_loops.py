@@ -9,8 +9,9 @@ import pytest
 import nbddp
 from nbddp.protocol.rank import RankSpec
 from nbddp.rank.collectives import event_loops
+from support import IS_OLDEST_TORCH
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the policy is Linux's")
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or IS_OLDEST_TORCH, reason="it needs Linux, and named threads")
 
 HELPERS = """
 import os, time
