@@ -161,7 +161,7 @@ resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 """
     )
     pair.run("import threading; assert 'nbddp-reporter' in [thread.name for thread in threading.enumerate()]")
-    with pytest.raises(nbddp.DeadlockError):
+    with pytest.raises(nbddp.DeadlockError):  # after the receive from any source above, tag 0 could not be judged
         pair.run("dist.recv(torch.zeros(1), 1 - rank, tag=1)")
 
 
