@@ -45,7 +45,11 @@ class GpusMissing(LaunchError):
 
 
 class NeverScheduled(LaunchError):
-    """Slurm refused a check's job, kept it waiting too long or ended it. That says nothing of the hosts' health."""
+    """Slurm refused a check's job, or kept it waiting too long. That says nothing of the hosts' health."""
+
+
+class JobEnded(NbddpError):
+    """Slurm ended a check's job while it was starting. That says nothing of the hosts' health."""
 
 
 class Detached(NbddpError):

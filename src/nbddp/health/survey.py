@@ -99,10 +99,12 @@ class Survey:
             return self._failed_start(group, error)
         if error and (isinstance(error, UsageError) or not isinstance(error, NbddpError)):
             raise error
-        self._examined.append(group)
-        if error:
-            found.cut_short(_one_line(error))
-            found.note(f"The job on {compress(group)} was cut short: {_one_line(error)}")
+        if not error:
+            self._examined.append(group)
+        else:
+            found.cut_short(why := _one_line(error))
+            found.note(f"The job on {compress(group)} was cut short: {why}")
+            self._unreached |= dict.fromkeys(() if found.devices else group, Fault("untested", why))
         self.findings.absorb(found)
         outcome = blame.outcome_of(found, self._settings.tests_links)
         return Outcome(outcome.worked, outcome.faulty, frozenset(group)) if error else outcome

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from nbddp.errors import RankDiedError
+from nbddp.errors import NbddpError, RankDiedError
 from nbddp.features import Feature
 from nbddp.protocol import client as c
 from nbddp.protocol import rank as p
@@ -72,8 +72,8 @@ class InspectionRun:
             await self._ranks.end_if_taken_away(suspected=self._dead > known)
             if self._count_dead() == self._dead:
                 break
-        if self._ranks.lost:
-            raise reports.loss(self._ranks.lost)
+        if lost := self._ranks.lost:  # a check's own ranks have no variables to be sorry for
+            raise NbddpError(lost.cause) if lost.cause and not self._has_group else reports.loss(lost)
         silent = self._ranks.launcher.silent_nodes()
         facts = (
             c.RankFacts(

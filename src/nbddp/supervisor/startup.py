@@ -3,11 +3,11 @@
 import asyncio
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 from urllib.parse import urlsplit
 
-from nbddp.errors import LaunchError, NeverScheduled, Stopped
+from nbddp.errors import JobEnded, LaunchError, NeverScheduled, Stopped
 from nbddp.features import Moved
 from nbddp.launch import hostlist
 from nbddp.launch.options import CPU_RANKS, Options
@@ -231,18 +231,28 @@ class StartupForInspection(Startup):
         super().__init__(ranks, options, run)
         self._queue_timeout_s, self._submitted_at = queue_timeout_s, now()
 
+    async def prepare(self, may_open_store: bool = True) -> None:
+        await self._unless_slurm_ends_it(super().prepare(may_open_store))
+
+    async def launch(self) -> None:
+        await self._unless_slurm_ends_it(super().launch())
+
+    async def _unless_slurm_ends_it(self, step: Awaitable[None]) -> None:
+        """The end of the job can show as any failure to start."""
+        try:
+            await step
+        except LaunchError:
+            if ending := await asyncio.to_thread(self._launcher.ending, True):
+                raise JobEnded(f"{ending}.") from None
+            raise
+
     async def _raise_if_failed(self) -> None:
         launcher = self._launcher
         if launcher.is_queued and launcher.failure:
             raise NeverScheduled(str(launcher.failure))
         if launcher.is_queued and now() > self._submitted_at + self._queue_timeout_s:
             raise NeverScheduled(f"not scheduled in {self._queue_timeout_s:g} s: {launcher.waiting}")
-        try:
-            await super()._raise_if_failed()
-        except LaunchError:
-            if ending := await asyncio.to_thread(launcher.ending, True):
-                raise NeverScheduled(ending) from None
-            raise
+        await super()._raise_if_failed()
 
     async def _join_ranks(self) -> None:
         ranks, deadline = self._ranks, now() + self._options.timeout

@@ -65,6 +65,16 @@ class State:
         return self.name not in _LIVE
 
     @property
+    def is_cancelled(self) -> bool:
+        """One that ends by itself, and fails, has a reason."""
+        return self.name == "CANCELLED" or (self.name == "COMPLETING" and self.reason in ("", "None"))
+
+    @property
+    def is_ended_by_slurm(self) -> bool:
+        is_out_of_time = self.name in ("TIMEOUT", "DEADLINE") or self.reason == "TimeLimit"
+        return self.is_cancelled or is_out_of_time or (self.is_over and (self.name == "PREEMPTED" or self.preempted))
+
+    @property
     def is_hopeless(self) -> bool:
         """With several partitions, the reason is any one's, and another may yet run the job."""
         is_final = len(self.partitions) == 1 and bool(_HOPELESS_IN_PARTITION.fullmatch(self.reason))
@@ -99,7 +109,7 @@ class State:
             return f"{job} lost a node, which Slurm reports as down"
         if self.name == "OUT_OF_MEMORY" or self.reason == "OutOfMemory":
             return f"{job} ran out of memory, of which --mem asks for more"
-        if self.name == "CANCELLED" or (self.name == "COMPLETING" and self.reason in ("", "None")):
+        if self.is_cancelled:
             return f"{job} was cancelled from outside, as by scancel"
         if self.name == "FORGOTTEN":
             return f"{job} has ended"

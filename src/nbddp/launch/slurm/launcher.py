@@ -236,6 +236,8 @@ class SlurmLauncher(RemoteLauncher):
             state = self._state = job.query(self._state.id) or self._state
             self._polled_at, self._longest_limit_s = time.monotonic(), max(self._longest_limit_s, state.limit_s or 0)
         if not self.hosts:
+            if state.is_ended_by_slurm:
+                self._ending = self._ending or state.ending()
             self._note_wait(state)
             return
         with contextlib.suppress(FileNotFoundError):
@@ -268,8 +270,6 @@ class SlurmLauncher(RemoteLauncher):
         state = self._state
         assert state is not None and self._helper is not None
         if not self.hosts:
-            if state.name in ("CANCELLED", "TIMEOUT", "DEADLINE", "PREEMPTED"):
-                self._ending = self._ending or state.ending()
             if state.is_hopeless:
                 self.failure = LaunchError(state.refusal())
             elif state.is_over or closed or self._helper.poll() is not None:
