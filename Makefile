@@ -14,6 +14,8 @@ TESTS ?= tests/cuda tests/test_private_interfaces.py
 export PATH := $(abspath $(BIN)):$(PATH)
 # The tests start hundreds of processes, and each would compile nbddp afresh.
 unexport PYTHONDONTWRITEBYTECODE
+# They also share the cores, on which OpenMP's idle threads would spin.
+test test-colab test-gpu: export OMP_WAIT_POLICY = passive
 
 .PHONY: demo lab test test-colab colab-environment test-gpu on-gpus gpu-environment lint bench
 
