@@ -178,11 +178,11 @@ class Kernel:
         # Unix sockets reach a kernel in another network namespace, and no other test can take their ports.
         self.manager.transport, self.manager.ip = "ipc", f"{self._sockets.name}/kernel"
         self.manager.start_kernel(cwd=folder, env=os.environ | {"IPYTHONDIR": str(folder / ".ipython")} | env)
-        self.client = self.manager.client()
-        self.client.start_channels()
         self._greet()
 
     def _greet(self):
+        self.client = self.manager.client()
+        self.client.start_channels()
         self.client.wait_for_ready(60)
         self.process = psutil.Process(self.manager.provisioner.pid)
         self.ok("%load_ext nbddp\nimport nbddp")
@@ -199,6 +199,7 @@ class Kernel:
 
     def restart(self):
         """As Jupyter does it: an interrupt, a request to shut down, and a new kernel."""
+        self.client.stop_channels()  # an ipykernel that exits while it sends a large output garbles its last messages
         self.manager.restart_kernel()
         self._greet()
 
