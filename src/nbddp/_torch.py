@@ -335,10 +335,14 @@ def set_groups_made(number: int) -> None:
         c10d._world.group_count = number
 
 
+CAN_CHANGE_GLOOS_TIMEOUT = hasattr(dist.ProcessGroup, "set_timeout")
+"""Not in torch 2.8."""
+
+
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    if hasattr(group, "set_timeout"):
+    if CAN_CHANGE_GLOOS_TIMEOUT:
         group.set_timeout(timeout)
-    else:  # torch 2.8
+    else:
         for device in group._device_types:
             group._get_backend(device)._set_default_timeout(timeout)
 

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 import nbddp
-from support import IS_OLDEST_TORCH, SEES_REDUCE_OPS
+from support import SEES_REDUCE_OPS
 from training import DEFINITIONS
 
 CLEAN = "total = torch.tensor([1.0]); dist.all_reduce(total); assert total == world_size"
@@ -176,13 +176,13 @@ usual, groups._FORMING_TIMEOUT = groups._FORMING_TIMEOUT, datetime.timedelta(sec
     with pytest.raises(nbddp.DeadlockError):
         pair.run("rank or dist.barrier()")
     pair.run(
-        f"""
+        """
 groups._FORMING_TIMEOUT = usual
 time.sleep(4.5 * rank)
 total, theirs = torch.ones(1), torch.zeros(1)
-reducing = None if {IS_OLDEST_TORCH} else dist.all_reduce(total, async_op=True)  # there it would keep the deadline
+reducing = dist.all_reduce(total, async_op=True)
 dist.send(torch.ones(1), 0) if rank else dist.recv(theirs, 1)
-reducing.wait() if reducing else dist.all_reduce(total)
+reducing.wait()
 assert total == 2 and theirs == 1 - rank
 """
     )

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 import torch
@@ -24,6 +24,7 @@ from nbddp.rank import frames
 from nbddp.rank.collectives import sockets
 from nbddp.rank.collectives.ledger import Ledger
 from nbddp.rank.collectives.patience import Patience
+from nbddp.rank.collectives.waiter_threads import WaiterThreads
 from nbddp.rank.nccl.aborting import Aborter
 from nbddp.rank.reporting.failures import Released
 from nbddp.train import aborts
@@ -80,7 +81,7 @@ class Groups:
         self.store = _open_store(spec.store_url)
         self._forming: set[str] = set()
         self._abandoned: list[Group] = []
-        self._aborter = Aborter()
+        self._aborter, self._waiter_threads = Aborter(), WaiterThreads()
         self.by_name: dict[str, Group] = {}
         self.cut_names: set[str] = set()
         """The groups that refuse new operations."""
@@ -251,8 +252,7 @@ class Groups:
         key, old = f"{spec.name}#{generation}", self.by_name.get(spec.name)
         options = old.options if old else None
         self.meet(spec.name, key, spec.members)
-        arguments = (key, spec.members, self._spec.rank, spec.backend, self.store, _FORMING_TIMEOUT, options)
-        working, connections = self._connect(key, spec, lambda: _torch.create_unlisted_group(*arguments))
+        working, connections = self._connect(key, spec, lambda: self._create_in_time(key, spec, options))
         group = self.by_name[spec.name] = Group(spec, working, connections, options, generation)
         _set_timeout(group, timedelta(seconds=spec.timeout_s))
         if old is None:  # this rank is a replacement
@@ -261,6 +261,19 @@ class Groups:
         else:
             # The group's own handle must go last: only it lets go of the GIL while gloo's threads end.
             old.boxed = old.nccl = None
+
+    def _create_in_time(self, key: str, spec: GroupSpec, options: Any) -> dist.ProcessGroup:
+        def create(store: dist.Store, timeout: timedelta) -> dist.ProcessGroup:
+            return _torch.create_unlisted_group(key, spec.members, self.rank, spec.backend, store, timeout, options)
+
+        if _torch.CAN_CHANGE_GLOOS_TIMEOUT or "gloo" not in spec.backend:
+            return create(self.store, _FORMING_TIMEOUT)
+        # The group would keep our deadline. So another thread forms it, with a store that it may hold for good.
+        own_store = cast(Any, self.store).clone()
+        forming = self._waiter_threads.start(lambda: create(own_store, timedelta(seconds=spec.timeout_s)))
+        if not forming.is_done(_FORMING_TIMEOUT.total_seconds()):
+            raise TimeoutError(f"The other ranks did not connect in {_FORMING_TIMEOUT.total_seconds():g} s.")
+        return cast(dist.ProcessGroup, forming.result())
 
     def _parent_store(self) -> dist.Store:
         if dist.is_initialized():
