@@ -48,10 +48,6 @@ class NeverScheduled(LaunchError):
     """Slurm refused a check's job, or kept it waiting too long. That says nothing of the hosts' health."""
 
 
-class JobEnded(NbddpError):
-    """Slurm ended a check's job while it was starting. That says nothing of the hosts' health."""
-
-
 class Detached(NbddpError):
     """This notebook no longer follows a kept cluster. The cluster and its run go on."""
 

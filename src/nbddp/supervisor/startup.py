@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 from urllib.parse import urlsplit
 
-from nbddp.errors import JobEnded, LaunchError, NeverScheduled, Stopped
+from nbddp.errors import LaunchError, NbddpError, NeverScheduled, Stopped
 from nbddp.features import Moved
 from nbddp.launch import hostlist
 from nbddp.launch.options import CPU_RANKS, Options
@@ -238,12 +238,12 @@ class StartupForInspection(Startup):
         await self._unless_slurm_ends_it(super().launch())
 
     async def _unless_slurm_ends_it(self, step: Awaitable[None]) -> None:
-        """The end of the job can show as any failure to start."""
+        """The end of the job can show as any failure to start. It is no ``LaunchError``, for which hosts are blamed."""
         try:
             await step
         except LaunchError:
             if ending := await asyncio.to_thread(self._launcher.ending, True):
-                raise JobEnded(f"{ending}.") from None
+                raise NbddpError(f"{ending}.") from None
             raise
 
     async def _raise_if_failed(self) -> None:

@@ -70,9 +70,16 @@ class State:
         return self.name == "CANCELLED" or (self.name == "COMPLETING" and self.reason in ("", "None"))
 
     @property
+    def is_out_of_time(self) -> bool:
+        return self.name in ("TIMEOUT", "DEADLINE") or self.reason == "TimeLimit"
+
+    @property
+    def is_preempted(self) -> bool:
+        return self.name == "PREEMPTED" or self.preempted
+
+    @property
     def is_ended_by_slurm(self) -> bool:
-        is_out_of_time = self.name in ("TIMEOUT", "DEADLINE") or self.reason == "TimeLimit"
-        return self.is_cancelled or is_out_of_time or (self.is_over and (self.name == "PREEMPTED" or self.preempted))
+        return self.is_cancelled or self.is_out_of_time or (self.is_over and self.is_preempted)
 
     @property
     def is_hopeless(self) -> bool:
@@ -101,9 +108,9 @@ class State:
     def ending(self) -> str:
         """What ends it, without a full stop. Until the last process is gone, Slurm's state is only COMPLETING."""
         job = f"Slurm job {self.id}"
-        if self.name in ("TIMEOUT", "DEADLINE") or self.reason == "TimeLimit":
+        if self.is_out_of_time:
             return f"{job} reached its time limit"
-        if self.name == "PREEMPTED" or self.preempted:
+        if self.is_preempted:
             return f"{job} was preempted by a job of higher priority"
         if self.name in ("NODE_FAIL", "BOOT_FAIL") or self.reason == "NodeDown":
             return f"{job} lost a node, which Slurm reports as down"
